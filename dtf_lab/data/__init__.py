@@ -1,0 +1,1 @@
+"""From sources to encoded, shuffled blocks. Nothing here imports TensorFlow."""

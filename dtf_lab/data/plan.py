@@ -1,0 +1,131 @@
+"""Which rows go to which worker in which order, and how far an epoch has come.
+
+An epoch is a sequence of groups of partitions. Each group is cut into one slot per worker, so
+every worker gets an equal share of every partition. All of it follows from the seed, which is
+what lets a job resume from a few numbers.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+MIN_GROUP = 4
+MAX_GROUP = 64
+
+
+@dataclass(frozen=True)
+class Part:
+    """A range of rows in the block that Dask holds under `key`."""
+
+    key: str
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """One slot of one group, less the `skip` rows used before. No slots marks an epoch's end."""
+
+    epoch: int
+    group: int = 0
+    slot: int = 0
+    slots: int = 0
+    parts: tuple[Part, ...] = ()
+    nbytes: int = 0
+    skip: int = 0
+    seed: tuple[int, ...] | None = None
+
+    @property
+    def rows(self) -> int:
+        return sum(part.stop - part.start for part in self.parts) - self.skip
+
+    @property
+    def ends_epoch(self) -> bool:
+        return not self.slots
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How many rows of a slot have been used."""
+
+    group: int
+    slot: int
+    slots: int
+    used: int
+    whole: bool
+
+
+@dataclass(frozen=True)
+class Position:
+    """The rows behind a model's weights: all before `epoch`, and the marked ones within it."""
+
+    epoch: int = 0
+    marks: Mapping[tuple[int, int], Mark] = field(default_factory=dict)
+
+    def advanced(self, marks: Iterable[Mark]) -> Position:
+        return Position(self.epoch, {**self.marks, **{(m.group, m.slot): m for m in marks}})
+
+    @property
+    def rows(self) -> int:
+        return sum(mark.used for mark in self.marks.values())
+
+    def begun(self) -> dict[int, list[Mark]]:
+        """The marks of each group that has been touched."""
+        groups: dict[int, list[Mark]] = {}
+        for mark in self.marks.values():
+            groups.setdefault(mark.group, []).append(mark)
+        return groups
+
+    def to_json(self) -> dict[str, Any]:
+        marks = [[m.group, m.slot, m.slots, m.used, m.whole] for m in self.marks.values()]
+        return {"epoch": self.epoch, "marks": marks}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Position:
+        return cls(stored["epoch"]).advanced(Mark(*mark) for mark in stored["marks"])
+
+
+def is_finished(marks: Sequence[Mark]) -> bool:
+    return bool(marks) and sum(mark.whole for mark in marks) == marks[0].slots
+
+
+def group_size(partition_bytes: float, target_bytes: float) -> int:
+    """How many partitions to mix at a time."""
+    return int(min(max(target_bytes // max(partition_bytes, 1), MIN_GROUP), MAX_GROUP))
+
+
+def groups(partitions: int, size: int, seed: Sequence[int] | None) -> list[list[int]]:
+    """Split the partitions into groups of at most `size`.
+
+    With a seed, each group draws one partition from every stretch of the data, so that it holds
+    all labels even when the data is sorted by label.
+    """
+    if seed is None:
+        return [list(range(i, min(i + size, partitions))) for i in range(0, partitions, size)]
+    count = math.ceil(partitions / size)
+    random = np.random.default_rng(seed)
+    result: list[list[int]] = [[] for _ in range(count)]
+    for start in range(0, partitions, count):
+        stretch = range(start, min(start + count, partitions))
+        for partition, group in zip(stretch, random.permutation(count), strict=False):
+            result[group].append(partition)
+    return result
+
+
+def split(rows: Sequence[int], slots: int, first: int) -> list[list[tuple[int, int]]]:
+    """For each slot, its range in each block. Odd rows are dealt in turn, from slot `first` on."""
+    ranges: list[list[tuple[int, int]]] = [[] for _ in range(slots)]
+    for count in rows:
+        share, odd = divmod(count, slots)
+        start = 0
+        for turn in range(slots):
+            stop = start + share + (turn < odd)
+            ranges[(first + turn) % slots].append((start, stop))
+            start = stop
+        first += odd
+    return ranges

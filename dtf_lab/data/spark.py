@@ -1,0 +1,113 @@
+"""Spark DataFrames as a source. Executors send each partition straight to where it is encoded."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from distributed.comm.addressing import get_address_host
+
+from dtf_lab.data import inbox
+from dtf_lab.data.engines import Engine
+from dtf_lab.data.graphs import Graph
+from dtf_lab.data.options import Name
+from dtf_lab.data.sources import Source
+from dtf_lab.errors import ArgumentError
+from dtf_lab.settings import ClusterSettings
+
+Address = tuple[str, int, bytes]
+
+
+def _sender(addresses: list[Address], schema: Any) -> Callable[[Iterator[Any]], Iterator[Any]]:
+    # A closure is pickled by value, so executors need pyarrow but not dtf_lab.
+    def send(batches: Iterator[Any]) -> Iterator[Any]:
+        import itertools
+        import socket
+        import struct
+
+        import pyarrow as pa
+        from pyspark import TaskContext
+
+        index = TaskContext.get().partitionId()  # type: ignore[union-attr]
+        host, port, token = addresses[index % len(addresses)]
+        first = list(itertools.islice(batches, 1))
+        with socket.create_connection((host, port), timeout=30) as connection:
+            connection.settimeout(None)
+            connection.sendall(token + struct.pack("!q", index))
+            with connection.makefile("wb") as stream:
+                with pa.ipc.new_stream(stream, first[0].schema if first else schema) as writer:
+                    for batch in itertools.chain(first, batches):
+                        writer.write_batch(batch)
+                stream.write(b"end")
+            if connection.recv(1) != b"k":
+                raise ConnectionError(f"dtf_lab at {host}:{port} did not take the partition.")
+        yield from ()
+
+    return send
+
+
+def _quoted(name: Name) -> str:
+    return "`" + str(name).replace("`", "``") + "`"
+
+
+class SparkSource(Source):
+    def __init__(self, frame: Any) -> None:
+        from pyspark.ml.functions import vector_to_array
+        from pyspark.ml.linalg import VectorUDT
+        from pyspark.sql.pandas.types import to_arrow_schema
+
+        if "connect" in type(frame).__module__:
+            raise ArgumentError(
+                "Spark Connect cannot compute single partitions. Use a classic SparkSession, or "
+                "write Parquet and feed that."
+            )
+        for field in frame.schema.fields:
+            if isinstance(field.dataType, VectorUDT):
+                dense = vector_to_array(frame[_quoted(field.name)], "float32")
+                frame = frame.withColumn(field.name, dense)
+        self._frame = frame
+        self._schema = to_arrow_schema(frame.schema)
+        self._inboxes: list[tuple[str, bytes]] = []
+        self.meta = inbox.to_frame(self._schema.empty_table())
+
+    def select(self, columns: list[Name]) -> Source:
+        return SparkSource(self._frame.select(*map(_quoted, columns)))
+
+    def open(self, engine: Engine) -> None:
+        self._engine = engine
+        self._context = self._frame.sparkSession.sparkContext
+        local = self._context.master.startswith("local")
+        driver = "127.0.0.1" if local else self._context.getConf().get("spark.driver.host")
+        ports = ClusterSettings.current().ports
+        addresses = []
+        for place in engine.places():
+            host = get_address_host(place) if place.startswith(("tcp", "tls")) else driver
+            token = secrets.token_bytes(32)
+            addresses.append(
+                (host, engine.call(place, inbox.open_inbox, host, token, ports), token)
+            )
+            self._inboxes.append((place, token))
+        # One RDD serves every group, so that Spark reuses the output of its shuffles.
+        self._sending = self._frame.mapInArrow(_sender(addresses, self._schema), "sent long").rdd
+        self._spark_partitions = self._sending.getNumPartitions()
+        self.partitions = max(self._spark_partitions, 1)
+
+    def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
+        if not self._spark_partitions:
+            entries = [self._engine.task_at(self._inboxes[0][0], self.meta.copy)]
+        else:
+            self._context.runJob(self._sending, list, list(indices))
+            homes = [self._inboxes[index % len(self._inboxes)] for index in indices]
+            entries = [
+                self._engine.task_at(place, inbox.take, token, index)
+                for (place, token), index in zip(homes, indices, strict=True)
+            ]
+        return dict(entries), [key for key, _ in entries]
+
+    def close(self) -> None:
+        while self._inboxes:
+            place, token = self._inboxes.pop()
+            with contextlib.suppress(Exception):  # The Dask worker or the client may be gone.
+                self._engine.call(place, inbox.close_inbox, token)

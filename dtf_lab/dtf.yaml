@@ -1,0 +1,24 @@
+# Defaults. docs/settings.md describes each one.
+dtf:
+  start-timeout: 180s
+  max-nodes: 256
+  local-workers: null
+  node:
+    min-memory: 128MiB
+    start-method: null
+    threads: null
+  network:
+    interface: null
+    ports: null
+    connect-timeout: 10s
+  feed:
+    queue-bytes: 128MiB
+    max-categories: 1000
+  read:
+    max-record-bytes: 16MiB
+  recovery:
+    max-restarts: 3
+    checkpoint-interval: 30s
+    keep-checkpoints: 2
+    node-timeout: 20s
+  progress: true

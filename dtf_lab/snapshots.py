@@ -1,0 +1,89 @@
+"""What a fit is made of as it crosses processes: its plan, pieces of state and metric totals."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.plan import Mark
+
+Values = list[NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """New values for state array number `index`, from flat position `start` on."""
+
+    index: int
+    start: int
+    values: NDArray[Any]
+
+
+def patched(state: Values, patches: Iterable[Patch]) -> Values:
+    """A new state. The old one stays whole, in case the job has to go back to it."""
+    result = list(state)
+    for patch in patches:
+        if result[patch.index] is state[patch.index]:
+            result[patch.index] = np.array(state[patch.index])
+        flat = result[patch.index].reshape(-1)
+        flat[patch.start : patch.start + patch.values.size] = patch.values.reshape(-1)
+    return result
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Metric variables and row-weighted plain logs. Like Keras's own, they add up over workers."""
+
+    rows: int = 0
+    values: Values = field(default_factory=list)
+
+    def __add__(self, other: Tally) -> Tally:
+        if not (self.values and other.values):
+            return Tally(self.rows + other.rows, self.values or other.values)
+        pairs = zip(self.values, other.values, strict=True)
+        return Tally(self.rows + other.rows, [a + b for a, b in pairs])
+
+
+@dataclass(frozen=True)
+class FitPlan:
+    blueprint: Any
+    encoding: Encoding
+    mode: str
+    seed: int
+    class_weight: dict[int, float] | None
+    workers: int
+    servers: int
+    token: bytes
+
+
+@dataclass(frozen=True)
+class Opened:
+    """A node's answer to a plan. `signature` tells this model from others in a checkpoint."""
+
+    host: str
+    port: int
+    signature: str = ""
+    steps_per_execution: int = 1
+
+
+@dataclass(frozen=True)
+class Round:
+    """Train within `epoch` until its end, for `seconds`, or for `steps`, whichever comes first."""
+
+    feed: str
+    epoch: int
+    seconds: float
+    steps: int | None
+
+
+@dataclass(frozen=True)
+class RoundResult:
+    marks: list[Mark]
+    tally: Tally
+    steps: int
+    epoch_ended: bool
