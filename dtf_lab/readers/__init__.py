@@ -1,0 +1,56 @@
+"""`read`: files in any supported format, on any fsspec store, as a Dask DataFrame."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import dask.dataframe as dd
+
+from dtf_lab.errors import ArgumentError, DataError
+from dtf_lab.readers import delimited, files, jsonl, parquet, tfrecord
+from dtf_lab.readers.options import ReadOptions, format_named
+
+_READERS = {"csv": delimited, "jsonl": jsonl, "parquet": parquet, "tfrecord": tfrecord}
+
+
+def _by_suffix(file: files.File) -> str | None:
+    name = re.sub(r"\.(gz|bz2|xz|zip)$", "", file.path.rsplit("/", 1)[-1], flags=re.IGNORECASE)
+    return (
+        format_named(re.sub(r"-\d+-of-\d+$", "", name).rsplit(".", 1)[-1]) if "." in name else None
+    )
+
+
+def _by_content(file: files.File) -> str:
+    head = file.read(0, 64)
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    # Zeros after a first length also mark a TFRecord whose header is damaged.
+    if tfrecord.starts_a_record(head) or head[4:8] == bytes(4):
+        return "tfrecord"
+    return "jsonl" if head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") else "csv"
+
+
+def read(
+    path: Any,
+    *,
+    format: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> dd.DataFrame:
+    """Read CSV, TSV, Parquet, JSON Lines or TFRecord files as a Dask DataFrame.
+
+    `path` is a file, folder, glob or fsspec URL, or a list of those. The format and its dialect
+    are worked out from the files; docs/reading.md lists the options that overrule that.
+    """
+    found = files.find(path, storage_options)
+    if format is None:
+        suffixes = {kind: file for file in found if (kind := _by_suffix(file))}
+        if len(suffixes) > 1:
+            first, second, *_ = suffixes.values()
+            raise DataError(f"{first} and {second} differ in format. Narrow the path with a glob.")
+        kind = next(iter(suffixes), None) or _by_content(found[0])
+    elif (kind := format_named(format)) is None:
+        raise ArgumentError(f"format must be csv, tsv, parquet, jsonl or tfrecord, not {format!r}.")
+    return _READERS[kind].read(found, ReadOptions.parse(options, kind))  # type: ignore[no-any-return]

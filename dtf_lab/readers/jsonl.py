@@ -1,0 +1,86 @@
+"""JSON Lines. One scan settles the types and the block borders for the whole file."""
+
+from __future__ import annotations
+
+import io
+import json
+from dataclasses import dataclass
+
+import dask.dataframe as dd
+import pandas as pd
+import pyarrow as pa
+import pyarrow.json
+
+from dtf_lab.errors import DataError
+from dtf_lab.readers import tables, text
+from dtf_lab.readers.files import File
+from dtf_lab.readers.options import ReadOptions
+
+
+def _parse(block: str, file: File, line: int) -> pa.Table:
+    content = block.encode()
+    how = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
+    try:
+        return pyarrow.json.read_json(io.BytesIO(content), how)
+    except pa.ArrowException as error:
+        for number, record in enumerate(block.split("\n"), line):
+            try:
+                if record.strip() and not isinstance(json.loads(record), dict):
+                    raise ValueError("expected an object on each line")
+            except (ValueError, RecursionError) as cause:
+                raise DataError(f"{file}, line {number}: not JSON Lines: {cause}") from None
+        raise DataError(f"{file}, from line {line}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Piece:
+    file: File
+    encoding: str
+    span: text.Span
+    schema: pa.Schema
+    complete: frozenset[str]
+
+
+def _scan(file: File, options: ReadOptions) -> list[Piece]:
+    encoding, mark = text.detect_encoding(file.read(0, 400), None)
+    pieces = []
+    start = text.Span(0, mark, 1)
+    for span, block in text.blocks(
+        file, encoding, start, None, options.blocksize, options.max_record
+    ):
+        if block.strip():
+            table = _parse(block, file, span.line)
+            complete = frozenset(name for name in table.column_names if not table[name].null_count)
+            pieces.append(Piece(file, encoding, span, table.schema, complete))
+    return pieces
+
+
+def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
+    pieces = [piece for found in tables.each(_scan, files, options) for piece in found]
+    if not pieces:
+        raise DataError(f"{files[0]} has no rows.")
+    # Records may leave keys out, so names are matched by spelling and not as whole sets.
+    first = pieces[0].schema.names
+    spelling = {name.casefold(): name for name in first}
+
+    def renamed(names: list[str]) -> list[str]:
+        mapped = [name if name in first else spelling.get(name.casefold(), name) for name in names]
+        return mapped if len(set(mapped)) == len(names) else names
+
+    schemas = []
+    for piece in pieces:
+        fields = zip(renamed(piece.schema.names), piece.schema.types, strict=True)
+        schemas.append((f"{piece.file}, from line {piece.span.line},", pa.schema(fields)))
+    schema = tables.common_schema(schemas)
+    schema = pa.schema(f.with_type(pa.float64()) if pa.types.is_null(f.type) else f for f in schema)
+    complete = [set(renamed(list(piece.complete))) for piece in pieces]
+    gapped = frozenset(set(schema.names) - set.intersection(*complete))
+
+    def load(piece: Piece) -> pd.DataFrame:
+        block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
+        table = _parse(block, piece.file, piece.span.line)
+        found = dict(zip(renamed(table.column_names), table.columns, strict=True))
+        columns = [found.get(f.name, pa.nulls(len(table))).cast(f.type) for f in schema]
+        return tables.to_frame(pa.table(columns, schema), gapped)
+
+    return tables.collection(load, pieces, tables.to_frame(schema.empty_table(), gapped))

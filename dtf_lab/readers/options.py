@@ -1,0 +1,85 @@
+"""The options of `read`."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from dask.utils import parse_bytes
+
+from dtf_lab import settings
+from dtf_lab.data.options import whole_number
+from dtf_lab.errors import ArgumentError, suggestion
+
+_DELIMITED = ["sep", "header", "names", "skiprows", "encoding", "decimal", "dayfirst", "na_values", "dtype"]
+_BY_FORMAT = {"csv": _DELIMITED, "jsonl": [], "parquet": [], "tfrecord": ["schema"]}
+_ALIASES = {"tsv": "csv", "txt": "csv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
+_ALIASES |= {"tfrecords": "tfrecord", "tfrec": "tfrecord", **{name: name for name in _BY_FORMAT}}
+
+
+def format_named(name: str) -> str | None:
+    return _ALIASES.get(name.lower())
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """None leaves an option to be worked out from the file."""
+
+    blocksize: int = 32 * 2**20
+    sep: str | None = None
+    header: bool | None = None
+    names: Sequence[Any] | None = None
+    skiprows: int = 0
+    encoding: str | None = None
+    decimal: str | None = None
+    dayfirst: bool | None = None
+    na_values: Sequence[str] | None = None
+    dtype: Any = None
+    schema: Mapping[str, str] | None = None
+    max_record: int = field(default_factory=lambda: settings.size("read.max-record-bytes"))
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any], format_: str) -> ReadOptions:
+        values = dict(given)
+        allowed = ["blocksize", *_BY_FORMAT[format_]]
+        for key in values:
+            if key not in allowed:
+                known = key in {option.name for option in fields(cls)}
+                hint = "" if known else suggestion(key, [*allowed, "format", "storage_options"])
+                raise ArgumentError(f"read has no option {key!r} for {format_} files.{hint}")
+        if "header" in values:  # As in pandas, None means no header and 0 the first row.
+            header = values["header"]
+            if header not in (None, True, False, "infer") or (header == 1 and header is not True):
+                raise ArgumentError("header must be True or False. Skip lines with skiprows=.")
+            values["header"] = (
+                None if header == "infer" else header is not None and header is not False
+            )
+        if "blocksize" in values:
+            size = values["blocksize"]
+            try:
+                size = 2**62 if size is None else parse_bytes(size)
+            except (ValueError, TypeError, AttributeError):
+                raise ArgumentError(
+                    f"blocksize must be a size such as '32MiB', not {size!r}."
+                ) from None
+            values["blocksize"] = whole_number("blocksize", size, 1)
+        if "skiprows" in values:
+            values["skiprows"] = whole_number("skiprows", values["skiprows"], 0)
+        if values.get("sep") == r"\s+":
+            values["sep"] = " "
+        if (sep := values.get("sep")) is not None and (len(sep) != 1 or sep in '"\r\n'):
+            raise ArgumentError(
+                f"sep must be one character, or ' ' for runs of spaces, not {sep!r}."
+            )
+        if values.get("decimal") not in (None, ".", ","):
+            raise ArgumentError("decimal must be '.' or ','.")
+        if isinstance(values.get("na_values"), str):
+            values["na_values"] = [values["na_values"]]
+        if values.get("encoding"):
+            try:
+                values["encoding"] = codecs.lookup(values["encoding"]).name
+            except LookupError:
+                raise ArgumentError(f"There is no encoding {values['encoding']!r}.") from None
+        return cls(**values)

@@ -1,0 +1,134 @@
+"""Parquet, including the vectors and the `key=value` folders that Spark writes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+from urllib.parse import unquote
+
+import dask.dataframe as dd
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dtf_lab.data import vectors
+from dtf_lab.errors import DataError
+from dtf_lab.readers import tables
+from dtf_lab.readers.files import File
+from dtf_lab.readers.options import ReadOptions
+
+
+@contextlib.contextmanager
+def _opened(file: File, place: str) -> Iterator[pq.ParquetFile]:
+    try:
+        if "file" in file.store.protocol:  # Arrow reads a local path without holding the GIL.
+            raw = pa.OSFile(file.path)
+        else:
+            raw = file.store.open(file.path, "rb")
+        with raw:
+            yield pq.ParquetFile(raw, page_checksum_verification=True)
+    except (pa.ArrowException, OSError) as error:
+        raise DataError(f"{file} is truncated or corrupt in {place}: {error}") from None
+
+
+def _folder_keys(file: File) -> dict[str, str | None]:
+    folders = file.path[len(file.root) :].split("/")[:-1] if file.root else []
+    pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
+    return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in pairs}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`names` maps the table's column names to this file's spelling."""
+
+    file: File
+    groups: list[int]
+    names: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Footer:
+    schema: pa.Schema
+    pieces: list[Piece]
+    gapped: set[str]
+
+
+def _footer(file: File, blocksize: int) -> Footer:
+    with _opened(file, "its footer") as parquet:
+        schema, metadata = parquet.schema_arrow, parquet.metadata
+    pieces, gapped, size = [], set(), blocksize
+    for number in range(metadata.num_row_groups):
+        group = metadata.row_group(number)
+        if size + group.total_byte_size > blocksize:
+            pieces.append(Piece(file, [], {}))
+            size = 0
+        pieces[-1].groups.append(number)
+        size += group.total_byte_size
+        for chunk in map(group.column, range(group.num_columns)):
+            if chunk.statistics is None or chunk.statistics.null_count != 0:
+                gapped.add(chunk.path_in_schema)
+    dense = pa.large_list(pa.float32())
+    fields = [f.with_type(dense) if vectors.is_vector_type(f.type) else f for f in schema]
+    return Footer(
+        pa.schema([f.with_nullable(True) for f in fields], schema.metadata), pieces, gapped
+    )
+
+
+def _key_fields(files: list[File]) -> list[pa.Field]:
+    found: dict[str, list[str | None]] = {}
+    for file in files:
+        for key, value in _folder_keys(file).items():
+            found.setdefault(key, []).append(value)
+    whole = {key: all(v and v.lstrip("-").isdecimal() for v in held) for key, held in found.items()}
+    return [pa.field(key, pa.int64() if whole[key] else pa.string()) for key in found]
+
+
+def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
+    with ThreadPoolExecutor(16) as pool:
+        footers = list(pool.map(lambda file: _footer(file, options.blocksize), files))
+    first = footers[0].schema
+    pieces, schemas, found_gaps = [], [], set()
+    for file, footer in zip(files, footers, strict=True):
+        renamed = tables.renames(first.names, footer.schema.names, file, files[0])
+        schemas.append((file, pa.schema(f.with_name(renamed[f.name]) for f in footer.schema)))
+        found_gaps |= {renamed[name] for name in footer.gapped if name in renamed}
+        names = {ours: theirs for theirs, ours in renamed.items()}
+        pieces += [replace(piece, names=names) for piece in footer.pieces]
+    keys = [field for field in _key_fields(files) if field.name not in first.names]
+    schema = pa.schema([*tables.common_schema(schemas), *keys])
+    stored_index = (first.pandas_metadata or {}).get("index_columns", [])
+    index = [name for name in stored_index if isinstance(name, str)][:1]
+    gapped = frozenset(found_gaps)
+
+    def frame(table: pa.Table) -> pd.DataFrame:
+        result = tables.to_frame(table, gapped)
+        if index:
+            result = result.set_index(index[0])
+            result.index.name = None if index[0].startswith("__index_level_") else index[0]
+        return result
+
+    def load(piece: Piece, columns: list[str] | None = None) -> pd.DataFrame:
+        wanted = schema.names if columns is None else [*columns, *index]
+        with _opened(piece.file, f"row group {piece.groups[0]} or after") as parquet:
+            stored = [piece.names[name] for name in wanted if name in piece.names]
+            table = parquet.read_row_groups(piece.groups, stored, use_threads=False)
+        arrays: list[Any] = []
+        for name in wanted:
+            if name in piece.names:
+                array = table[piece.names[name]]
+            else:
+                array = pa.repeat(
+                    pa.scalar(_folder_keys(piece.file).get(name), pa.string()), len(table)
+                )
+            if vectors.is_vector_type(array.type):
+                array = vectors.to_lists(array.combine_chunks())
+            arrays.append(array.cast(schema.field(name).type))
+        return frame(pa.table(arrays, wanted)) if wanted else pd.DataFrame(index=range(len(table)))
+
+    meta = frame(schema.empty_table())
+    for name in meta.select_dtypes("category"):
+        meta = dd.utils.clear_known_categories(meta, [name])
+    return tables.collection(load, pieces, meta)

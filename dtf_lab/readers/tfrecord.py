@@ -1,0 +1,215 @@
+"""TFRecord files of `tf.train.Example`, read without TensorFlow."""
+
+from __future__ import annotations
+
+import functools
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.dataframe as dd
+import google_crc32c
+import pandas as pd
+import pyarrow as pa
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf.message import DecodeError
+
+from dtf_lab.errors import ArgumentError, DataError, listing
+from dtf_lab.readers import tables
+from dtf_lab.readers.files import File
+from dtf_lab.readers.options import ReadOptions
+
+_TYPES = {"bytes": pa.binary(), "string": pa.string(), "float32": pa.float32(), "int64": pa.int64()}
+_STORED_AS = {"bytes": "bytes", "string": "bytes", "float32": "float32", "int64": "int64"}
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def starts_a_record(head: bytes) -> bool:
+    return head[8:12] == _checksum(head[:8])
+
+
+@functools.cache
+def _example_class() -> Any:
+    """`tf.train.Example`'s wire format, with each kind of list named after its dtype."""
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="dtf_example.proto", syntax="proto3")
+
+    def message(name: str, *fields: dict[str, Any]) -> Any:
+        added = file.message_type.add(name=name)
+        for number, field in enumerate(fields, 1):
+            added.field.add(**{"number": number, "type": kinds.TYPE_MESSAGE, **field})
+        return added
+
+    lists = {"bytes": kinds.TYPE_BYTES, "float32": kinds.TYPE_FLOAT, "int64": kinds.TYPE_INT64}
+    for name, kind in lists.items():
+        message(f"List_{name}", {"name": "value", "type": kind, "label": kinds.LABEL_REPEATED})
+    choices = [{"name": name, "type_name": f"List_{name}", "oneof_index": 0} for name in lists]
+    message("Feature", *choices).oneof_decl.add(name="kind")
+    message(
+        "Entry",
+        {"name": "key", "type": kinds.TYPE_STRING},
+        {"name": "value", "type_name": "Feature"},
+    )
+    message("Features", {"name": "feature", "type_name": "Entry", "label": kinds.LABEL_REPEATED})
+    message("Example", {"name": "features", "type_name": "Features"})
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The records between two offsets of the decompressed file. The first is number `record`."""
+
+    file: File
+    start: int = 0
+    stop: int | None = None
+    record: int = 0
+
+
+def _examples(piece: Piece, limit: int) -> Iterator[tuple[int, dict[str, tuple[str, Any]]]]:
+    """Yield where each record ends, and the kind and values of its features."""
+    parse = _example_class().FromString
+    offset, number = piece.start, piece.record
+    with piece.file.open() as content:
+        content.seek(offset)
+        while offset != piece.stop and (head := content.read(12)):
+
+            def damage(what: str, where: tuple[int, int] = (number, offset)) -> DataError:
+                return DataError(f"{piece.file}, record {where[0]} at byte {where[1]}: {what}")
+
+            if len(head) < 12:
+                raise damage("the file is truncated.")
+            if not starts_a_record(head):
+                raise damage("the checksum of its length is wrong. The file is corrupt.")
+            (length,) = struct.unpack("<Q", head[:8])
+            if length > limit:
+                raise damage(
+                    f"{length:,} bytes are more than the setting dtf.read.max-record-bytes."
+                )
+            data, checksum = content.read(length), content.read(4)
+            if len(checksum) < 4:
+                raise damage("the file is truncated.")
+            if checksum != _checksum(data):
+                raise damage("its checksum is wrong. The file is corrupt.")
+            try:
+                entries = parse(data).features.feature
+            except DecodeError:
+                raise damage("not a tf.train.Example.") from None
+            features = {}
+            for entry in entries:
+                feature = entry.value
+                if kind := feature.WhichOneof("kind"):
+                    features[entry.key] = kind, getattr(feature, kind).value
+            offset, number = offset + length + 16, number + 1
+            yield offset, features
+
+
+@dataclass
+class Seen:
+    kind: str
+    longest: int = 0
+    present: int = 0
+    is_text: bool = True
+
+
+def _is_text(value: bytes) -> bool:
+    try:
+        value.decode()
+    except UnicodeDecodeError:
+        return False
+    return True
+
+
+def _scan(file: File, options: ReadOptions) -> tuple[list[Piece], dict[str, Seen], int]:
+    pieces, start, first, count = [], 0, 0, 0
+    seen: dict[str, Seen] = {}
+    for count, (end, features) in enumerate(_examples(Piece(file), options.max_record), 1):
+        for name, (kind, values) in features.items():
+            own = seen.get(name) or seen.setdefault(name, Seen(kind))
+            if own.kind != kind:
+                raise DataError(
+                    f"{file}, record {count - 1}: {name!r} is {kind}, but {own.kind} before."
+                )
+            own.longest = max(own.longest, len(values))
+            own.present += len(values) > 0
+            own.is_text = own.is_text and kind == "bytes" and all(map(_is_text, values))
+        if end - start >= options.blocksize:
+            pieces.append(Piece(file, start, end, first))
+            start, first = end, count
+    return pieces + ([Piece(file, start, None, first)] if count > first else []), seen, count
+
+
+def _inferred(files: list[File], scans: list[Any]) -> tuple[dict[str, str], set[str]]:
+    total: dict[str, Seen] = {}
+    for file, (_, seen, _) in zip(files, scans, strict=True):
+        for name, own in seen.items():
+            merged = total.setdefault(name, Seen(own.kind))
+            if merged.kind != own.kind:
+                raise DataError(
+                    f"{file}: {name!r} is {own.kind}, but {merged.kind} in another file."
+                )
+            merged.longest = max(merged.longest, own.longest)
+            merged.present += own.present
+            merged.is_text &= own.is_text
+    schema = {
+        name: ("string" if seen.is_text else seen.kind) + "[]" * (seen.longest > 1)
+        for name, seen in sorted(total.items())
+    }
+    records = sum(count for _, _, count in scans)
+    return schema, {name for name, seen in total.items() if seen.present < records}
+
+
+def _arrow_schema(schema: Mapping[str, str]) -> pa.Schema:
+    fields = []
+    for name, spelt in schema.items():
+        if not isinstance(spelt, str) or spelt.removesuffix("[]") not in _TYPES:
+            raise ArgumentError(
+                f"schema gives {name!r} the type {spelt!r}. Use {listing(_TYPES)}, with [] for a list."
+            )
+        item = _TYPES[spelt.removesuffix("[]")]
+        fields.append((name, pa.list_(item) if spelt.endswith("[]") else item))
+    return pa.schema(fields)
+
+
+def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
+    # With a schema, only a file that has to be split needs a scan.
+    scanned = [f for f in files if not options.schema or f.size > options.blocksize]
+    scans = tables.each(_scan, scanned, options)
+    split = {file.path: scan[0] for file, scan in zip(scanned, scans, strict=True)}
+    pieces = [piece for file in files for piece in split.get(file.path, [Piece(file)])]
+    spelt, gaps = (
+        (dict(options.schema), set(options.schema)) if options.schema else _inferred(files, scans)
+    )
+    schema, gapped = _arrow_schema(spelt), frozenset(gaps)
+
+    def load(piece: Piece, columns: list[str] | None = None) -> pd.DataFrame:
+        wanted = [
+            (name, _STORED_AS[spelt[name].removesuffix("[]")], spelt[name].endswith("[]"))
+            for name in (spelt if columns is None else columns)
+        ]
+        held: dict[str, list[Any]] = {name: [] for name, _, _ in wanted}
+        number = piece.record - 1
+        for number, (_, features) in enumerate(_examples(piece, options.max_record), piece.record):
+            for name, expected, is_list in wanted:
+                kind, values = features.get(name, (expected, ()))
+                if kind != expected or (len(values) > 1 and not is_list):
+                    raise DataError(
+                        f"{piece.file}, record {number}: {name!r} holds {len(values)} {kind} "
+                        f"values, but the schema says {spelt[name]}."
+                    )
+                held[name].append(list(values) if is_list else values[0] if values else None)
+        if not wanted:
+            return pd.DataFrame(index=range(number + 1 - piece.record))
+        try:
+            table = pa.table(held, pa.schema(schema.field(name) for name in held))
+        except pa.ArrowInvalid as error:
+            raise DataError(f"{piece.file} does not fit the schema: {error}") from None
+        return tables.to_frame(table, gapped)
+
+    return tables.collection(load, pieces, tables.to_frame(schema.empty_table(), gapped))

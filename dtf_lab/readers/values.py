@@ -1,0 +1,132 @@
+"""Work out what a column of text spells, and convert it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+GAPS = (
+    "",
+    "na",
+    "n/a",
+    "#n/a",
+    "#na",
+    "<na>",
+    "nan",
+    "-nan",
+    "null",
+    "none",
+    "?",
+    "-",
+    "--",
+    ".",
+    "\\n",
+)
+
+_SIGN = "[-+−]?"
+_SPACERS = " \u00a0\u202f'’"
+
+
+def _number(point: str, group: str) -> str:
+    digits = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{group}{_SPACERS}]\d{{3}})+)"
+    return rf"{_SIGN}(?:(?:{digits}(?:{point}\d*)?|{point}\d+)(?:e{_SIGN}\d+)?|inf|infinity)"
+
+
+_DAY, _MONTH = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])"
+_TIME = r"(?:[ t]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?)?"
+# The ways to read a value, in order of preference. "point" and "comma" name the decimal mark.
+READINGS = {
+    "int": rf"{_SIGN}\d{{1,19}}",
+    "point": _number(r"\.", ","),
+    "comma": _number(",", "."),
+    "bool": "true|false",
+    "iso": rf"\d{{4}}[-/]{_MONTH}[-/]{_DAY}{_TIME}(?: ?(?:z|[-+]\d\d:?\d\d))?",
+    "dayfirst": rf"{_DAY}[-/.]{_MONTH}[-/.]\d{{4}}{_TIME}",
+    "monthfirst": rf"{_MONTH}[-/]{_DAY}[-/]\d{{4}}{_TIME}",
+}
+DATES = ("iso", "dayfirst", "monthfirst")
+
+
+def cleaned(column: Any, gaps: Sequence[str] | None) -> Any:
+    """Trim the values and turn gap markers into nulls."""
+    column = pc.utf8_trim_whitespace(column)
+    if gaps is None:
+        is_gap = pc.is_in(pc.ascii_lower(column), pa.array(GAPS))
+    else:
+        is_gap = pc.is_in(column, pa.array([*map(str, gaps), ""]))
+    return pc.if_else(is_gap, None, column)
+
+
+def _all_match(column: Any, pattern: str) -> bool:
+    matches = pc.match_substring_regex(column, f"^(?:{pattern})$", ignore_case=True)
+    return bool(pc.all(matches).as_py())
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The readings that fit every value so far. `example` is a value that they read differently."""
+
+    readings: frozenset[str] = frozenset(READINGS)
+    values: int = 0
+    gaps: int = 0
+    example: str = ""
+    long: bool = False
+
+    def plus(self, column: Any) -> Evidence:
+        present = column.drop_null()
+        gaps = self.gaps + column.null_count
+        if not len(present):
+            return Evidence(self.readings, self.values, gaps, self.example, self.long)
+        head = present[:20]
+        fitting = {r for r in self.readings if _all_match(head, READINGS[r])}
+        if "int" in fitting and _all_match(present, READINGS["int"]):
+            long = pc.max(pc.utf8_length(present)).as_py() > 15
+            if long and not _fits_int64(present):
+                fitting = set()  # An id too long for int64 would be rounded as a float.
+            return Evidence(
+                frozenset(fitting),
+                self.values + len(present),
+                gaps,
+                self.example,
+                self.long or long,
+            )
+        fitting = {r for r in fitting - {"int"} if _all_match(present, READINGS[r])}
+        marked = (
+            present.filter(pc.match_substring_regex(present, "[.,/-].")) if len(fitting) > 1 else []
+        )
+        example = self.example or (marked[0].as_py() if len(marked) else "")
+        return Evidence(frozenset(fitting), self.values + len(present), gaps, example, self.long)
+
+
+def _fits_int64(column: Any) -> bool:
+    try:
+        convert(column, "int")
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def convert(column: Any, reading: str) -> Any:
+    """A cleaned column, as the Arrow array or pandas Series that `reading` makes of it."""
+    if reading == "text":
+        return column
+    if reading == "bool":
+        return pc.equal(pc.ascii_lower(column), "true")
+    if reading in DATES:
+        series = column.to_pandas().str.upper()
+        how = {"format": "mixed", "dayfirst": reading == "dayfirst", "utc": True}
+        return pd.to_datetime(series, **how).dt.tz_localize(None).astype("datetime64[us]")
+    target = pa.int64() if reading == "int" else pa.float64()
+    if reading != "comma":
+        try:
+            return pc.cast(column, target)
+        except pa.ArrowInvalid:
+            pass
+    group = "." if reading == "comma" else ","
+    column = pc.replace_substring_regex(column, rf"^\+|[{group}{_SPACERS}]", "")
+    return pc.cast(pc.replace_substring(pc.replace_substring(column, "−", "-"), ",", "."), target)
