@@ -1,0 +1,1 @@
+"""Keras models as they travel between processes. These modules import TensorFlow."""

@@ -1,0 +1,254 @@
+"""A Keras model as data from which another process can make an equal one.
+
+Keras's own pickling finds neither classes defined in a notebook nor the globals of a lambda.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import numpy as np
+
+from dtf_lab.errors import ArgumentError
+
+Path = tuple[int, ...]
+
+_LIBRARIES = ("keras", "tensorflow", "builtins", "numpy", "functools", "collections")
+_USE_A_FUNCTION = "Pass a function that builds and compiles the model instead of the model itself."
+
+
+def _is_library(thing: Any) -> bool:
+    return (getattr(thing, "__module__", "") or "").split(".")[0] in _LIBRARIES
+
+
+def custom_objects(model: Any) -> list[Any]:
+    """The user's own classes and functions that the model refers to."""
+    found: dict[int, Any] = {}
+    seen: dict[int, Any] = {}
+    pending = [model, getattr(getattr(model, "_compile_config", None), "config", None)]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, types.FunctionType):
+            if not _is_library(item):
+                found[id(item)] = item
+        elif isinstance(item, dict):
+            pending.extend(item.values())
+        elif isinstance(item, list | tuple | set):
+            pending.extend(item)
+        elif not isinstance(item, type) and hasattr(type(item), "get_config"):
+            if not _is_library(type(item)):
+                found[id(type(item))] = type(item)
+            pending.extend(v for k, v in vars(item).items() if k not in ("call", "build"))
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _uniquely_named(objects: list[Any]) -> Iterator[dict[str, Any]]:
+    """Keras stores a function by name, so lambdas and namesakes are renamed meanwhile."""
+    named: dict[str, Any] = {}
+    renamed: list[tuple[Any, str]] = []
+    try:
+        for number, thing in enumerate(objects):
+            clashes = thing.__name__ == "<lambda>" or thing.__name__ in named
+            if isinstance(thing, types.FunctionType) and clashes:
+                renamed.append((thing, thing.__name__))
+                thing.__name__ = f"function_{number}"
+            named[thing.__name__] = named[keras.saving.get_registered_name(thing)] = thing
+        yield named
+    finally:
+        for thing, name in renamed:
+            thing.__name__ = name
+
+
+def tolerant(thing: Any) -> Any:
+    """Let a class whose `__init__` takes no `**kwargs` load, which Keras itself does not."""
+    if not isinstance(thing, type) or not issubclass(
+        thing, keras.Layer | keras.Metric | keras.Loss
+    ):
+        return thing
+    accepted = inspect.signature(thing.__init__).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        return thing
+    inherited = {"name", "trainable", "dtype", "reduction"} - set(accepted)
+
+    class Loader:
+        @staticmethod
+        def from_config(config: dict[str, Any]) -> Any:
+            return thing.from_config({k: v for k, v in config.items() if k not in inherited})
+
+    return Loader
+
+
+def _layers(layer: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    yield path, layer
+    children = [c for c in layer._layers if not isinstance(c, keras.layers.InputLayer)]
+    for number, child in enumerate(children):
+        yield from _layers(child, (*path, number))
+
+
+def _own_variables(layer: Any) -> list[Any]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+@dataclass(frozen=True)
+class _LayerState:
+    """What a layer's config leaves out."""
+
+    trainable: bool
+    values: list[tuple[bool, Any]]
+    vocabulary: dict[str, Any]
+
+    @classmethod
+    def of(cls, layer: Any) -> _LayerState:
+        vocabulary = {}
+        adapted = hasattr(layer, "lookup_table") and not layer._has_input_vocabulary
+        if adapted and int(layer.lookup_table.size()):
+            vocabulary["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
+            if layer.output_mode == "tf_idf":
+                vocabulary = {
+                    "vocabulary": layer.get_vocabulary(),
+                    "idf_weights": layer.idf_weights.numpy(),
+                }
+        values = [(v.trainable, np.array(v.numpy())) for v in _own_variables(layer)]
+        return cls(layer.trainable, values, vocabulary)
+
+
+@dataclass
+class Blueprint:
+    function: Callable[..., Any] | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    compile_config: dict[str, Any] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    layers: dict[Path, _LayerState] = field(default_factory=dict)
+    optimizer_values: list[Any] = field(default_factory=list)
+    undecayed: list[int] = field(default_factory=list)
+    undecayed_pattern: Any = None
+
+    @classmethod
+    def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
+        """`function` is what made the model, to fall back on if Keras cannot copy it."""
+        if function is not None and isinstance(model, keras.Model):
+            layers = {path: _LayerState.of(layer) for path, layer in _layers(model)}
+            values = [v.numpy() for v in model.optimizer.variables]
+            try:
+                copied = cls.of(model)
+                copied.instantiate(None)
+            except Exception:
+                return cls(function=function, layers=layers, optimizer_values=values)
+            return copied
+        if not isinstance(model, keras.Model):
+            if type(model).__module__.startswith("tf_keras"):
+                raise ArgumentError("fit trains Keras 3 models. Train a tf_keras model with run.")
+            if not callable(model) or isinstance(model, keras.Layer):
+                raise ArgumentError(
+                    "model must be a compiled Keras 3 model or a function that returns one, "
+                    f"not {type(model).__name__}."
+                )
+            return cls(function=model)
+        require_compiled(model)
+        kind = type(model)
+        own_compile = kind.compile is not keras.Model.compile
+        if own_compile and kind.compile_from_config is keras.Model.compile_from_config:
+            raise ArgumentError(f"{kind.__name__} overrides compile(). {_USE_A_FUNCTION}")
+        try:
+            with _uniquely_named(custom_objects(model)) as objects:
+                config = keras.saving.serialize_keras_object(model)
+                compile_config = config.pop("compile_config", None) or model.get_compile_config()
+                if not own_compile:
+                    optimizer_config = keras.saving.serialize_keras_object(model.optimizer)
+                    compile_config["optimizer"] = optimizer_config
+        except (NotImplementedError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise ArgumentError(
+                f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
+            ) from error
+        optimizer = model.optimizer
+        excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
+        return cls(
+            config=config,
+            compile_config=compile_config,
+            objects=objects,
+            layers={path: _LayerState.of(layer) for path, layer in _layers(model)},
+            optimizer_values=[v.numpy() for v in optimizer.variables] if optimizer.built else [],
+            undecayed=[
+                number
+                for number, variable in enumerate(model.weights if optimizer else [])
+                if optimizer._var_key(variable) in excluded
+            ],
+            undecayed_pattern=getattr(optimizer, "_exclude_from_weight_decay_pattern", None),
+        )
+
+    def instantiate(self, input_spec: Any) -> Any:
+        """A compiled model, perhaps not yet built. Call `fill` once it is."""
+        if self.function is not None:
+            parameters = inspect.signature(self.function).parameters.values()
+            positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            wants_spec = any(p.default is p.empty or "spec" in p.name for p in positional[:1])
+            model = self.function(input_spec) if wants_spec else self.function()
+            if not isinstance(model, keras.Model):
+                raise ArgumentError(
+                    f"The model function returned {type(model).__name__}, not a Keras 3 model."
+                )
+            require_compiled(model)
+            self.fill(model)
+            return model
+        objects = {name: tolerant(thing) for name, thing in self.objects.items()}
+        with keras.saving.custom_object_scope(objects), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About building from a config, which tracing does.
+            try:
+                model = keras.saving.deserialize_keras_object(self.config, safe_mode=False)
+            except TypeError as error:
+                cause = str(error).strip().rsplit("\n", 1)[-1][:200]
+                raise ArgumentError(
+                    f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
+                ) from error
+            for layer, state in self._matched(model):
+                if state.vocabulary:
+                    layer.set_vocabulary(**state.vocabulary)
+            self.fill(model)
+            if type(model).compile is keras.Model.compile:
+                model.compile(**keras.saving.deserialize_keras_object(self.compile_config))
+            else:
+                model.compile_from_config(self.compile_config)
+        return model
+
+    def _matched(self, model: Any) -> list[tuple[Any, _LayerState]]:
+        return [(layer, self.layers[path]) for path, layer in _layers(model) if path in self.layers]
+
+    def fill(self, model: Any) -> None:
+        """Copy the weights and the frozen flags into whatever layers are built."""
+        for layer, state in self._matched(model):
+            layer._trainable = state.trainable
+            variables = _own_variables(layer)
+            for variable, (trainable, value) in zip(variables, state.values, strict=False):
+                variable.trainable = trainable
+                variable.assign(value)
+            if variables and state.values and isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+
+    def build_optimizer(self, model: Any) -> None:
+        optimizer = model.optimizer
+        if optimizer is None or optimizer.built:
+            return
+        if self.undecayed or self.undecayed_pattern:
+            optimizer.exclude_from_weight_decay([model.weights[i] for i in self.undecayed])
+            optimizer._exclude_from_weight_decay_pattern = self.undecayed_pattern
+        optimizer.build(model.trainable_variables)
+        shapes = [tuple(variable.shape) for variable in optimizer.variables]
+        if shapes == [np.shape(value) for value in self.optimizer_values]:
+            optimizer.set_weights(self.optimizer_values)
+
+
+def require_compiled(model: Any) -> None:
+    if not model.compiled:
+        raise ArgumentError("The model is not compiled. Call model.compile(optimizer, loss) first.")

@@ -1,0 +1,73 @@
+"""An encoding's batches in TensorFlow's terms."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import tensorflow as tf
+
+from dtf_lab.data.blocks import Tensors
+from dtf_lab.data.encoding import Encoding
+
+_SECONDS_PER_HANDOVER = 0.05
+
+
+def specs(encoding: Encoding) -> list[Any]:
+    """One `tf.TensorSpec` per field."""
+    return [tf.TensorSpec((None, *encoding.row_shape(f)), f.dtype) for f in encoding.fields]
+
+
+def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
+    """Pack a batch, in the structure that the model's inputs and outputs ask for."""
+    batch = encoding.pack(tensors)
+    x, *rest = batch if isinstance(batch, tuple) else (batch,)
+    inputs = getattr(model, "_inputs_struct", None)
+    if isinstance(x, dict) and inputs is not None and not isinstance(inputs, dict):
+        names = [tensor.name for tensor in model.inputs]
+        if set(names) == set(x):
+            x = tf.nest.pack_sequence_as(inputs, [x[name] for name in names])
+    outputs = getattr(model, "_outputs_struct", None)
+    if rest and isinstance(outputs, list | tuple) and len(outputs) > 1:
+        y, labels = rest[0], encoding.role("y")[0]
+        if isinstance(y, dict) and set(y) == set(model.output_names):
+            rest[0] = type(outputs)(y[name] for name in model.output_names)
+        elif not isinstance(y, dict) and labels.shape == (len(outputs),):
+            rest[0] = type(outputs)(tf.split(y, len(outputs), axis=1))
+    return (x, *rest) if rest else x
+
+
+def dataset(
+    reader: Callable[[], AbstractContextManager[Callable[[int], Tensors | None]]],
+    encoding: Encoding,
+    batch_size: int,
+) -> Any:
+    """A dataset that takes runs of whole batches from Python and cuts them up in TensorFlow.
+
+    Each iteration enters `reader()` for a function that returns up to so many rows.
+    """
+
+    def generate() -> Iterator[tuple[Any, ...]]:
+        # A slow consumer is handed little at a time, so that the rows counted are rows in use.
+        size = batch_size
+        with reader() as read:
+            while piece := read(size):
+                before = time.perf_counter()
+                yield tuple(piece)
+                if time.perf_counter() - before > _SECONDS_PER_HANDOVER:
+                    size = max(size // batch_size // 2, 1) * batch_size
+                elif len(piece[0]) == size:
+                    size *= 2
+
+    def cut(*run: Any) -> Any:
+        return tf.data.Dataset.from_tensors(encoding.pack(list(run))).rebatch(batch_size)
+
+    source = tf.data.Dataset.from_generator(generate, output_signature=tuple(specs(encoding)))
+    options = tf.data.Options()
+    # Each consumer has rows of its own already; a strategy that sharded them would drop some.
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    options.experimental_optimization.inject_prefetch = False
+    unconverted = tf.autograph.experimental.do_not_convert(cut)
+    return source.flat_map(unconverted).with_options(options)

@@ -1,0 +1,1 @@
+"""All that runs in a node process, or in the launcher that forks it."""

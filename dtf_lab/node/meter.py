@@ -1,0 +1,40 @@
+"""Counts a node's rows, and where its time goes."""
+
+from __future__ import annotations
+
+import time
+
+from dtf_lab.records import Beat
+
+IDLE, WAITING, COMPUTING, EXCHANGING = range(4)
+
+
+class Meter:
+    def __init__(self) -> None:
+        self.rows = 0
+        self.batches = 0
+        self.metrics: dict[str, float] = {}
+        self._seconds = [0.0] * 4
+        self._phase = IDLE
+        self._since = time.perf_counter()
+
+    def enter(self, phase: int) -> None:
+        now = time.perf_counter()
+        self._seconds[self._phase] += now - self._since
+        self._phase, self._since = phase, now
+
+    def beat(self, busy: bool, held_rows: int, held_bytes: int) -> Beat:
+        seconds, now = list(self._seconds), time.perf_counter()
+        seconds[self._phase] += max(now - self._since, 0)
+        return Beat(
+            time=now,
+            busy=busy,
+            rows=self.rows,
+            batches=self.batches,
+            waiting=seconds[WAITING],
+            computing=seconds[COMPUTING],
+            exchanging=seconds[EXCHANGING],
+            held_rows=held_rows,
+            held_bytes=held_bytes,
+            metrics=dict(self.metrics),
+        )

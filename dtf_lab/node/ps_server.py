@@ -1,0 +1,193 @@
+"""A ps node's part in `fit`: hold some weights and apply each worker's update under a lock."""
+
+from __future__ import annotations
+
+import re
+import socket
+import threading
+from collections import Counter
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab import network
+from dtf_lab.errors import NodeError
+from dtf_lab.model.blueprint import tolerant
+from dtf_lab.node import ps_wire, steps
+from dtf_lab.node.sharding import Piece, ShardPlan, Weight
+from dtf_lab.node.work import Work
+from dtf_lab.snapshots import Opened, Patch
+
+_MARK = re.compile(r"__state(\d+)__")
+
+
+def _variable(weight: Weight, shape: tuple[int, ...]) -> Any:
+    name = f"{weight.path.replace('/', '_')}__state{weight.index}__"
+    variable = keras.Variable("zeros", shape, weight.dtype, name=name)
+    variable.constraint = weight.constraint
+    return variable
+
+
+def _slots(optimizer: Any) -> list[tuple[int | None, int]]:
+    """For each optimizer variable: the weight that it shadows, if any, and which such one it is."""
+    seen: Counter[int | None] = Counter()
+    slots = []
+    for variable in optimizer.variables:
+        mark = _MARK.search(variable.name)
+        owner = int(mark[1]) if mark else None
+        slots.append((owner, seen[owner]))
+        seen[owner] += 1
+    return slots
+
+
+def updates_rows_alone(optimizer: Any) -> bool:
+    """Whether an update leaves untouched rows as they are, so that they need not be visited."""
+    plain_sgd = type(optimizer) is keras.optimizers.SGD and not optimizer.momentum
+    extras = optimizer.weight_decay or optimizer.use_ema or optimizer.gradient_accumulation_steps
+    return (plain_sgd or type(optimizer) is keras.optimizers.Adagrad) and not extras
+
+
+class ParameterServer:
+    def __init__(self, work: Work, plan: ShardPlan) -> None:
+        self._work, self._plan = work, plan
+        pieces = plan.shards[work.spec.index]
+        self._dense = [piece for piece in pieces if piece.weight.role != "table"]
+        self._tables = [piece for piece in pieces if piece.weight.role == "table"]
+        self._variables = {p.weight.index: _variable(p.weight, p.shape) for p in pieces}
+        optimized = [piece for piece in pieces if piece.weight.role != "written"]
+        self._optimizer = self._new_optimizer([(p.weight, self._of(p)) for p in optimized])
+        self._map_state(pieces)
+        self._lock = threading.Lock()
+        self._size = sum(piece.size for piece in self._dense)
+        specs = [tf.TensorSpec([self._size], plan.dtype)]
+        for piece in self._tables:
+            specs += [
+                tf.TensorSpec([None], tf.int64),
+                tf.TensorSpec([None, piece.shape[1]], plan.dtype),
+            ]
+        self._update = steps.compiled(self._apply, specs)
+        self._pull = steps.compiled(self._flat, [])
+        self._gather = [
+            steps.compiled(
+                lambda ids, p=piece: tf.cast(tf.gather(self._of(p).value, ids), plan.dtype),
+                [tf.TensorSpec([None], tf.int64)],
+            )
+            for piece in self._tables
+        ]
+        listener = network.Listener(
+            work.spec.host, plan.token, self._serve, work.spec.settings.ports
+        )
+        work.on_end(listener.close)
+        self._port = listener.port
+
+    def opened(self) -> Opened:
+        return Opened(self._work.spec.host, self._port)
+
+    def _of(self, piece: Piece) -> Any:
+        return self._variables[piece.weight.index]
+
+    def _new_optimizer(self, variables: list[tuple[Weight, Any]]) -> Any:
+        objects = {name: tolerant(thing) for name, thing in self._plan.objects.items()}
+        optimizer = keras.saving.deserialize_keras_object(self._plan.optimizer_config, objects)
+        # The workers clip and unscale: only they see whole gradients.
+        optimizer.clipnorm = optimizer.global_clipnorm = optimizer.clipvalue = None
+        optimizer.loss_scale_factor = None
+        if undecayed := [variable for weight, variable in variables if not weight.decays]:
+            optimizer.exclude_from_weight_decay(undecayed)
+        optimizer.build([variable for _, variable in variables])
+        return optimizer
+
+    def _map_state(self, pieces: list[Piece]) -> None:
+        """Find each variable here in the whole model's state: state index → (variable, start)."""
+        # An optimizer over tiny stand-ins for all weights has the whole model's slots, in order.
+        stand_ins = [(w, _variable(w, (1,) * len(w.shape))) for w in self._plan.optimized]
+        first = self._plan.first_optimizer_index
+        places = {slot: first + n for n, slot in enumerate(_slots(self._new_optimizer(stand_ins)))}
+        starts = {piece.weight.index: piece.start for piece in pieces}
+        self._state = {index: (v, starts[index]) for index, v in self._variables.items()}
+        self._counters = set()
+        for slot, variable in zip(_slots(self._optimizer), self._optimizer.variables, strict=True):
+            if slot in places:
+                self._state[places[slot]] = (variable, 0 if slot[0] is None else starts[slot[0]])
+                if slot[0] is None:
+                    self._counters.add(places[slot])
+
+    def load(self, patches: list[Patch]) -> None:
+        for patch in patches:
+            if patch.index in self._state:
+                variable, start = self._state[patch.index]
+                values = patch.values.reshape(-1)[start : start + steps.size_of(variable)]
+                variable.assign(values.reshape(variable.shape))
+
+    def export(self) -> list[Patch]:
+        # Step counts and the learning rate are alike on every ps node that optimises anything.
+        optimises = len(self._optimizer._trainable_variables) > 0
+        return [
+            Patch(index, start, np.asarray(variable.numpy()))
+            for index, (variable, start) in self._state.items()
+            if optimises or index not in self._counters
+        ]
+
+    def _flat(self) -> Any:
+        return steps.flatten([self._of(piece).value for piece in self._dense], self._plan.dtype)
+
+    def _apply(self, vector: Any, *rows: Any) -> Any:
+        optimizer = self._optimizer
+        variables = [self._of(piece) for piece in self._dense]
+        updates = []
+        for piece, value in zip(self._dense, steps.unflatten(vector, variables), strict=True):
+            if piece.weight.role == "written":
+                self._of(piece).value.assign_add(value)
+            else:
+                updates.append((value, self._of(piece)))
+        for piece, ids, values in zip(self._tables, rows[::2], rows[1::2], strict=True):
+            table = self._of(piece)
+            values = tf.cast(values, table.dtype)
+            if not updates_rows_alone(optimizer):
+                updates.append((tf.scatter_nd(ids[:, None], values, table.shape), table))
+                continue
+            if isinstance(optimizer, keras.optimizers.Adagrad):
+                squares = optimizer._accumulators[optimizer._get_variable_index(table)].value
+                squares.scatter_add(tf.IndexedSlices(tf.square(values), ids))
+                values /= tf.sqrt(tf.gather(squares, ids) + optimizer.epsilon)
+            rate = tf.cast(optimizer.learning_rate, table.dtype)
+            table.value.scatter_sub(tf.IndexedSlices(values * rate, ids))
+        if updates:
+            optimizer.apply_gradients(updates)
+        else:
+            optimizer._iterations.assign_add(1)
+        return self._flat()
+
+    def _serve(self, peer: socket.socket) -> None:
+        self._work.on_end(lambda: network.hang_up(peer))
+        try:
+            while True:
+                self._answer(peer)
+        except OSError:
+            pass
+        except Exception as error:
+            failure = NodeError(f"{self._work.spec.name} could not apply an update: {error}")
+            self._work.ask("fail", self._work.job, failure)
+
+    def _answer(self, peer: socket.socket) -> None:
+        dtype = self._plan.dtype
+        request, *counts = ps_wire.numbers(peer, 1 + len(self._tables))
+        if request == ps_wire.ROWS:
+            table = int(np.argmax(counts))
+            ids = ps_wire.array(peer, counts[table], "int64")
+            with self._lock:
+                answer = self._gather[table](ids)
+        elif request == ps_wire.UPDATE:
+            arrays = [ps_wire.array(peer, self._size, dtype)]
+            for piece, count in zip(self._tables, counts, strict=True):
+                arrays.append(ps_wire.array(peer, count, "int64"))
+                arrays.append(ps_wire.array(peer, (count, piece.shape[1]), dtype))
+            with self._lock:
+                answer = self._update(*arrays)
+        else:
+            with self._lock:
+                answer = self._pull()
+        # The header makes even an empty answer tell the worker that its update is in.
+        ps_wire.send(peer, [request], [np.asarray(memoryview(answer))] if answer.shape[0] else [])

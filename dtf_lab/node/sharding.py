@@ -1,0 +1,97 @@
+"""Spread a model's weights over the ps nodes, evenly by size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Weight:
+    """`index` is its place in the state. A "written" weight gets changes in place of gradients."""
+
+    index: int
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    role: Literal["dense", "written", "table"]
+    divisible: bool
+    decays: bool = True
+    constraint: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A range of a weight's flat values. A table is cut between rows."""
+
+    weight: Weight
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.weight.role == "table":
+            return (self.size // self.weight.shape[1], self.weight.shape[1])
+        return (self.size,) if self.weight.divisible else self.weight.shape
+
+    @property
+    def rows(self) -> range:
+        return range(self.start // self.weight.shape[1], self.stop // self.weight.shape[1])
+
+
+@dataclass(frozen=True)
+class ShardPlan:
+    """All that the ps nodes need. They never see the model's layers."""
+
+    shards: list[list[Piece]]
+    optimizer_config: dict[str, Any]
+    objects: dict[str, Any]
+    optimized: list[Weight]
+    first_optimizer_index: int
+    dtype: str
+    token: bytes
+
+
+def spread(weights: list[Weight], servers: int) -> list[list[Piece]]:
+    """Cut tables into equal parts, place whole weights largest first, and level with the rest."""
+    shards: list[list[Piece]] = [[] for _ in range(servers)]
+    loads = [0] * servers
+
+    def place(server: int, weight: Weight, start: int, stop: int) -> None:
+        if stop > start:
+            shards[server].append(Piece(weight, start, stop))
+            loads[server] += stop - start
+
+    liquid = []
+    for weight in sorted(weights, key=lambda weight: -weight.size):
+        if not weight.divisible:
+            place(loads.index(min(loads)), weight, 0, weight.size)
+        elif weight.role == "table":
+            rows, width = weight.shape
+            for server in range(servers):
+                first, last = rows * server // servers, rows * (server + 1) // servers
+                place(server, weight, first * width, last * width)
+        else:
+            liquid.append(weight)
+    amount = sum(weight.size for weight in liquid)
+    lightest = sorted(loads)
+    level = min(math.ceil((amount + sum(lightest[:n])) / n) for n in range(1, servers + 1))
+    server = 0
+    for weight in liquid:
+        start = 0
+        while start < weight.size:
+            while loads[server] >= level:
+                server += 1
+            stop = min(start + level - loads[server], weight.size)
+            place(server, weight, start, stop)
+            start = stop
+    return shards

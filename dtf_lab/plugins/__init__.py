@@ -1,0 +1,1 @@
+"""The Dask scheduler and worker plugins. Nothing here imports TensorFlow."""
