@@ -1,0 +1,85 @@
+"""Train Keras 3 and TensorFlow models on a Dask cluster, from a notebook.
+
+The names in `__all__` are the public interface; every submodule is private.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from dtf_lab import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
+from dtf_lab.errors import DtfError
+
+if TYPE_CHECKING:
+    from dtf_lab.cluster import Cluster
+    from dtf_lab.compat import start_tensorflow
+    from dtf_lab.datasets import to_dataset
+    from dtf_lab.job import Job
+    from dtf_lab.readers import read
+    from dtf_lab.startup import connect, start
+    from dtf_lab.trained import TrainedModel, load
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cluster",
+    "DtfError",
+    "Job",
+    "TrainedModel",
+    "connect",
+    "load",
+    "read",
+    "start",
+    "start_tensorflow",
+    "to_dataset",
+]
+
+# Imported on first use, so that node processes load neither distributed nor dask.dataframe.
+_HOMES = {
+    "Cluster": "cluster",
+    "Job": "job",
+    "TrainedModel": "trained",
+    "connect": "startup",
+    "load": "trained",
+    "read": "readers",
+    "start": "startup",
+    "start_tensorflow": "compat",
+    "to_dataset": "datasets",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'dtf_lab' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"dtf_lab.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by `%load_ext dtf_lab`."""
+    from dtf_lab.jupyter import magic
+
+    magic.register(shell)
+
+
+async def dask_setup(server: Any) -> None:
+    """Called by `dask scheduler --preload dtf_lab`."""
+    from distributed import Scheduler
+
+    from dtf_lab import preload
+
+    if isinstance(server, Scheduler):
+        preload.install(server)
+
+
+def _jupyter_labextension_paths() -> list[dict[str, str]]:
+    return [{"src": "labextension", "dest": "dtf-lab"}]
+
+
+def _jupyter_server_extension_points() -> list[dict[str, Any]]:
+    from dtf_lab.jupyter.server import Extension
+
+    return [{"module": "dtf_lab.jupyter.server", "app": Extension}]

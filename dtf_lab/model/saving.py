@@ -1,0 +1,119 @@
+"""The saved-model folder: `model.keras`, and `dtf.json` with the encoding and the history."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import pandas as pd
+
+from dtf_lab import storage
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.errors import ArgumentError, DataError
+from dtf_lab.model.blueprint import tolerant
+
+FORMAT = 1
+_MODEL, _MANIFEST = "model.keras", "dtf.json"
+# Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
+# and the manifest is the one write that switches from old to new.
+_STAGED = "model-{}.keras"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those are spelt out."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _relaxed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_relaxed(item) for item in value]
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
+def save(
+    model: Any,
+    encoding: Encoding,
+    history: pd.DataFrame,
+    url: Any,
+    options: Mapping[str, Any] | None,
+) -> None:
+    store, folder = storage.filesystem(url, options)
+    if store.isfile(folder):
+        raise ArgumentError(f"{storage.redacted(url)} is a file. save writes a folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Path(scratch, _MODEL))
+        archive = Path(scratch, _MODEL).read_bytes()
+    checksum = hashlib.sha256(archive).hexdigest()
+    manifest = {
+        "format": FORMAT,
+        "model_sha256": checksum,
+        "encoding": encoding.to_json(),
+        "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
+    }
+    text = json.dumps(manifest, indent=1).encode()
+    staged = f"{folder}/{_STAGED.format(checksum[:16])}"
+    try:
+        store.makedirs(folder, exist_ok=True)
+        storage.write(store, staged, archive)
+        storage.write(store, f"{folder}/{_MANIFEST}", text)
+        storage.write(store, f"{folder}/{_MODEL}", archive)
+        store.rm(staged)
+    except OSError as error:
+        raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
+
+
+def load(
+    url: Any, options: Mapping[str, Any] | None, custom_objects: Mapping[str, Any] | None
+) -> tuple[Any, Encoding, list[dict[str, Any]]]:
+    store, folder = storage.filesystem(url, options)
+    shown = storage.redacted(url)
+    store.invalidate_cache()
+    try:
+        manifest = json.loads(store.cat_file(f"{folder}/{_MANIFEST}"))
+        if manifest["format"] > FORMAT:
+            raise DataError(
+                f"{shown} was saved in format {manifest['format']}, and this dtf_lab reads up to "
+                f"{FORMAT}. Upgrade dtf_lab."
+            )
+        encoding = Encoding.from_json(manifest["encoding"])
+        epochs = [{k: _relaxed(v) for k, v in row.items()} for row in manifest["history"]]
+        checksum = manifest["model_sha256"]
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(f"{shown} holds no saved model: cannot read its {_MANIFEST}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{shown}/{_MANIFEST} is damaged: {error!r}") from None
+    for name in (_MODEL, _STAGED.format(checksum[:16])):
+        with contextlib.suppress(FileNotFoundError):
+            if (
+                hashlib.sha256(archive := store.cat_file(f"{folder}/{name}")).hexdigest()
+                == checksum
+            ):
+                break
+    else:
+        raise DataError(f"{shown}/{_MODEL} is missing or damaged: its checksum does not match.")
+    known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, _MODEL).write_bytes(archive)
+        try:
+            objects = {name: tolerant(thing) for name, thing in known.items()}
+            model = keras.saving.load_model(Path(scratch, _MODEL), objects)
+        except (TypeError, ValueError) as error:
+            cause = str(error).strip().rsplit("Exception encountered: ", 1)[-1][:300]
+            raise DataError(
+                f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
+                "load(path, custom_objects={...})."
+            ) from error
+    return model, encoding, epochs

@@ -1,0 +1,76 @@
+"""Keras callbacks, run once, in the client, on a copy of the model that is kept up to date."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from dtf_lab.model.tracing import state_variables
+from dtf_lab.snapshots import Patch, Values
+
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
+_TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+
+
+def _overrides(callback: Any, base: type, hooks: tuple[str, ...]) -> bool:
+    return any(
+        hook in vars(callback) or getattr(type(callback), hook) is not getattr(base, hook)
+        for hook in hooks
+    )
+
+
+def _watches_batches(callback: Any) -> bool:
+    """Keras's own callbacks define batch hooks that do nothing unless asked to."""
+    own = keras.callbacks
+    if isinstance(callback, own.ModelCheckpoint):
+        return callback.save_freq != "epoch" or _overrides(
+            callback, own.ModelCheckpoint, _BATCH_HOOKS
+        )
+    if isinstance(callback, own.TensorBoard):
+        return callback.update_freq != "epoch" or _overrides(
+            callback, own.TensorBoard, _BATCH_HOOKS
+        )
+    return _overrides(callback, own.Callback, _BATCH_HOOKS)
+
+
+def unsupported(callback: Any) -> bool:
+    """Validation runs whole on the nodes, so its batches cannot be watched."""
+    built_in = type(callback).__module__.startswith("keras.") and not set(_TEST_HOOKS) & set(
+        vars(callback)
+    )
+    return not built_in and _overrides(callback, _nearest_built_in(type(callback)), _TEST_HOOKS)
+
+
+def _nearest_built_in(kind: type) -> type:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("keras."))
+
+
+class Callbacks:
+    def __init__(self, model: Any, callbacks: list[Any], epochs: int) -> None:
+        self.model = model
+        self.per_batch = any(map(_watches_batches, callbacks))
+        self._variables = state_variables(model)
+        self._shown: Values = []
+        self._list = keras.callbacks.CallbackList(
+            callbacks, model=model, epochs=epochs, verbose=0, steps=None
+        )
+        self._list._async_train = self._list._async_test = False
+        model.stop_training = False
+
+    def show(self, state: Values) -> None:
+        """Put a snapshot into the client's model."""
+        for number, (variable, value) in enumerate(zip(self._variables, state, strict=True)):
+            if not self._shown or self._shown[number] is not value:
+                variable.assign(value)
+        self._shown = state
+
+    def call(self, hook: str, *args: Any) -> None:
+        getattr(self._list, hook)(*args)
+
+    def changes(self) -> list[Patch]:
+        """What the callbacks have altered since `show`: the learning rate, say, or the weights."""
+        now = [np.asarray(variable.numpy()) for variable in self._variables]
+        pairs = enumerate(zip(now, self._shown, strict=True))
+        return [Patch(i, 0, new) for i, (new, old) in pairs if new.tobytes() != old.tobytes()]
