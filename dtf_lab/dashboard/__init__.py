@@ -1,0 +1,1 @@
+"""The TensorFlow page in the Dask dashboard."""

@@ -1,0 +1,1 @@
+"""The magic, the widget panel and the Jupyter server extension."""

@@ -1,0 +1,41 @@
+"""`%%dtf run`: run a cell on nodes and print what they print."""
+
+from __future__ import annotations
+
+import linecache
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+from dtf_lab.cluster import Cluster
+
+_NAMESPACE: dict[str, Any] = {"__name__": "dtf_cell"}  # On a node: lasts from cell to cell.
+
+
+def _execute(node: Any, source: str) -> None:
+    name = f"<dtf cell {uuid.uuid4().hex[:8]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    _NAMESPACE["node"] = node
+    exec(compile(source, name, "exec"), _NAMESPACE)
+
+
+def run(cluster: Cluster, source: str, jobs: Sequence[str]) -> None:
+    compile(source, "<cell>", "exec")  # A syntax error shows here, once.
+    names = [node.name for node in cluster.status().nodes if node.job in jobs]
+    seen = {
+        n: total for n, (_, total) in cluster._link.call("logs", dict.fromkeys(names, 0)).items()
+    }
+
+    def relay() -> None:
+        for name, (lines, total) in cluster._link.call("logs", seen).items():
+            if (dropped := total - seen[name] - len(lines)) > 0:
+                print(f"[{name}] … {dropped} lines came too fast to show")
+            seen[name] = total
+            for line in lines:
+                print(f"[{name}] {line}", flush=True)
+
+    try:
+        cluster.run(_execute, source, job=jobs, wait=False)._block(relay)
+    finally:
+        if cluster.status().active:
+            relay()

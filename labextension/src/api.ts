@@ -1,0 +1,52 @@
+import { URLExt } from '@jupyterlab/coreutils';
+import { ServerConnection } from '@jupyterlab/services';
+
+export interface IDaskCluster {
+  id: string;
+  address: string;
+  kernels: string[];
+  owned: boolean;
+  tls: Record<string, string>;
+}
+
+export interface INode {
+  name: string;
+  job: string;
+  label: string;
+  host: string;
+  port: number;
+  memory: number;
+  restarts: number;
+  error: string;
+  queue_depth: number;
+  rows_per_second: number;
+  rate_history: number[];
+  depth_history: number[];
+}
+
+export interface IStatus {
+  state: string;
+  error: string;
+  nodes: INode[];
+  job: { state: string; progress: number; epochs: number; text: string } | null;
+  feeds?: { state: string }[];
+  verdict?: { kind: string; text: string };
+  rows_per_second?: number;
+  dashboard?: string | null;
+}
+
+/** Call a route under `/dtf/clusters`. A refusal is thrown with the server's own message. */
+export async function request<T>(
+  path: string,
+  method = 'GET',
+  body?: object
+): Promise<T> {
+  const settings = ServerConnection.makeSettings();
+  const url = URLExt.join(settings.baseUrl, 'dtf', 'clusters') + path;
+  const init = { method, body: body && JSON.stringify(body) };
+  const response = await ServerConnection.makeRequest(url, init, settings);
+  if (!response.ok) {
+    throw await ServerConnection.ResponseError.create(response);
+  }
+  return (await response.json()) as T;
+}

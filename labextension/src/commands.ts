@@ -1,0 +1,121 @@
+import { JupyterFrontEnd } from '@jupyterlab/application';
+import { WidgetTracker } from '@jupyterlab/apputils';
+import { INotebookTracker } from '@jupyterlab/notebook';
+
+import { IDaskCluster } from './api';
+import { DashboardTab } from './dashboard';
+import { Model } from './model';
+
+export enum Command {
+  show = 'dtf:show-sidebar',
+  startLocal = 'dtf:start-local',
+  closeLocal = 'dtf:close-local',
+  start = 'dtf:start',
+  restart = 'dtf:restart',
+  stop = 'dtf:stop',
+  cancel = 'dtf:cancel',
+  dashboard = 'dtf:open-dashboard',
+  connect = 'dtf:insert-cell'
+}
+
+/** The cell is for the user to read and run. JSON's strings are valid in Python too. */
+function connectingCell(cluster: IDaskCluster, running: boolean): string {
+  const tls = Object.entries(cluster.tls)
+    .map(([name, file]) => `${name}=${JSON.stringify(file)}`)
+    .join(', ');
+  const security = tls && `, security=Security(${tls})`;
+  return [
+    `from distributed import Client${tls && ', Security'}`,
+    '',
+    `client = Client(${JSON.stringify(cluster.address)}${security})`,
+    '%load_ext dtf_lab',
+    running ? '%dtf connect' : '%dtf start'
+  ].join('\n');
+}
+
+export function addCommands(
+  app: JupyterFrontEnd,
+  model: Model,
+  notebooks: INotebookTracker,
+  tabs: WidgetTracker<DashboardTab>
+): void {
+  const add = (
+    command: Command,
+    label: string,
+    isEnabled: () => boolean,
+    execute: () => unknown
+  ) => app.commands.addCommand(command, { label, isEnabled, execute });
+  const owned = () => model.clusters.some(cluster => cluster.owned);
+
+  add(
+    Command.show,
+    'Show the TensorFlow Sidebar',
+    () => true,
+    () => app.shell.activateById('dtf-sidebar')
+  );
+  add(
+    Command.startLocal,
+    'Start a Local Dask Cluster',
+    () => !owned() && !model.pending,
+    () => model.startLocal()
+  );
+  add(
+    Command.closeLocal,
+    'Close the Local Dask Cluster',
+    () => !!model.cluster?.owned && !model.pending,
+    () => model.closeLocal()
+  );
+  add(
+    Command.start,
+    'Start the TensorFlow Cluster',
+    () => model.canStart,
+    () => model.act('start')
+  );
+  add(
+    Command.restart,
+    'Restart the TensorFlow Cluster',
+    () => model.active && !model.pending,
+    () => model.act('restart')
+  );
+  add(
+    Command.stop,
+    'Stop the TensorFlow Cluster',
+    () => model.active,
+    () => model.act('stop')
+  );
+  add(
+    Command.cancel,
+    'Cancel the TensorFlow Job',
+    () => model.canCancel,
+    () => model.act('cancel')
+  );
+  add(
+    Command.dashboard,
+    'Open the TensorFlow Dashboard',
+    () => true,
+    async () => {
+      let tab = tabs.find(() => true);
+      if (!tab) {
+        tab = new DashboardTab(model);
+        app.shell.add(tab, 'main', { mode: 'split-right' });
+        await tabs.add(tab);
+      }
+      app.shell.activateById(tab.id);
+    }
+  );
+  add(
+    Command.connect,
+    'Insert a Cell That Connects to the TensorFlow Cluster',
+    () => !!model.cluster && !!notebooks.currentWidget,
+    () => {
+      const panel = notebooks.currentWidget;
+      if (panel && model.cluster) {
+        const place = panel.content.activeCellIndex + 1;
+        const source = connectingCell(model.cluster, model.active);
+        panel.model?.sharedModel.insertCell(place, { cell_type: 'code', source });
+        panel.content.activeCellIndex = place;
+        app.shell.activateById(panel.id);
+      }
+    }
+  );
+}
