@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import linecache
+import marshal
 import pickle
 import types
 from typing import Any
@@ -22,10 +23,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.files: set[str] = set()
 
     def reducer_override(self, obj: Any) -> Any:
-        reduced = super().reducer_override(obj)
-        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented:
-            self.files.add(obj.__code__.co_filename)
-        return reduced
+        if isinstance(obj, types.CodeType):
+            # cloudpickle would blank the file name, which is the key to the source text.
+            self.files.add(obj.co_filename)
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
 
 
 def pack(value: Any) -> bytes:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import concurrent.futures
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import dask.config
@@ -30,6 +31,9 @@ class Engine(Protocol):
     def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
         """Start computing `keys`. Dropping a returned future lets its result go."""
 
+    def planning(self) -> AbstractContextManager[Any]:
+        """The context to build graphs in: Dask picks its way to shuffle by the current client."""
+
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         """Compute `keys` once; return graph entries that stand for the results."""
 
@@ -53,7 +57,7 @@ def wait(pending: Pending, stop: threading.Event) -> Any:
         except TimeoutError:
             if pending.done():  # type: ignore[attr-defined]
                 return pending.result()  # Either it has just ended, or the timeout is its own.
-    raise JobCancelled("The feed was stopped.")
+    raise JobCancelled("The job was cancelled.")
 
 
 class DaskEngine:
@@ -70,6 +74,9 @@ class DaskEngine:
         quiet = {"distributed.admin.large-graph-warning-threshold": "1TB"}
         with _SUBMITTING, dask.config.set(quiet):
             return list(self.client.get(graph, list(keys), sync=False))
+
+    def planning(self) -> AbstractContextManager[Any]:
+        return self.client.as_current()
 
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         return dict(zip(keys, self.submit(cull(graph, keys), keys), strict=True))
@@ -114,6 +121,9 @@ class LocalEngine:
     def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
         whole = self._graphs.submit(dask.threaded.get, graph, list(keys), pool=self._tasks)
         return [_Item(whole, index) for index in range(len(keys))]
+
+    def planning(self) -> AbstractContextManager[Any]:
+        return dask.config.set({"dataframe.shuffle.method": "tasks"})
 
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         items = self.submit(cull(graph, keys), keys)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import json
 import math
 import secrets
 import threading
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +33,7 @@ from dtf_lab.errors import DataError, DtfError, FeedError
 _GROUPS, _MIX = 3, 4
 
 
-@dataclass
+@dataclass(eq=False)
 class Group:
     """Partitions being encoded. Their blocks live as long as `blocks` is held."""
 
@@ -68,6 +70,7 @@ class Pipeline:
         self._moments: dict[Name, Moments] = {}
         self._counted: set[int] = set()
         self._probed: dict[int, Any] = {}
+        self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
         self._surveyed = False
         self._surveying = threading.Lock()
         # Validation data has its gaps filled with the training data's means, not its own.
@@ -106,6 +109,9 @@ class Pipeline:
             self.group_size = plan.group_size(self._partition_bytes, group_bytes)
 
     def close(self) -> None:
+        # A notebook keeps the last traceback, and with it every future that its frames held.
+        for group in list(self._groups):
+            group.blocks, group.described = [], None
         self._probed.clear()
         self.source.close()
 
@@ -272,7 +278,8 @@ class Pipeline:
             for info, key in zip(infos, keys, strict=True):
                 graph[info] = Task(info, tasks.describe, TaskRef(key))
             *blocks, described = self._engine.submit(graph, [*keys, _gathered(graph, infos)])
-        return Group(epoch, number, indices, keys, blocks, described, encoding)
+        self._groups.add(group := Group(epoch, number, indices, keys, blocks, described, encoding))
+        return group
 
     def means(self) -> dict[Name, Any]:
         with self._surveying, self._own_errors():
@@ -284,9 +291,14 @@ class Pipeline:
 
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same for a position in the data to keep its meaning."""
-        shapes = self.encoding.map_columns(lambda _, c: replace(c, mean=None, scale=bool(c.scale)))
+        columns = [
+            [field.key, c.name, c.kind, c.shape, c.vocabulary, c.scale is not None]
+            for field in self.encoding.fields
+            for c in field.columns
+        ]
         return {
-            "columns": hashlib.sha256(repr(shapes).encode()).hexdigest(),
+            "columns": hashlib.sha256(json.dumps(columns).encode()).hexdigest(),
+            "window": self.encoding.window,
             "partitions": self.source.partitions,
             "rows": [probe.digest for probe in self._probes],
             "shuffle": self.options.shuffle,

@@ -104,10 +104,10 @@ class DaskSource(Source):
         return DaskSource(self._collections[0][columns]) if self._is_frame else self
 
     def open(self, engine: Engine) -> None:
-        # Fusing would merge small files into fewer, larger partitions than the user chose.
-        ready = [c.optimize(fuse=False) if self._is_frame else c for c in self._collections]
-        graph = graphs.materialize(ready)
-        outputs = list(zip(*(flatten(c.__dask_keys__()) for c in ready), strict=True))
+        with engine.planning():
+            ready = [c.optimize(fuse=False) if self._is_frame else c for c in self._collections]
+            graph = graphs.materialize(ready)
+            outputs = list(zip(*(flatten(c.__dask_keys__()) for c in ready), strict=True))
         graph = graphs.cull(graph, itertools.chain.from_iterable(outputs))
         if kept := graphs.worth_keeping(graph, outputs):
             graph.update(engine.keep(graph, kept))

@@ -6,6 +6,7 @@ Keras's own pickling finds neither classes defined in a notebook nor the globals
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import types
 import warnings
@@ -205,8 +206,10 @@ class Blueprint:
         objects = {name: tolerant(thing) for name, thing in self.objects.items()}
         with keras.saving.custom_object_scope(objects), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About building from a config, which tracing does.
+            # Keras takes the configs apart as it reads them.
+            config, compile_config = copy.deepcopy((self.config, self.compile_config))
             try:
-                model = keras.saving.deserialize_keras_object(self.config, safe_mode=False)
+                model = keras.saving.deserialize_keras_object(config, safe_mode=False)
             except TypeError as error:
                 cause = str(error).strip().rsplit("\n", 1)[-1][:200]
                 raise ArgumentError(
@@ -217,9 +220,9 @@ class Blueprint:
                     layer.set_vocabulary(**state.vocabulary)
             self.fill(model)
             if type(model).compile is keras.Model.compile:
-                model.compile(**keras.saving.deserialize_keras_object(self.compile_config))
+                model.compile(**keras.saving.deserialize_keras_object(compile_config))
             else:
-                model.compile_from_config(self.compile_config)
+                model.compile_from_config(compile_config)
         return model
 
     def _matched(self, model: Any) -> list[tuple[Any, _LayerState]]:

@@ -36,7 +36,8 @@ def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
             rest[0] = type(outputs)(y[name] for name in model.output_names)
         elif not isinstance(y, dict) and labels.shape == (len(outputs),):
             rest[0] = type(outputs)(tf.split(y, len(outputs), axis=1))
-    return (x, *rest) if rest else x
+    # Keras would take a bare list of inputs for (x, y).
+    return (x, *rest) if rest or isinstance(x, list | tuple) else x
 
 
 def dataset(

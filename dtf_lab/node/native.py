@@ -19,7 +19,7 @@ from tensorflow.python.distribute import collective_all_reduce_strategy as colle
 from tensorflow.python.eager import context
 
 from dtf_lab import network
-from dtf_lab.node import server
+from dtf_lab.node import server, unlocked
 from dtf_lab.records import NodeSpec
 
 
@@ -40,6 +40,7 @@ class Strategies:
         self._wrap(context.Context, "ensure_initialized", self._initialize)
         self._wrap(collective.CollectiveAllReduceExtended, "_initialize_multi_worker", self._mirror)
         self._pending = False
+        unlocked.install()
 
     @staticmethod
     def _wrap(owner: type, name: str, wrapper: Any) -> None:
@@ -79,15 +80,24 @@ class Strategies:
             with self._starting(eager):
                 original(eager)
 
-    def _mirror(self, original: Any, extended: Any, *args: Any, **kwargs: Any) -> None:
+    def _mirror(self, original: Any, extended: Any, resolver: Any) -> None:
         if context.context()._initialized and not self.spent and tf.executing_eagerly():
+            keras.backend.clear_session()
             context._reset_context()
             set_threads(self._spec.threads)
-            self._stale_keras = True
         self.spent = True
-        original(extended, *args, **kwargs)
-        if vars(self).pop("_stale_keras", False):
-            keras.backend.clear_session()
+        # The strategy would wait for ps or chief nodes that take no part in this run.
+        jobs = resolver.cluster_spec().as_dict()
+        present = {job: jobs[job] for job in jobs if f"{job}/0" in self.spare_addresses}
+        if present and present != jobs:
+            resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+                tf.train.ClusterSpec(present),
+                task_type=resolver.task_type,
+                task_id=resolver.task_id,
+                num_accelerators={"GPU": len(tf.config.list_physical_devices("GPU"))},
+                rpc_layer=resolver.rpc_layer,
+            )
+        original(extended, resolver)
 
     def _enable_collectives(self, original: Any, eager: Any, server_def: Any) -> None:
         moved = self._moved(server_def, everyone=True)

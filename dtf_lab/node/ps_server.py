@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 import socket
 import threading
@@ -90,7 +91,8 @@ class ParameterServer:
 
     def _new_optimizer(self, variables: list[tuple[Weight, Any]]) -> Any:
         objects = {name: tolerant(thing) for name, thing in self._plan.objects.items()}
-        optimizer = keras.saving.deserialize_keras_object(self._plan.optimizer_config, objects)
+        config = copy.deepcopy(self._plan.optimizer_config)
+        optimizer = keras.saving.deserialize_keras_object(config, objects)
         # The workers clip and unscale: only they see whole gradients.
         optimizer.clipnorm = optimizer.global_clipnorm = optimizer.clipvalue = None
         optimizer.loss_scale_factor = None

@@ -125,7 +125,10 @@ class Jobs:
             troubled.cancel()
 
     async def _perform(self, job: str, node: NodeRecord, method: str, parcel: bytes) -> bytes:
-        spares = self._supervisor.addresses(spare=True) if method == "run" else {}
+        spares = {}
+        if method == "run":
+            known = self._supervisor.addresses(spare=True)
+            spares = {name: known[name] for name in self.records[job].nodes}
         result: bytes = await self._call(node, "perform", job, method, parcel, spares)
         if method == "run":
             self._feeds.detach(node.name)

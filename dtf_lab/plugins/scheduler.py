@@ -193,8 +193,13 @@ class Controller(SchedulerPlugin):
         return dict(zip(seen, await asyncio.gather(*map(one, seen)), strict=True))
 
     @exposed
-    async def pick_worker(self, turn: int) -> tuple[str, str]:
-        await self.supervisor.settled(self.supervisor.id)
+    async def call_worker(self, cluster: str, turn: int, method: str, *args: Any) -> Any:
+        name, dask_worker = await self.pick_worker(turn, cluster)
+        return await self.supervisor.ask(dask_worker, "call_node", name, method, *args)
+
+    @exposed
+    async def pick_worker(self, turn: int, cluster: str = "") -> tuple[str, str]:
+        await self.supervisor.settled(cluster or self.supervisor.id)
         workers = [node for node in self.supervisor.nodes.values() if node.job == WORKER]
         if not workers:
             raise ClusterError("The cluster has no worker nodes.")

@@ -53,10 +53,10 @@ class Callbacks:
         self.per_batch = any(map(_watches_batches, callbacks))
         self._variables = state_variables(model)
         self._shown: Values = []
-        self._list = keras.callbacks.CallbackList(
-            callbacks, model=model, epochs=epochs, verbose=0, steps=None
-        )
-        self._list._async_train = self._list._async_test = False
+        self._callbacks = callbacks
+        for callback in callbacks:
+            callback.set_model(model)
+            callback.set_params({"epochs": epochs, "verbose": 0, "steps": None})
         model.stop_training = False
 
     def show(self, state: Values) -> None:
@@ -67,7 +67,9 @@ class Callbacks:
         self._shown = state
 
     def call(self, hook: str, *args: Any) -> None:
-        getattr(self._list, hook)(*args)
+        # Not through CallbackList: it copies the logs, which would lose what callbacks add.
+        for callback in self._callbacks:
+            getattr(callback, hook)(*args)
 
     def changes(self) -> list[Patch]:
         """What the callbacks have altered since `show`: the learning rate, say, or the weights."""

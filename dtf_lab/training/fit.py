@@ -49,8 +49,7 @@ class Fit:
         self.remote = RemoteJob(link, "fit", [WORKER, PS] if self._mode == "ps" else [WORKER])
 
     def run(self) -> TrainedModel:
-        with self.remote, contextlib.ExitStack() as self._closing:
-            self._closing.callback(self.remote.stop_feeding)
+        with contextlib.ExitStack() as self._closing, self.remote:
             restarts = 0
             while True:
                 try:
@@ -131,7 +130,7 @@ class Fit:
             raise self._foreign("another model")
         team.load([Patch(index, 0, value) for index, value in enumerate(self._kept.state)])
         if self._request.callbacks and self._callbacks is None:
-            self._notify(team, "on_train_begin")
+            self._notify(team, "on_train_begin", {})
         while self._kept.position.epoch < self._epochs and not self._kept.stopped:
             producers[0].last_epoch = self._kept.position.epoch + 1
             producers[-1].last_epoch = max(producers[-1].last_epoch, self._kept.position.epoch)
@@ -158,7 +157,7 @@ class Fit:
         epoch = self._now.position.epoch
         if epoch > self._begun_epoch:
             self._begun_epoch, self._batch = epoch, 0
-            self._notify(team, "on_epoch_begin", self._earlier_epochs + epoch)
+            self._notify(team, "on_epoch_begin", self._earlier_epochs + epoch, {})
         while not self._round(team, feeds[0]):
             if time.monotonic() - self._written_at >= self._interval:
                 self._write()
@@ -169,7 +168,7 @@ class Fit:
         logs = team.results(self._now.tally)
         if self._validation:
             self.remote.update(rows=self._now.position.rows, note="validating")
-            self._notify(team, "on_test_begin")
+            self._notify(team, "on_test_begin", {})
             rows, validated = team.validate(feeds[1])
             if not rows:
                 raise DataError("validation_data has no rows.")
@@ -196,7 +195,7 @@ class Fit:
             note="",
         )
         if per_batch:
-            self._notify(team, "on_train_batch_begin", self._batch)
+            self._notify(team, "on_train_batch_begin", self._batch, {})
         steps = team.opened.steps_per_execution if per_batch else None
         results = team.train(Round(feed, position.epoch, self._interval, steps))
         self._kept = replace(

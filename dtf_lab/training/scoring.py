@@ -6,6 +6,7 @@ import contextlib
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +19,7 @@ from dask.delayed import Delayed
 from distributed import get_worker
 
 from dtf_lab import parcels
+from dtf_lab.data.blocks import Block
 from dtf_lab.data.columns import as_table
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.engines import DaskEngine
@@ -27,7 +29,7 @@ from dtf_lab.data.plan import Position
 from dtf_lab.data.schema import require_columns
 from dtf_lab.data.sources import as_source
 from dtf_lab.data.tasks import Table, to_block
-from dtf_lab.errors import ArgumentError, DataError, NodeLost
+from dtf_lab.errors import ArgumentError, ClusterError, DataError, NodeLost
 from dtf_lab.job import Job
 from dtf_lab.link import Link
 from dtf_lab.plugins.agent import agent_of
@@ -38,6 +40,7 @@ from dtf_lab.trained import TrainedModel, prediction_frame
 from dtf_lab.training.remote import RemoteJob
 
 _ATTEMPTS = 5
+_LINKS: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()
 
 
 def _blueprint(trained: TrainedModel) -> Any:
@@ -80,23 +83,34 @@ def evaluate(
 class _Parcel:
     """Keeps the model whole and opaque as Dask builds the graph."""
 
-    def __init__(self, content: bytes, encoding: Encoding, columns: list[str]) -> None:
-        self.id = uuid.uuid4().hex
+    def __init__(self, link: Link, content: bytes, encoding: Encoding, columns: list[str]) -> None:
+        self.id, self.cluster = uuid.uuid4().hex, link.cluster
+        _LINKS[link.cluster] = link
         self.content, self.encoding, self.columns = content, encoding, columns
 
     def __dask_tokenize__(self) -> str:
         return self.id
 
 
+def _ask_node(model: _Parcel, turn: int, content: bytes | None, block: Block) -> Any:
+    request = "predict", model.id, content, block
+    try:
+        dask_worker = get_worker()
+    except ValueError:  # The frame is being computed on the client's own threads.
+        if (link := _LINKS.get(model.cluster)) is None:
+            raise ClusterError("Compute predictions on the cluster's Dask client.") from None
+        return link.long_call("call_worker", model.cluster, turn, *request)
+    return agent_of(dask_worker).call_any_worker(*request, turn=turn)
+
+
 def _predict(partition: Any, model: _Parcel, number: int, past: list[Table]) -> pd.DataFrame:
     block = to_block(as_table(partition), model.encoding, past).block
     values = np.empty((0, len(model.columns)), np.float32)
     for attempt in range(_ATTEMPTS if block.rows else 0):
-        call = agent_of(get_worker()).call_any_worker
         try:
-            values = call("predict", model.id, None, block, turn=number)
+            values = _ask_node(model, number, None, block)
             if values is None:
-                values = call("predict", model.id, model.content, block, turn=number)
+                values = _ask_node(model, number, model.content, block)
             break
         except NodeLost:
             if attempt == _ATTEMPTS - 1:
@@ -121,7 +135,7 @@ def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
     link.long_call("settled", link.cluster)
     blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
     columns = trained._predictor().columns
-    parcel = _Parcel(parcels.pack((blueprint, encoding)), encoding, columns)
+    parcel = _Parcel(link, parcels.pack((blueprint, encoding)), encoding, columns)
     model = dask.delayed(parcel, name=f"dtf-model-{parcel.id}")
     source = as_source(data, read)
     frame = getattr(source, "frame", None)

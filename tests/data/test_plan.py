@@ -1,0 +1,24 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dtf_lab.data import plan
+
+
+@given(st.lists(st.integers(0, 50), max_size=20), st.integers(1, 9), st.integers(0, 99))
+def test_slots_cover_each_block_once_and_differ_by_one_row_at_most(rows, slots, first):
+    cuts = plan.split(rows, slots, first)
+    for block, count in enumerate(rows):
+        assert sorted(row for cut in cuts for row in range(*cut[block])) == list(range(count))
+    totals = [sum(stop - start for start, stop in cut) for cut in cuts]
+    assert max(totals) - min(totals) <= 1
+
+
+@given(st.integers(1, 200), st.integers(1, 64), st.none() | st.lists(st.integers(0, 9), min_size=1))
+def test_groups_hold_each_partition_once(partitions, size, seed):
+    groups = plan.groups(partitions, size, seed)
+    assert sorted(index for group in groups for index in group) == list(range(partitions))
+    assert all(0 < len(group) <= size for group in groups)
+
+
+def test_each_shuffled_group_spans_the_whole_of_sorted_data():
+    assert all([index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7]))

@@ -1,0 +1,171 @@
+import contextlib
+import csv
+import gzip
+import io
+import json
+
+import dask
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dtf_lab import DtfError, read
+from tests.support import public_data
+
+CLEAN = "name,size,price\nCafé,1,2.5\nBar,,1200.25\nInn,3,-4.0\n"
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "table.csv"
+
+    def load(content, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return read(path, **options).compute(scheduler="sync").reset_index(drop=True)
+
+    return load
+
+
+SAVED_OTHERWISE = {
+    "semicolons": "name;size;price\nCafé;1;2,5\nBar;;1.200,25\nInn;3;-4,0\n",
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces": "name   size  price\nCafé  1  2.5\n  Bar   NA  1200.25\nInn\t3    -4.0  \n",
+    "hint": "sep=|\r\n" + CLEAN.replace(",", "|"),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "utf-16 unmarked": CLEAN.encode("utf-16-be"),
+    "windows-1252": CLEAN.encode("cp1252"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "titles": "Prices of 2024\nExported on 3 May\n\n" + CLEAN,
+    "padded title": "Prices,,\n,,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing below the header": CLEAN.replace("\n", ",\n").replace("price,", "price"),
+    "padding": CLEAN.replace(",", " , "),
+    "quotes after spaces": CLEAN.replace(",1200.25", ', "1,200.25"'),
+    "question mark": CLEAN.replace(",,", ",?,"),
+    "n/a": CLEAN.replace(",,", ",N/A,"),
+    "gzip": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("blocksize", [1, "1MB"])
+@pytest.mark.parametrize("form", SAVED_OTHERWISE)
+def test_a_file_saved_otherwise_gives_the_same_table(table, form, blocksize):
+    found = table(SAVED_OTHERWISE[form], blocksize=blocksize)
+    assert found.fillna({"size": 0}).to_dict("list") == {
+        "name": ["Café", "Bar", "Inn"],
+        "size": [1, 0, 3],
+        "price": [2.5, 1200.25, -4],
+    }
+    assert found.dtypes.equals(table(CLEAN).dtypes)
+
+
+def test_a_file_without_a_header_keeps_its_first_row(table):
+    body = CLEAN.split("\n", 1)[1]
+    assert table(body)[0].tolist() == ["Café", "Bar", "Inn"]
+    assert table(body, names=list("abc")).c.tolist() == [2.5, 1200.25, -4]
+
+
+def test_types_hold_for_the_whole_file(table):
+    found = table("a,b,c,d\n" + "1,1,true,2024-01-31\n" * 3000 + "1.5,x,,\n", blocksize=5000)
+    assert [dtype.name for dtype in found.dtypes] == ["float64", "string", "boolean", "datetime64[us]"]
+    assert found.b.tolist()[-2:] == ["1", "x"]
+
+
+def test_files_may_differ_in_column_order_and_case(tmp_path):
+    (tmp_path / "1.csv").write_text("Age,City\n1,Oslo\n")
+    (tmp_path / "2.csv").write_text("city;AGE\nRome;2,5\n")
+    (tmp_path / "_SUCCESS").touch()
+    assert read(tmp_path).compute().to_dict("list") == {"Age": [1, 2.5], "City": ["Oslo", "Rome"]}
+    (tmp_path / "3.csv").write_text("age,town\n3,Bern\n")
+    with pytest.raises(ValueError, match=r"3\.csv and .*1\.csv.*'city'"):
+        read(tmp_path / "*.csv")
+
+
+@pytest.mark.parametrize(
+    ("content", "option", "value"),
+    [
+        ('a,b\n"1,234",x\n', {"decimal": "."}, 1234),
+        ("a;b\n1.234;x\n", {"decimal": ","}, 1234),
+        ("a,b\n01/02/2024,x\n", {"dayfirst": True}, pd.Timestamp("2024-02-01")),
+    ],
+)
+def test_an_ambiguous_value_asks_for_the_option_that_settles_it(table, content, option, value):
+    with pytest.raises(ValueError, match=rf"'a'.*two ways.*{next(iter(option))}="):
+        table(content)
+    assert table(content, **option).a[0] == value
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "Pub,4", "table.csv, line 5: 2 values where 3"),
+        (CLEAN + "Pub,4,1,9\n", "table.csv, line 5: 4 values"),
+        (CLEAN + '"Pub,4,1\n', "table.csv, line 5: a quote that is never closed"),
+        (CLEAN + "Pub,\0\0,1\n", "table.csv, line 5: a NUL byte"),
+        (CLEAN.encode() + b"\xff,1,2\n", "table.csv, line 5: not valid utf-8"),
+        (gzip.compress(CLEAN.encode() * 99)[:-20], "table.csv is truncated or corrupt"),
+        ("a,a\n1,2\n", "'a' appears twice"),
+        ("", "table.csv is empty"),
+    ],
+)
+def test_damage_names_the_file_and_the_place(table, content, message):
+    with pytest.raises(ValueError, match=message):
+        table(content)
+
+
+def test_an_endless_line_is_refused_without_being_read_whole(table):
+    import tracemalloc
+
+    bomb = gzip.compress(b"a,b\n1," + b"x" * 200_000_000, 1)
+    tracemalloc.start()
+    with (
+        dask.config.set({"dtf.read.max-record-bytes": "1MB"}),
+        pytest.raises(ValueError, match="line 2: a record of more than 1,000,000 bytes"),
+    ):
+        table(bomb)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000_000
+
+
+@pytest.mark.parametrize("blocksize", [1, 7, "1MB"])
+def test_csv_spectrum_passes(blocksize):
+    paths = sorted(public_data("csv-spectrum").glob("csvs/*.csv"))
+    assert len(paths) == 11
+    for path in paths:
+        expected = json.loads((path.parent.parent / "json" / f"{path.stem}.json").read_text())
+        assert read(path, dtype=str, blocksize=blocksize).compute().to_dict("records") == expected
+
+
+def test_adult_reads_as_it_is():
+    frame = read(public_data("adult/adult-train.csv"), blocksize="1MB").compute()
+    assert frame.shape == (32_561, 15) and frame[1].isna().sum() == 1836
+    assert frame.iloc[0, :2].tolist() == [39, "State-gov"]
+
+
+CELL = st.text('ab,;"\n\r é', max_size=6)
+
+
+@settings(max_examples=60)
+@given(st.lists(st.tuples(CELL, CELL), min_size=1, max_size=6), st.integers(1, 30))
+def test_any_quoted_text_survives_any_block_size(table, rows, blocksize):
+    rows = [(f"x{a}", b, "z") for a, b in rows]
+    text = io.StringIO()
+    csv.writer(text, quoting=csv.QUOTE_ALL).writerows([("p", "q", "r"), *rows])
+    found = table(text.getvalue(), dtype=str, blocksize=blocksize, header=True)
+    assert list(found.itertuples(index=False, name=None)) == rows
+
+
+@settings(max_examples=250)
+@given(st.text('a1.,;\t "\n\r-/\ufeff', max_size=40).map(str.encode) | st.binary(max_size=30), st.integers(1, 50))
+def test_any_bytes_give_a_table_or_our_own_error(table, content, blocksize):
+    def outcome(size):
+        with contextlib.suppress(DtfError):
+            return table(content, blocksize=size).astype(str).to_dict("list")
+
+    assert repr(outcome(blocksize)) == repr(outcome("1MB"))

@@ -1,0 +1,178 @@
+"""Helpers shared by the tests."""
+
+import contextlib
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from distributed import Client
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+
+
+def until(condition, timeout=30):
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s"
+        time.sleep(0.05)
+    return value
+
+
+def missing(reason):
+    """CI installs everything, so there a missing tool is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(*names):
+    path = os.pathsep.join([os.environ["PATH"], str(ROOT / "build/tools/bin")])
+    found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
+    return found or missing(f"{names[0]} is not installed")
+
+
+def public_data(name):
+    path = ROOT / os.environ.get("DTF_TEST_DATA", "../shared/data") / name
+    if not path.exists():
+        pytest.skip(f"{name} is absent: point DTF_TEST_DATA at the public test data")
+    return path.resolve()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def family(cluster):
+    """The pids of the nodes and of their launchers."""
+    pids = [node.pid for node in cluster.status().nodes]
+    return {*pids, *(psutil.Process(pid).ppid() for pid in pids)}
+
+
+def dask_client(n_workers=2, **options):
+    usual = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "set_as_default": False}
+    return Client(n_workers=n_workers, host="127.0.0.1", **usual | options)
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    """A process that is ended, with all that it started, when the block ends."""
+    process = subprocess.Popen([str(word) for word in command], **options)
+    try:
+        yield process
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for one in [psutil.Process(process.pid), *psutil.Process(process.pid).children(True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    one.kill()
+        process.wait()
+
+
+@contextlib.contextmanager
+def shell_dask(*scheduler_options, workers=1, worker_env=None, scheduler_env=None):
+    """`dask scheduler` and `dask worker`, as from a shell. Yields the address and both processes."""
+    port = free_port()
+    address, quiet = f"tcp://127.0.0.1:{port}", {"stderr": subprocess.DEVNULL}
+    places = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
+    command = [BIN / "dask", "scheduler", "--port", port, *places, *scheduler_options]
+    with running(*command, env=os.environ | (scheduler_env or {}), **quiet) as scheduler:
+        command = [BIN / "dask", "worker", address, "--nworkers", workers, "--nthreads", 1, *places]
+        with running(*command, env=os.environ | (worker_env or {}), **quiet) as worker:
+            with Client(address, set_as_default=False) as client:
+                client.wait_for_workers(workers)
+            yield address, scheduler, worker
+
+
+def partitioned(frame, sizes):
+    ends = np.cumsum(sizes)
+    parts = [dask.delayed(frame.iloc[end - n : end]) for n, end in zip(sizes, ends, strict=True)]
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_delayed(parts, meta=frame.iloc[:0])
+
+
+def numbered(rows):
+    return pd.DataFrame({"id": np.arange(rows), "v": np.arange(rows) / 2})
+
+
+def learnable(rows=2000, seed=0):
+    random = np.random.default_rng(seed)
+    frame = pd.DataFrame(random.normal(size=(rows, 3)).astype("float32"), columns=list("abc"))
+    return frame.assign(y=(frame.a + frame.b > 0).astype("int64"))
+
+
+def small_model(*middle, optimizer="adam", loss="binary_crossentropy", **compile_options):
+    import keras
+
+    keras.utils.set_random_seed(0)
+    layers = [keras.layers.Dense(8, "relu"), *middle, keras.layers.Dense(1, "sigmoid")]
+    model = keras.Sequential([keras.Input((3,)), *layers])
+    model.compile(optimizer, loss, **compile_options)
+    return model
+
+
+def sleeper(seconds, only_on=None):
+    """A layer that makes each step slow, on every worker or on one."""
+    import keras
+    import tensorflow as tf
+
+    def nap(x):
+        if only_on is None or f'"index": {only_on}' in os.environ.get("TF_CONFIG", ""):
+            time.sleep(seconds)
+        return x
+
+    class Sleeper(keras.Layer):
+        def call(self, x):
+            return x + tf.reshape(tf.numpy_function(nap, [0.0], tf.float32), [])
+
+        def compute_output_shape(self, shape):
+            return shape
+
+    return Sleeper()
+
+
+def visit_counter(rows, nap=0.0):
+    """A model whose weight number i goes up by exactly one for each visit to row i."""
+    import keras
+
+    class Total(keras.Loss):
+        def call(self, y_true, y_pred):
+            return -y_pred
+
+    ids = keras.Input((), dtype="int64", name="id")
+    visits = keras.layers.Embedding(rows, 1, "zeros")(ids)
+    model = keras.Model({"id": ids}, sleeper(nap)(visits) if nap else visits)
+    model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
+    return model
+
+
+COUNTED = {"features": {"id": "id"}, "label": "v"}
+
+
+def visits(trained):
+    """The distinct visit counts."""
+    return set(trained.model.get_weights()[0].ravel().tolist())
+
+
+def read_labels(node, name="default"):
+    return [int(label) for _, labels in node.dataset(name) for label in labels.numpy()]

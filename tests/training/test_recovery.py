@@ -1,0 +1,134 @@
+import os
+import signal
+import socket
+
+import dask
+import keras
+import psutil
+import pytest
+
+import dtf_lab
+from dtf_lab import DtfError
+from tests.support import (
+    COUNTED,
+    dask_client,
+    numbered,
+    partitioned,
+    until,
+    visit_counter,
+    visits,
+)
+
+ROWS = 3000
+DATA = partitioned(numbered(ROWS), [ROWS // 10] * 10)
+OPTIONS = {"epochs": 2, "batch_size": 16, **COUNTED}
+
+
+@pytest.fixture(scope="module")
+def fragile():
+    with dask_client(3) as client:
+        tight = {"dtf.feed.queue-bytes": "16KiB", "dtf.recovery.node-timeout": "8s"}
+        with dask.config.set(tight):
+            cluster = dtf_lab.start(client, ps=2, worker=2)
+        with cluster:
+            yield cluster
+
+
+@pytest.fixture(autouse=True)
+def frequent_checkpoints():
+    with dask.config.set({"dtf.recovery.checkpoint-interval": "150ms"}):
+        yield
+
+
+def under_way(cluster, mode, **options):
+    job = cluster.fit(visit_counter(ROWS, 0.01), DATA, mode=mode, wait=False, **OPTIONS | options)
+    until(lambda: job.done() or 500 < cluster.status().job.rows < ROWS)
+    return job
+
+
+def node(cluster, name):
+    return next(one for one in cluster.status().nodes if one.name == name)
+
+
+def dask_worker_pid(cluster, victim):
+    return cluster.client.run(os.getpid, workers=[victim.dask_worker])[victim.dask_worker]
+
+
+FAULTS = {
+    "node": (lambda _, victim: os.kill(victim.pid, signal.SIGKILL), "killed by SIGKILL"),
+    "frozen": (lambda _, victim: os.kill(victim.pid, signal.SIGSTOP), "froze"),
+    "launcher": (lambda _, victim: psutil.Process(victim.pid).parent().kill(), "lost its launcher"),
+    "dask": (lambda c, victim: os.kill(dask_worker_pid(c, victim), signal.SIGKILL), "Dask worker"),
+    "retired": (lambda c, victim: c.client.retire_workers([victim.dask_worker]), "retired"),
+}
+
+
+@pytest.mark.parametrize(
+    ("mode", "name", "fault"),
+    [
+        ("sync", "worker/0", "node"),
+        ("ps", "worker/1", "node"),
+        ("ps", "ps/0", "node"),
+        ("sync", "worker/1", "frozen"),
+        ("ps", "ps/1", "launcher"),
+        ("sync", "worker/0", "dask"),
+        ("ps", "worker/1", "retired"),
+    ],
+)
+def test_each_row_counts_once_per_epoch_after_a_loss(fragile, mode, name, fault):
+    strike, cause = FAULTS[fault]
+    epochs = []
+    noting = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epochs.append(epoch))
+    job = under_way(fragile, mode, callbacks=[noting])
+    victim = node(fragile, name)
+    strike(fragile, victim)
+    assert visits(job.result(120)) == {2} and epochs == [0, 1]
+    after = node(fragile, name)
+    assert after.restarts == victim.restarts + 1 and cause in after.error
+    assert fragile.status().job.restarts >= 1
+
+
+def test_too_many_losses_fail_with_the_last_good_weights(fragile):
+    with dask.config.set({"dtf.recovery.max-restarts": 0}):
+        job = under_way(fragile, "sync", epochs=1)
+    os.kill(node(fragile, "worker/1").pid, signal.SIGSEGV)
+    with pytest.raises(DtfError, match=r"max-restarts.*worker/1 was killed by SIGSEGV") as caught:
+        job.result(60)
+    assert visits(caught.value.trained) == {0, 1}
+
+
+def test_a_port_taken_meanwhile_is_given_up_for_another(fragile):
+    fragile.run(lambda node: None)
+    victim = node(fragile, "ps/0")
+    launcher = psutil.Process(victim.pid).parent()
+    launcher.suspend()
+    os.kill(victim.pid, signal.SIGKILL)
+
+    def squat():
+        try:
+            return socket.create_server(("127.0.0.1", victim.port))
+        except OSError:
+            return None
+
+    with until(squat):
+        launcher.resume()
+        until(lambda: node(fragile, "ps/0").port != victim.port)
+        specs = fragile.run(lambda node: node.tf_spec)
+        assert specs == [fragile.tf_spec] * 2
+
+
+def test_adaptive_scaling_keeps_the_dask_workers_that_host_nodes(fragile):
+    scheduler = fragile.client.cluster.scheduler
+    hosting = {one.dask_worker for one in fragile.status().nodes}
+    assert set(scheduler.workers_to_close(n=9)) == set(scheduler.workers) - hosting
+
+
+def test_a_checkpoint_resumes_mid_epoch_with_another_worker_count(fragile, cluster, mode, s3):
+    where = {"checkpoint_dir": f"s3://lab/resume-{mode}", "storage_options": s3}
+    job = under_way(fragile, mode, **where)
+    until(lambda: fragile.status().job.epoch == 2 and fragile.status().job.rows > 800)
+    job.cancel()
+    before = sum(one.rows for one in cluster.status().nodes)
+    trained = cluster.fit(visit_counter(ROWS, 0.01), DATA, mode=mode, **OPTIONS, **where)
+    assert visits(trained) == {2} and trained.history.loss.tolist() == [0, pytest.approx(-16, abs=1)]
+    assert 0 < sum(one.rows for one in cluster.status().nodes) - before < ROWS

@@ -1,0 +1,63 @@
+import dask.array as da
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.support import learnable, numbered, partitioned, small_model
+
+
+@pytest.fixture(scope="module")
+def trained(shared_cluster):
+    return shared_cluster.fit(small_model(), learnable(), label="y")
+
+
+def test_predict_is_lazy_keeps_the_index_and_loads_the_model_once_per_node(cluster, trained):
+    frame = learnable(900, seed=2).set_axis([f"row {n}" for n in range(900)])
+    loads = cluster.logs("worker").count("Loaded model")
+    scores = cluster.predict(trained, partitioned(frame[["c", "a", "b"]], [100] * 9 + [0]))
+    assert cluster.logs("worker").count("Loaded model") == loads
+    found = cluster.client.compute(scores, sync=True)
+    assert found.index.equals(frame.index)
+    expected = trained.model.predict(frame[list("abc")].to_numpy(), verbose=0)
+    np.testing.assert_allclose(found.to_numpy(), expected, atol=1e-6)
+    assert 1 <= cluster.logs("worker").count("Loaded model") - loads <= 3
+
+
+def test_a_gap_gets_the_training_mean_even_if_training_had_none(trained):
+    gapped = pd.DataFrame({"a": [np.nan, learnable().a.mean()], "b": 1.0, "c": 0.0})
+    first, second = trained.predict(gapped).prediction
+    assert first == pytest.approx(second, abs=1e-6)
+
+
+def test_a_missing_column_is_named_before_anything_runs(cluster, trained):
+    with pytest.raises(ValueError, match="No column 'c'"):
+        cluster.predict(trained, partitioned(learnable(9).drop(columns="c"), [9]))
+
+
+def test_windows_give_one_row_per_row(cluster):
+    model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    frame = numbered(40) / 40
+    windowed = cluster.fit(model, frame, label="id", window=5)
+    found = cluster.predict(windowed, partitioned(frame, [2, 20, 1, 17])).compute()
+    pd.testing.assert_frame_equal(found, windowed.predict(frame), atol=1e-6)
+    assert found.prediction.isna().tolist() == [True] * 4 + [False] * 36
+
+
+def test_arrays_and_paths_can_be_scored(cluster, trained, tmp_path):
+    x, y = learnable()[list("abc")].to_numpy(), learnable().y.to_numpy()
+    pair = da.from_array(x, (700, 2)), da.from_array(y, 300)
+    from_arrays = cluster.fit(small_model(), pair)
+    found = cluster.predict(from_arrays, pair[0]).compute()
+    pd.testing.assert_frame_equal(found, from_arrays.predict(x), atol=1e-6)
+    assert cluster.evaluate(from_arrays, pair) == pytest.approx(cluster.evaluate(from_arrays, (x, y)))
+    learnable().to_parquet(tmp_path / "rows.parquet")
+    assert len(cluster.predict(trained, [tmp_path / "rows.parquet", learnable(5)]).compute()) == 2005
+
+
+def test_learning_curves_show_names_as_text(trained):
+    trained.history["<img src=x>"] = 1.0
+    html = trained._repr_html_()
+    del trained.history["<img src=x>"]
+    assert html.count("<svg") == 2 and "<img" not in html
