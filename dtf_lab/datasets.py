@@ -11,8 +11,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distributed import default_client
-
 from dtf_lab.data import engines
 from dtf_lab.data.blocks import Cursor, Mixture, Tensors, chunks
 from dtf_lab.data.options import FeedOptions
@@ -20,7 +18,7 @@ from dtf_lab.data.pipeline import Group, Pipeline
 from dtf_lab.data.sources import MemorySource, Source, as_source
 from dtf_lab.data.streams import Stream
 from dtf_lab.errors import DtfError
-from dtf_lab.link import Link
+from dtf_lab.link import Link, current_client
 from dtf_lab.plugins.transfer import Courier
 from dtf_lab.readers import read
 from dtf_lab.records import Layout
@@ -30,10 +28,9 @@ Reader = Callable[[int], Tensors | None]
 
 
 def _engine(source: Source) -> engines.Engine:
-    with contextlib.suppress(ValueError):
-        client = default_client()
-        if not isinstance(source, MemorySource) and not client.asynchronous:
-            return engines.DaskEngine(client)
+    client = current_client()
+    if client and not client.asynchronous and not isinstance(source, MemorySource):
+        return engines.DaskEngine(client)
     return engines.LocalEngine()
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from distributed import Client
+from distributed import Client, default_client
 
 from dtf_lab.errors import ClusterError, DeadlineExceeded, JobCancelled
 from dtf_lab.plugins import rpc
@@ -16,6 +17,13 @@ from dtf_lab.plugins import rpc
 T = TypeVar("T")
 
 _QUICK_SECONDS = 30.0
+
+
+def current_client() -> Client | None:
+    with contextlib.suppress(ValueError):
+        client = default_client()
+        return client if client.status == "running" else None
+    return None
 
 
 class Link:

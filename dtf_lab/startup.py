@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import dask.config
-from distributed import Client, default_client
+from distributed import Client
 
 import dtf_lab
 from dtf_lab import network
 from dtf_lab.cluster import Cluster
 from dtf_lab.errors import ArgumentError, ClusterError, DtfError
 from dtf_lab.jupyter import discovery
-from dtf_lab.link import Link
+from dtf_lab.link import Link, current_client
 from dtf_lab.plugins import placement, rpc
 from dtf_lab.settings import ClusterSettings
 
@@ -87,13 +87,6 @@ async def launch(
             f"There is no TensorFlow dashboard page ({problem}). Training works without."
         )
     return cluster, cautions
-
-
-def current_client() -> Client | None:
-    with contextlib.suppress(ValueError):
-        client = default_client()
-        return client if client.status == "running" else None
-    return None
 
 
 def local_options() -> dict[str, Any]:

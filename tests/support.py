@@ -72,7 +72,9 @@ def family(cluster):
 
 def dask_client(n_workers=2, **options):
     usual = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "set_as_default": False}
-    return Client(n_workers=n_workers, host="127.0.0.1", **usual | options)
+    if options.get("processes", True):
+        usual["host"] = "127.0.0.1"
+    return Client(n_workers=n_workers, worker_dashboard_address="127.0.0.1:0", **usual | options)
 
 
 @contextlib.contextmanager

@@ -24,12 +24,14 @@ def test_the_classic_pattern_runs():
     def transfer(number):
         get_worker().tensorflow_queue.put(numbered(1) + number)
 
-    with dask_client(3) as client:
+    with dask_client(3, set_as_default=True) as client:
         with pytest.raises(ValueError, match="4 nodes need as many Dask workers"):
             start_tensorflow(client, ps=2, worker=2)
         tf_spec, dask_spec = start_tensorflow(client, ps=1, worker=1)
         assert isinstance(tf_spec, tf.train.ClusterSpec) and dask_spec["ps"] != dask_spec["worker"]
-        target = client.submit(lambda: get_worker().tensorflow_server.target, workers=dask_spec["ps"])
+        target = client.submit(
+            lambda: get_worker().tensorflow_server.target, workers=dask_spec["ps"]
+        )
         assert target.result() == f"grpc://{tf_spec.job_tasks('ps')[0]}"
         with tf.Graph().as_default(), tf.compat.v1.Session(target.result()) as session:
             assert session.run(tf.constant(2) * 3) == 6
@@ -50,7 +52,7 @@ def test_the_classic_pattern_runs():
 
 def test_an_asynchronous_client_awaits_it():
     async def main():
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
+        options = {"dashboard_address": "127.0.0.1:0", "processes": False}
         async with Client(n_workers=1, asynchronous=True, **options) as client:
             tf_spec, dask_spec = await start_tensorflow(client)
             (worker,) = client.cluster.workers.values()

@@ -58,7 +58,12 @@ def test_numbers_pass_untouched_and_text_is_one_hot_with_a_spare_slot():
     )
     x, y, w = whole(partitioned(frame, [1, 2]), label="y", weight="w")
     assert x.tolist() == [[1.5, 0, 1, 0, 1, 1], [2.5, 0, 0, 1, 0, 2], [3.5, 1, 0, 0, 1, 1.5]]
-    assert (y.tolist(), w.tolist(), x.dtype, w.dtype) == ([0, 1, 0], [1, 2, 3], "float32", "float32")
+    assert (y.tolist(), w.tolist(), x.dtype, w.dtype) == (
+        [0, 1, 0],
+        [1, 2, 3],
+        "float32",
+        "float32",
+    )
 
 
 def test_the_statistics_pass_runs_only_when_needed():
@@ -117,7 +122,11 @@ def test_the_signature_does_not_depend_on_the_first_partition(order):
 def test_lone_inputs_keep_their_type_and_labels_can_be_several():
     frame = pd.DataFrame({"id": [2**40 + 1], "word": ["é"], "a": [1], "b": [2.0]})
     x, y = whole(frame, features={"id": "id", "word": "word"}, label=["b", "a"], normalize=True)
-    assert (x["id"].tolist(), x["word"].tolist(), y.tolist()) == ([2**40 + 1], ["é".encode()], [[2, 1]])
+    assert (x["id"].tolist(), x["word"].tolist(), y.tolist()) == (
+        [2**40 + 1],
+        ["é".encode()],
+        [[2, 1]],
+    )
 
 
 @pytest.mark.parametrize(
@@ -187,5 +196,8 @@ def test_a_transform_with_its_own_generator_runs_on_threads_at_once():
         return partition.assign(v=rng.random(len(partition)))
 
     data = partitioned(numbered(8), [2] * 4)
-    assert whole(data, transform=jitter, seed=1).tolist() == whole(data, transform=jitter, seed=1).tolist()
+    assert (
+        whole(data, transform=jitter, seed=1).tolist()
+        == whole(data, transform=jitter, seed=1).tolist()
+    )
     assert any(a != b and a[0] < b[0] < a[1] for a in spans for b in spans)

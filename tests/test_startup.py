@@ -38,9 +38,13 @@ def test_five_cycles_leave_nothing_behind(client):
             status, pids = cluster.status(), family(cluster)
             counts = {job: count for job, count in jobs.items() if count} or {"worker": 2}
             assert {job: len(found) for job, found in cluster.tf_spec.items()} == counts
-            assert {a for found in cluster.dask_spec.values() for a in found} <= set(client.nthreads())
+            assert {a for found in cluster.dask_spec.values() for a in found} <= set(
+                client.nthreads()
+            )
             assert all(n.state == "running" and listening(n.port) for n in status.nodes)
-            assert cluster.run(lambda node: os.getpid(), job=list(counts)) == [n.pid for n in status.nodes]
+            assert cluster.run(lambda node: os.getpid(), job=list(counts)) == [
+                n.pid for n in status.nodes
+            ]
         assert not any(map(alive, pids)) and not any(listening(n.port) for n in status.nodes)
         assert cluster.status().state == "stopped" and client.submit(abs, -1).result() == 1
     cluster.stop()
@@ -97,7 +101,10 @@ def test_bad_counts_are_refused_before_anything_starts(jobs, message):
 
 
 def test_more_nodes_than_memory_are_refused(client):
-    with dask.config.set({"dtf.node.min-memory": "1TB"}), pytest.raises(DtfError, match="fewer nodes"):
+    with (
+        dask.config.set({"dtf.node.min-memory": "1TB"}),
+        pytest.raises(DtfError, match="fewer nodes"),
+    ):
         dtf_lab.start(client, worker=2)
 
 
@@ -128,7 +135,7 @@ def test_a_missing_package_is_named_with_its_place(tmp_path, where, module, mess
 
 def test_threads_only_spawned_nodes_and_no_dashboard_still_train():
     with (
-        dask_client(1, processes=False, protocol="inproc://", dashboard_address=None) as client,
+        dask_client(1, processes=False) as client,
         dask.config.set({"dtf.node.start-method": "spawn"}),
     ):
         client.cluster.scheduler.http_application.applications.clear()

@@ -28,7 +28,10 @@ def trained(shared_cluster):
 
 def test_a_fresh_process_without_dask_predicts_the_same(trained, tmp_path):
     trained.save(tmp_path / "model")
-    assert sorted(path.name for path in (tmp_path / "model").iterdir()) == ["dtf.json", "model.keras"]
+    assert sorted(path.name for path in (tmp_path / "model").iterdir()) == [
+        "dtf.json",
+        "model.keras",
+    ]
     assert keras.saving.load_model(tmp_path / "model/model.keras").count_params() == 10
     RAW.to_parquet(tmp_path / "raw.parquet")
     script = (

@@ -16,7 +16,7 @@ from dtf_lab.cluster import Cluster
 from dtf_lab.data.sources import is_spark
 from dtf_lab.errors import ArgumentError, ClusterError, DtfError, suggestion
 from dtf_lab.jupyter import discovery
-from dtf_lab.link import Link
+from dtf_lab.link import Link, current_client
 from dtf_lab.plugins.placement import checked_counts
 from dtf_lab.settings import count
 from dtf_lab.trained import TrainedModel
@@ -122,7 +122,7 @@ class Session:
 
     def announce(self, *_: object) -> None:
         """Tell the sidebar of the notebook's Dask client, even before any cluster starts on it."""
-        client = startup.current_client()
+        client = current_client()
         if client and client.id != self._announced and not client.asynchronous:
             self._announced = client.id
             with contextlib.suppress(DtfError):

@@ -25,6 +25,8 @@ def split(line: str) -> tuple[list[str], dict[str, str]]:
         if match is None or match[0].startswith("#"):
             break
         end = match.end()
+        if line[end : end + 1].strip():
+            raise ArgumentError("A quote is not closed.")
         if pair := re.fullmatch(r"-{0,2}([\w-]*)=(.*)", match[0], re.DOTALL):
             key = pair[1].replace("-", "_")
             if not key or not pair[2]:

@@ -24,7 +24,18 @@ from dtf_lab.node.work import Work
 from dtf_lab.snapshots import FitPlan, Opened
 
 # These update each number by itself, so a weight can be cut anywhere.
-_ELEMENTWISE = ["SGD", "Adam", "AdamW", "RMSprop", "Adagrad", "Adadelta", "Adamax", "Nadam", "Ftrl", "Lion"]
+_ELEMENTWISE = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "RMSprop",
+    "Adagrad",
+    "Adadelta",
+    "Adamax",
+    "Nadam",
+    "Ftrl",
+    "Lion",
+]
 
 
 class PsTrainer(Trainer):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import dask.dataframe as dd
@@ -59,27 +60,37 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     pieces = [piece for found in tables.each(_scan, files, options) for piece in found]
     if not pieces:
         raise DataError(f"{files[0]} has no rows.")
-    # Records may leave keys out, so names are matched by spelling and not as whole sets.
-    first = pieces[0].schema.names
-    spelling = {name.casefold(): name for name in first}
+    # Records may leave keys out, so each name is matched by itself to the first file's spelling.
+    keys: dict[str, set[str]] = {}
+    for piece in pieces:
+        keys.setdefault(piece.file.path, set()).update(piece.schema.names)
+    first = keys[pieces[0].file.path]
+    spelling = {name.casefold(): name for name in sorted(first)}
+    aliases = {
+        path: {
+            n: spelling[n.casefold()]
+            for n in own - first
+            if spelling.get(n.casefold(), n) not in own
+        }
+        for path, own in keys.items()
+    }
 
-    def renamed(names: list[str]) -> list[str]:
-        mapped = [name if name in first else spelling.get(name.casefold(), name) for name in names]
-        return mapped if len(set(mapped)) == len(names) else names
+    def renamed(piece: Piece, names: Iterable[str]) -> list[str]:
+        return [aliases[piece.file.path].get(name, name) for name in names]
 
     schemas = []
     for piece in pieces:
-        fields = zip(renamed(piece.schema.names), piece.schema.types, strict=True)
+        fields = zip(renamed(piece, piece.schema.names), piece.schema.types, strict=True)
         schemas.append((f"{piece.file}, from line {piece.span.line},", pa.schema(fields)))
     schema = tables.common_schema(schemas)
     schema = pa.schema(f.with_type(pa.float64()) if pa.types.is_null(f.type) else f for f in schema)
-    complete = [set(renamed(list(piece.complete))) for piece in pieces]
+    complete = [set(renamed(piece, piece.complete)) for piece in pieces]
     gapped = frozenset(set(schema.names) - set.intersection(*complete))
 
     def load(piece: Piece) -> pd.DataFrame:
         block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
         table = _parse(block, piece.file, piece.span.line)
-        found = dict(zip(renamed(table.column_names), table.columns, strict=True))
+        found = dict(zip(renamed(piece, table.column_names), table.columns, strict=True))
         columns = [found.get(f.name, pa.nulls(len(table))).cast(f.type) for f in schema]
         return tables.to_frame(pa.table(columns, schema), gapped)
 

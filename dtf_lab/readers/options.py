@@ -13,7 +13,17 @@ from dtf_lab import settings
 from dtf_lab.data.options import whole_number
 from dtf_lab.errors import ArgumentError, suggestion
 
-_DELIMITED = ["sep", "header", "names", "skiprows", "encoding", "decimal", "dayfirst", "na_values", "dtype"]
+_DELIMITED = [
+    "sep",
+    "header",
+    "names",
+    "skiprows",
+    "encoding",
+    "decimal",
+    "dayfirst",
+    "na_values",
+    "dtype",
+]
 _BY_FORMAT = {"csv": _DELIMITED, "jsonl": [], "parquet": [], "tfrecord": ["schema"]}
 _ALIASES = {"tsv": "csv", "txt": "csv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
 _ALIASES |= {"tfrecords": "tfrecord", "tfrec": "tfrecord", **{name: name for name in _BY_FORMAT}}

@@ -54,7 +54,8 @@ def test_the_charts_follow_real_training_and_match_the_status(cluster, page):
         depths = {node.name: node.queue_depth for node in status.workers}
         return (
             page.evaluate(LAST, "rows") == pytest.approx(rates, rel=0.1)
-            and page.evaluate(LAST, "batches")["total"] == pytest.approx(rates["total"] / 64, rel=0.1)
+            and page.evaluate(LAST, "batches")["total"]
+            == pytest.approx(rates["total"] / 64, rel=0.1)
             and page.evaluate(LAST, "depth") == pytest.approx(depths, abs=40)
         )
 

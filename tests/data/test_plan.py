@@ -21,4 +21,6 @@ def test_groups_hold_each_partition_once(partitions, size, seed):
 
 
 def test_each_shuffled_group_spans_the_whole_of_sorted_data():
-    assert all([index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7]))
+    assert all(
+        [index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7])
+    )

@@ -35,7 +35,8 @@ def test_spark_feeds_fits_and_predicts_on_the_cluster(cluster, vectors):
     assert sorted(np.concatenate(cluster.run(read_labels))) == [0, 0, 1, 1, 2, 2]
     trained = cluster.fit(small_model(), vectors, label="y", features=["features"])
     assert np.isfinite(cluster.evaluate(trained, vectors)["loss"])
-    assert cluster.predict(trained, vectors).compute().index.tolist() == list(range(200))
+    scores = cluster.client.compute(cluster.predict(trained, vectors), sync=True)
+    assert scores.index.tolist() == list(range(200))
 
 
 def test_spark_computes_partitions_only_as_they_are_wanted(spark):

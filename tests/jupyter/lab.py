@@ -43,7 +43,7 @@ def run_cell(page, number):
 
 
 @contextlib.contextmanager
-def jupyter_lab(folder, *options, programs=BIN):
+def jupyter_lab(folder, *options, programs=BIN, through=()):
     port = free_port()
     places = ("JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "IPYTHONDIR")
     environment = os.environ | {name: str(folder / f".{name.lower()}") for name in places}
@@ -53,7 +53,7 @@ def jupyter_lab(folder, *options, programs=BIN):
     (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
     server = ["--no-browser", "--allow-root", "--ip=127.0.0.1", f"--port={port}"]
     server += [f"--IdentityProvider.token={TOKEN}", "--ServerApp.base_url=/user/x/"]
-    command = [programs / "jupyter-lab", *server, *QUIET, *options]
+    command = [*through, programs / "jupyter-lab", *server, *QUIET, *options]
     with (
         open(folder / "server.log", "w") as log,
         running(*command, cwd=folder, env=environment, stdout=log, stderr=log) as process,

@@ -15,7 +15,13 @@ def test_the_sidebar_steers_a_cluster_while_the_kernel_is_busy(lab, page):
 
 
 def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
-    lab.open(page, "panel", "%load_ext dtf_lab\n" + MODEL, "%dtf", "print('epochs:', len(trained.history))")
+    lab.open(
+        page,
+        "panel",
+        "%load_ext dtf_lab\n" + MODEL,
+        "%dtf",
+        "print('epochs:', len(trained.history))",
+    )
     run_cell(page, 0)
     page.get_by_text("model ready").wait_for()
     run_cell(page, 1)

@@ -43,7 +43,9 @@ def test_fit_binds_its_result(shell):
     shell.user_ns.update(model=small_model(), columns=["a, b", "b", "c"])
     line = "%dtf fit model df label=y features={columns} epochs=2 validation_data=df into=best"
     shell.run_cell(line).raise_error()
-    assert isinstance(best := shell.user_ns["best"], TrainedModel) and len(best.history.val_loss) == 2
+    assert (
+        isinstance(best := shell.user_ns["best"], TrainedModel) and len(best.history.val_loss) == 2
+    )
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,9 @@ def test_each_number_lives_on_one_ps_node_and_loads_are_even(sizes, servers):
     shards = spread(weights, servers)
     for weight in weights:
         own = [piece for shard in shards for piece in shard if piece.weight is weight]
-        assert [n for piece in own for n in range(piece.start, piece.stop)] == list(range(weight.size))
+        assert [n for piece in own for n in range(piece.start, piece.stop)] == list(
+            range(weight.size)
+        )
         assert weight.divisible or len(own) == 1
     largest_whole = max((weight.size for weight in weights if not weight.divisible), default=0)
     assert max(loads(shards)) - min(loads(shards)) <= largest_whole + servers

@@ -72,7 +72,12 @@ def test_a_file_without_a_header_keeps_its_first_row(table):
 
 def test_types_hold_for_the_whole_file(table):
     found = table("a,b,c,d\n" + "1,1,true,2024-01-31\n" * 3000 + "1.5,x,,\n", blocksize=5000)
-    assert [dtype.name for dtype in found.dtypes] == ["float64", "string", "boolean", "datetime64[us]"]
+    assert [dtype.name for dtype in found.dtypes] == [
+        "float64",
+        "string",
+        "boolean",
+        "datetime64[us]",
+    ]
     assert found.b.tolist()[-2:] == ["1", "x"]
 
 
@@ -162,7 +167,10 @@ def test_any_quoted_text_survives_any_block_size(table, rows, blocksize):
 
 
 @settings(max_examples=250)
-@given(st.text('a1.,;\t "\n\r-/\ufeff', max_size=40).map(str.encode) | st.binary(max_size=30), st.integers(1, 50))
+@given(
+    st.text('a1.,;\t "\n\r-/\ufeff', max_size=40).map(str.encode) | st.binary(max_size=30),
+    st.integers(1, 50),
+)
 def test_any_bytes_give_a_table_or_our_own_error(table, content, blocksize):
     def outcome(size):
         with contextlib.suppress(DtfError):

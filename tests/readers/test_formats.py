@@ -82,10 +82,12 @@ def test_any_record_is_an_example_or_our_own_error(tmp_path_factory, record):
 
 
 def test_json_lines_keep_one_type_per_column(tmp_path):
-    lines = ['{"a": 1, "l": [1, 2]}'] * 20 + ["", '{"A": 2.5, "late": true, "l": [3, 4]}']
+    lines = ['{"a": 1, "l": [1, 2]}'] * 20 + ["", '{"a": 2.5, "late": true, "l": [3, 4]}']
     (tmp_path / "a.jsonl").write_text("\n".join(lines))
     frame = read(tmp_path / "a.jsonl", blocksize=50).compute()
     assert frame.iloc[-1].tolist() == [2.5, [3, 4], True] and frame.a.dtype == float
+    (tmp_path / "b.jsonl").write_text('{"A": 7}')
+    assert read(tmp_path).a.compute().tolist()[-2:] == [2.5, 7]
     (tmp_path / "a.jsonl").write_text("\n".join(lines)[:-5])
     with pytest.raises(ValueError, match=r"a\.jsonl, line 22"):
         read(tmp_path / "a.jsonl")

@@ -42,7 +42,9 @@ def test_a_changed_learning_rate_reaches_the_nodes(cluster, mode):
             on_epoch_end=lambda *_: weights.append(listed[0].model.get_weights()[0].tolist())
         ),
     ]
-    trained = cluster.fit(small_model(), learnable(), label="y", epochs=3, callbacks=listed, mode=mode)
+    trained = cluster.fit(
+        small_model(), learnable(), label="y", epochs=3, callbacks=listed, mode=mode
+    )
     assert weights[0] == weights[1] != weights[2]
     assert trained.history.learning_rate.tolist() == pytest.approx([0.1, 0, 0.1])
 

@@ -47,7 +47,9 @@ def test_sync_equals_one_process_on_the_same_global_batches(cluster, reduction):
     options = {"label": "y", "weight": "w", "batch_size": 16, "seed": 3}
     regularizer = None if reduction == "sum" else "l2"
     model = small_model(
-        keras.layers.Dense(4, kernel_regularizer=regularizer if "weight" not in reduction else None),
+        keras.layers.Dense(
+            4, kernel_regularizer=regularizer if "weight" not in reduction else None
+        ),
         optimizer=optimizers.SGD(0.02, momentum=0.9, global_clipnorm=20.0),
         loss=keras.losses.BinaryCrossentropy(reduction=reduction),
     )
@@ -106,7 +108,9 @@ def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(ids) - 1) ** 2)
         gradients = tape.gradient(loss, model.trainable_variables)
-        model.optimizer.apply([tf.convert_to_tensor(g) for g in gradients], model.trainable_variables)
+        model.optimizer.apply(
+            [tf.convert_to_tensor(g) for g in gradients], model.trainable_variables
+        )
     assert_same_weights(trained.model, model, 1e-6)
 
 
@@ -145,7 +149,9 @@ def test_a_seed_repeats_sync_training_exactly(cluster):
         return model
 
     def weights(seed):
-        trained = cluster.fit(unbuilt(), learnable(300), label="y", epochs=2, seed=seed, mode="sync")
+        trained = cluster.fit(
+            unbuilt(), learnable(300), label="y", epochs=2, seed=seed, mode="sync"
+        )
         return np.concatenate([weight.ravel() for weight in trained.model.get_weights()]).tolist()
 
     assert weights(1) == weights(1) != weights(2)
@@ -285,7 +291,19 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
     with pytest.raises(KeyboardInterrupt):
         cluster.fit(small_model(sleeper(0.01)), learnable(), label="y", epochs=10_000)
     assert cluster.status().job.state == "cancelled"
-    until(lambda: not any("dtf-block" in str(k) for k in list(cluster.client.cluster.scheduler.tasks)))
+    import time
+
+    time.sleep(1)
+    print(
+        [(k, t.state, t.who_wants) for k, t in cluster.client.cluster.scheduler.tasks.items()],
+        cluster.client.refcount,
+    )
+    until(
+        lambda: (
+            not any("dtf-block" in str(k) for k in list(cluster.client.cluster.scheduler.tasks))
+        ),
+        5,
+    )
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
 
@@ -329,7 +347,9 @@ def reference_model(activation, loss):
 
 
 def test_adult_reaches_its_mark(cluster, mode):
-    train, test = (dtf_lab.read(public_data(f"adult/adult-{part}.csv")) for part in ("train", "test"))
+    train, test = (
+        dtf_lab.read(public_data(f"adult/adult-{part}.csv")) for part in ("train", "test")
+    )
     model = reference_model("sigmoid", "binary_crossentropy")
     trained = cluster.fit(model, train, label=14, epochs=5, normalize=True, mode=mode, seed=0)
     assert trained.classes == ["<=50K", ">50K"]

@@ -130,5 +130,8 @@ def test_a_checkpoint_resumes_mid_epoch_with_another_worker_count(fragile, clust
     job.cancel()
     before = sum(one.rows for one in cluster.status().nodes)
     trained = cluster.fit(visit_counter(ROWS, 0.01), DATA, mode=mode, **OPTIONS, **where)
-    assert visits(trained) == {2} and trained.history.loss.tolist() == [0, pytest.approx(-16, abs=1)]
+    assert visits(trained) == {2} and trained.history.loss.tolist() == [
+        0,
+        pytest.approx(-16, abs=1),
+    ]
     assert 0 < sum(one.rows for one in cluster.status().nodes) - before < ROWS

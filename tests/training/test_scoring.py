@@ -51,9 +51,13 @@ def test_arrays_and_paths_can_be_scored(cluster, trained, tmp_path):
     from_arrays = cluster.fit(small_model(), pair)
     found = cluster.predict(from_arrays, pair[0]).compute()
     pd.testing.assert_frame_equal(found, from_arrays.predict(x), atol=1e-6)
-    assert cluster.evaluate(from_arrays, pair) == pytest.approx(cluster.evaluate(from_arrays, (x, y)))
+    assert cluster.evaluate(from_arrays, pair) == pytest.approx(
+        cluster.evaluate(from_arrays, (x, y))
+    )
     learnable().to_parquet(tmp_path / "rows.parquet")
-    assert len(cluster.predict(trained, [tmp_path / "rows.parquet", learnable(5)]).compute()) == 2005
+    assert (
+        len(cluster.predict(trained, [tmp_path / "rows.parquet", learnable(5)]).compute()) == 2005
+    )
 
 
 def test_learning_curves_show_names_as_text(trained):

@@ -1,0 +1,1 @@
+"""Speed and recovery, measured. docs/performance.md describes the method."""

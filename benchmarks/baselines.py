@@ -1,0 +1,112 @@
+"""Training without dtf_lab, with the data in memory. Each role is a process of its own."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.workloads import Measured, Stopwatch, Task, make_model
+
+WORKERS = 2
+_ROLES = {
+    "keras": {"worker": 1},
+    "mirrored": {"worker": WORKERS},
+    "ps": {"chief": 1, "ps": 1, "worker": WORKERS},
+}
+
+
+def _free_address() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def run(kind: str, tasks: list[Task], steps_per_execution: int) -> list[Measured]:
+    cluster = {job: [_free_address() for _ in range(n)] for job, n in _ROLES[kind].items()}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        order = Path(scratch, "order")
+        order.write_bytes(pickle.dumps((kind, tasks, steps_per_execution)))
+        processes = []
+        for job, addresses in cluster.items():
+            for index in range(len(addresses)):
+                config = {"cluster": cluster, "task": {"type": job, "index": index}}
+                environment = os.environ | {"TF_CONFIG": json.dumps(config)}
+                command = [sys.executable, "-m", __name__, str(order)]
+                log = stack.enter_context(open(Path(scratch, f"{job}{index}.log"), "w"))
+                processes.append(subprocess.Popen(command, env=environment, stdout=log, stderr=log))
+                stack.callback(processes[-1].wait)
+                stack.callback(processes[-1].kill)
+        processes[0].wait(1800)
+        if not (result := order.with_name("result")).exists():
+            raise RuntimeError(
+                "".join(log.read_text()[-2000:] for log in Path(scratch).glob("*.log"))
+            )
+        return list(pickle.loads(result.read_bytes()))
+
+
+def _batches(tf: Any, x: Any, y: Any, size: int) -> Any:
+    """Slices of the whole arrays: several times faster than batching single rows."""
+    return (
+        tf.data.Dataset.from_tensors((x, y)).rebatch(size, drop_remainder=True).repeat().prefetch(8)
+    )
+
+
+def _fit(kind: str, task: Task, steps_per_execution: int, strategy: Any, index: int) -> Measured:
+    import tensorflow as tf
+
+    keras = __import__("keras" if kind == "keras" else "tf_keras")
+    (x, y), size = task.arrays(), task.batch_size
+    rows_per_step = size * WORKERS if kind == "mirrored" else size
+    steps = len(x) // rows_per_step
+    if kind == "keras":
+        data = _batches(tf, x, y, size)
+        steps -= steps % min(steps_per_execution, steps)  # Keras 3 would run past the epoch's end.
+    elif kind == "mirrored":
+        own = x[index::WORKERS], y[index::WORKERS]
+        data = strategy.distribute_datasets_from_function(lambda _: _batches(tf, *own, size))
+    else:
+        data = keras.utils.experimental.DatasetCreator(lambda _: _batches(tf, x, y, size))
+    if kind == "ps" and steps < WORKERS * steps_per_execution:
+        steps_per_execution = steps // WORKERS  # Or else one worker would get the whole epoch.
+    watch = Stopwatch(keras)
+    with strategy.scope():
+        model = make_model(keras, task.model, steps_per_execution=min(steps_per_execution, steps))
+    model.fit(
+        data, epochs=task.epochs, steps_per_epoch=steps, verbose=0, callbacks=[watch.callback]
+    )
+    return watch.measured(steps * rows_per_step)
+
+
+def _play_role(order: Path) -> None:
+    import tensorflow as tf
+
+    kind, tasks, steps_per_execution = pickle.loads(order.read_bytes())
+    place = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
+    # On two cores one thread is the faster setting, except for a lone process at large batches.
+    if kind != "keras":
+        tf.config.threading.set_intra_op_parallelism_threads(1)
+    if kind == "ps" and place.task_type != "chief":
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
+        tf.distribute.Server(
+            place.cluster_spec(), place.task_type, place.task_id, config=config
+        ).join()
+    strategy = {
+        "keras": tf.distribute.get_strategy,
+        "mirrored": tf.distribute.MultiWorkerMirroredStrategy,
+        "ps": lambda: tf.distribute.ParameterServerStrategy(place),
+    }[kind]()
+    measured = [_fit(kind, task, steps_per_execution, strategy, place.task_id) for task in tasks]
+    if place.task_id == 0:
+        order.with_name("result").write_bytes(pickle.dumps(measured))
+        os._exit(0)
+
+
+if __name__ == "__main__":
+    _play_role(Path(sys.argv[1]))

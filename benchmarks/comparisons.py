@@ -1,0 +1,241 @@
+"""What is compared with what. One round of a suite measures each contender once."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import dtf_lab
+from benchmarks import baselines, delayed, feeding, training
+from benchmarks.workloads import Measured, Task, write_files
+
+Round = Iterator[tuple[str, Measured]]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """With several baselines, the fastest counts."""
+
+    title: str
+    ours: str
+    baselines: tuple[str, ...] = ()
+    target: float | None = None
+    unit: str = "k rows/s"
+
+
+@dataclass(frozen=True)
+class Suite:
+    one_round: Callable[[], Round]
+    comparisons: list[Comparison]
+
+
+def _task(folder: Path, files: int = 16) -> Task:
+    write_files(folder, files)
+    return Task(folder, files=files)
+
+
+_KINDS = {
+    "mirrored": ("sync", {"worker": 2}, "tf_keras"),
+    "ps": ("ps", {"ps": 1, "worker": 2}, "tf_keras"),
+    "keras": ("1 worker", {"worker": 1}, "Keras 3"),
+}
+
+
+def _fits(kind: str, targets: dict[Task, float | None]) -> Suite:
+    title, jobs, rival = _KINDS[kind]
+
+    def label(task: Task, steps: int) -> str:
+        return f"{rival} {task.model}/{task.batch_size}, {steps} per execution"
+
+    def one_round() -> Round:
+        with training.cluster(**jobs) as dtf:
+            found = [(repr(task), training.fit_on(dtf, task)) for task in targets]
+        yield from found
+        for steps in (1, 50):
+            measured = baselines.run(kind, list(targets), steps)
+            yield from zip([label(task, steps) for task in targets], measured, strict=True)
+
+    return Suite(
+        one_round,
+        [
+            Comparison(
+                f"`fit`, {title}, {task.model}, batch {task.batch_size}",
+                repr(task),
+                (label(task, 1), label(task, 50)),
+                target,
+            )
+            for task, target in targets.items()
+        ],
+    )
+
+
+def _dense(kind: str, small: float | None, large: float, folder: Path) -> Suite:
+    task = _task(folder)
+    return _fits(kind, {task: small, replace(task, batch_size=4096): large})
+
+
+def _others(kind: str, folder: Path) -> Suite:
+    task = _task(folder, 1)
+    models = [replace(task, model="conv", rows=51_200), replace(task, model="large", rows=2048)]
+    return _fits(kind, dict.fromkeys(models))
+
+
+def _feeds(folder: Path) -> Suite:
+    def one_round() -> Round:
+        with training.cluster(worker=2) as dtf:
+            for size in (128, 4096):
+                task = replace(_task(folder), batch_size=size)
+                yield f"feed {size}", feeding.feed(dtf, task)
+                yield f"queue.Queue, {size}", feeding.queue_feed(dtf.client, task)
+        yield "to_dataset", feeding.to_dataset(task)
+        yield "row generator", feeding.row_generator(task)
+
+    return Suite(
+        one_round,
+        [
+            Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",), 4),
+            Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",), 2),
+            Comparison("`to_dataset`, batch 128", "to_dataset", ("row generator",), 100),
+        ],
+    )
+
+
+def _spark(folder: Path) -> Suite:
+    task = _task(folder)
+    frame = feeding.spark_frame(task)
+
+    def one_round() -> Round:
+        yield "spark", feeding.spark_to_dataset(frame, task)
+        yield "paging", feeding.spark_paging(frame)
+
+    return Suite(one_round, [Comparison("Spark into `to_dataset`", "spark", ("paging",), 50)])
+
+
+def _seconds(action: Callable[[], object]) -> Measured:
+    started = time.perf_counter()
+    action()
+    return Measured(time.perf_counter() - started)
+
+
+def _starts(folder: Path) -> Suite:
+    def one_round() -> Round:
+        command = [sys.executable, "-c", "import tensorflow, keras"]
+        yield "import", _seconds(lambda: subprocess.run(command, check=True, capture_output=True))
+        with training.dask_client() as client:
+            yield "start", _seconds(lambda: dtf_lab.start(client, ps=2, worker=4))
+            with dtf_lab.connect(client) as dtf:
+                yield "restart", _seconds(dtf.restart)
+
+    return Suite(
+        one_round,
+        [
+            Comparison("`start(ps=2, worker=4)`", "start", ("import",), 2, "s"),
+            Comparison("`restart`", "restart", ("import",), 0.3, "s"),
+        ],
+    )
+
+
+def _dashboard(folder: Path) -> Suite:
+    def one_round() -> Round:
+        task = replace(_task(folder), batch_size=4096)
+        with training.cluster(worker=2) as dtf:
+            yield "closed", training.fit_on(dtf, task)
+            yield "remote", training.fit_watched(dtf, task, browser=False)
+            yield "local", training.fit_watched(dtf, task, browser=True)
+
+    return Suite(
+        one_round,
+        [
+            Comparison("Dashboard open, served only", "remote", ("closed",), 0.95),
+            Comparison("Dashboard open in Chromium on the same cores", "local", ("closed",), 0.95),
+        ],
+    )
+
+
+def _scale(folder: Path) -> Suite:
+    def one_round() -> Round:
+        for name, files in (("2M rows", 16), ("20M rows", 160)):
+            seconds, memory = training.time_and_memory(
+                replace(_task(folder, files), batch_size=4096)
+            )
+            yield from [(name, seconds), (f"{name}, PSS", memory)]
+
+    return Suite(
+        one_round,
+        [
+            Comparison("Ten times the rows: time", "20M rows", ("2M rows",), 11, "s"),
+            Comparison(
+                "Ten times the rows: memory", "20M rows, PSS", ("2M rows, PSS",), 1.2, "MiB"
+            ),
+        ],
+    )
+
+
+def _embeddings(folder: Path) -> Suite:
+    def one_round() -> Round:
+        with training.cluster(ps=2, worker=2) as dtf:
+            for name in ("SGD", "Adagrad"):
+                yield f"{name}, 10k", training.embedding_step(dtf, 10_000, name)
+                yield f"{name}, 1M", training.embedding_step(dtf, 1_000_000, name)
+
+    titles = {name: f"ps step, 1M × 16 embedding, {name}" for name in ("SGD", "Adagrad")}
+    return Suite(
+        one_round, [Comparison(t, f"{n}, 1M", (f"{n}, 10k",), 2, "ms") for n, t in titles.items()]
+    )
+
+
+def _predict(folder: Path) -> Suite:
+    def one_round() -> Round:
+        yield from zip(
+            ("predict", "Keras 3, in memory"), training.predict(_task(folder)), strict=True
+        )
+
+    return Suite(one_round, [Comparison("`predict`", "predict", ("Keras 3, in memory",))])
+
+
+def _scheduler(folder: Path) -> Suite:
+    def one_round() -> Round:
+        yield "64", training.scheduler_cost()
+
+    return Suite(one_round, [Comparison("Scheduler, 64 nodes reporting", "64", unit="% of a core")])
+
+
+def _delay(folder: Path) -> Suite:
+    def one_round() -> Round:
+        if os.geteuid() or not shutil.which("wirefilter"):
+            print("The delay suite needs root, vde-switch and vde-wirefilter.", file=sys.stderr)
+            return
+        _task(folder)
+        for name, slow in (("no delay", False), ("delayed", True)):
+            for mode, measured in delayed.run(folder, slow).items():
+                yield f"{mode}, {name}", measured
+
+    titles = {mode: f"`fit`, {mode}, batch 4096, 1 ms each way" for mode in ("sync", "ps")}
+    return Suite(
+        one_round, [Comparison(t, f"{m}, delayed", (f"{m}, no delay",)) for m, t in titles.items()]
+    )
+
+
+SUITES: dict[str, Callable[[Path], Suite]] = {
+    "sync": partial(_dense, "mirrored", 2, 1.5),
+    "ps": partial(_dense, "ps", 2.5, 1.5),
+    "single": partial(_dense, "keras", None, 0.75),
+    "feed": _feeds,
+    "start": _starts,
+    "dashboard": _dashboard,
+    "scale": _scale,
+    "embedding": _embeddings,
+    "models-sync": partial(_others, "mirrored"),
+    "models-ps": partial(_others, "ps"),
+    "predict": _predict,
+    "scheduler": _scheduler,
+    "delay": _delay,
+    "spark": _spark,
+}

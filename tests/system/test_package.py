@@ -1,0 +1,107 @@
+"""The package as others get it: built from a clean copy, on a PATH without Node."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from benchmarks.training import peak_memory
+from tests.jupyter.lab import TOKEN, drive_the_sidebar, jupyter_lab
+from tests.support import BIN, ROOT
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+STATIC = "share/jupyter/labextensions/dtf-lab/static"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    tools = tmp_path_factory.mktemp("tools")
+    for name in ("sh", "bash", "env", "git", "dirname", "uname"):
+        (tools / name).symlink_to(shutil.which(name))
+
+    def call(*command, cwd, programs=tools):
+        environment = os.environ | {"PATH": f"{programs}{os.pathsep}{tools}"}
+        words = [str(word) for word in command]
+        return subprocess.run(
+            words, cwd=cwd, env=environment, check=True, stdout=subprocess.PIPE, text=True
+        ).stdout
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory, run):
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=ROOT).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init", "-q"], ["add", "-A"], [*identity, "commit", "-qm", "Copy"]):
+        run("git", *command, cwd=folder)
+    return folder
+
+
+def new_environment(run, folder, *requirements):
+    run(BIN / "uv", "venv", "-q", "--seed", "--python", sys.executable, "env", cwd=folder)
+    if requirements:
+        install = ["pip", "install", "-q", "--compile-bytecode", "--python", "env"]
+        run(BIN / "uv", *install, *requirements, cwd=folder)
+    return folder / "env/bin"
+
+
+def test_the_wheel_the_sdist_and_git_each_give_the_whole_product(run, checkout, tmp_path, page):
+    stale = checkout / "dtf_lab/labextension/static/stale.js"
+    stale.parent.mkdir(parents=True, exist_ok=True)
+    stale.write_text("// From an earlier build.")
+    run(BIN / "uv", "build", "-q", "--sdist", "--wheel", "--out-dir", tmp_path, cwd=checkout)
+    (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
+    assert not any("stale" in name for name in zipfile.ZipFile(wheel).namelist())
+
+    programs = new_environment(run, tmp_path, f"{wheel}[demo]")
+    assert not (programs / "jupyter-lab").exists(), "a Dask worker's host needs no JupyterLab"
+    demo = shutil.copy(checkout / "examples/flights.py", tmp_path)
+    assert "Held-out accuracy" in run(programs / "python", demo, cwd=tmp_path)
+
+    run(BIN / "uv", "pip", "install", "-q", "--python", "env", f"{wheel}[lab]", cwd=tmp_path)
+    (tmp_path / "lab").mkdir()
+    with jupyter_lab(tmp_path / "lab", programs=programs) as lab:
+        drive_the_sidebar(lab, page)
+
+    for source in (sdist, f"git+file://{checkout}"):
+        run(programs / "pip", "uninstall", "-qy", "dtf_lab", cwd=tmp_path)
+        assert not list((programs.parent / STATIC).glob("*.js"))
+        run(programs / "pip", "install", "-q", "--no-deps", source, cwd=tmp_path)
+        assert list((programs.parent / STATIC).glob("remoteEntry*.js"))
+        assert (programs.parent / "etc/jupyter/jupyter_server_config.d/dtf_lab.json").exists()
+        assert "Held-out accuracy" in run(programs / "python", demo, cwd=tmp_path)
+
+
+def run_the_demo_notebook(lab, page):
+    """Return the peak PSS of the server and all that it starts."""
+    page.goto(f"{lab.url}lab?token={TOKEN}")
+    page.get_by_text("Will this flight be late?").first.wait_for()
+    page.locator("#dtf-sidebar").wait_for()
+    page.get_by_text("| Idle").wait_for()
+    with peak_memory(lab.pid, every=0.2) as peak:
+        page.get_by_role("menuitem", name="Run", exact=True).click()
+        page.locator(".lm-Menu").get_by_text("Run All Cells", exact=True).click()
+        page.frame_locator("#dtf-dashboard iframe").get_by_text("fit running").wait_for(
+            timeout=120_000
+        )
+        page.get_by_text("Stopped.", exact=True).wait_for(timeout=240_000)
+    assert list((lab.folder / "binder/scores").glob("*.parquet"))
+    return peak[0]
+
+
+def test_binder_installs_and_runs_the_demo_within_two_gigabytes(run, checkout, tmp_path, page):
+    programs = new_environment(run, tmp_path)
+    run(checkout / "binder/postBuild", cwd=checkout, programs=programs)
+    with jupyter_lab(checkout, programs=programs, through=[checkout / "binder/start"]) as lab:
+        peak = run_the_demo_notebook(lab, page)
+    print(f"Peak PSS: {peak / 10**9:.2f} GB")
+    assert peak < 2 * 10**9
