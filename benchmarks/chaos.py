@@ -131,9 +131,8 @@ def chaos(faults: int, seed: int) -> list[str]:
     ]
     print(f"{struck.total()} faults: {dict(struck)}")
     for name, seconds in (("noticed", noticed), ("training again", resumed)):
-        print(
-            f"{name} after {statistics.median(seconds):.1f} s (median), {max(seconds):.1f} s (worst)"
-        )
+        median, worst = statistics.median(seconds), max(seconds)
+        print(f"{name} after {median:.1f} s (median), {worst:.1f} s (worst)")
     return defects + (["some faults came too late"] if struck.total() < faults else [])
 
 

@@ -55,7 +55,7 @@ def queue_feed(client: Client, task: Task) -> Measured:
     def consume() -> tuple[int, float]:
         import tensorflow as tf
 
-        partitions, rows, started = get_worker().partitions, 0, 0.0  # type: ignore[attr-defined]
+        partitions, rows, started = get_worker().partitions, 0, 0.0
         secede()
         for number in range(EPOCHS * per_epoch):
             if number == per_epoch:
@@ -68,7 +68,7 @@ def queue_feed(client: Client, task: Task) -> Measured:
         return rows, time.perf_counter() - started
 
     def put(path: str) -> None:
-        get_worker().partitions.put(pd.read_parquet(path))  # type: ignore[attr-defined]
+        get_worker().partitions.put(pd.read_parquet(path))
 
     client.run(install)
     addresses = list(client.nthreads())

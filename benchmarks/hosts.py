@@ -20,7 +20,8 @@ DASK = str(Path(sys.executable).with_name("dask"))
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.Error):
-        for one in [*psutil.Process(process.pid).children(recursive=True), process]:
+        parent = psutil.Process(process.pid)
+        for one in [*parent.children(recursive=True), parent]:
             with contextlib.suppress(psutil.Error):
                 one.kill()
     process.wait()

@@ -92,7 +92,7 @@ class Cluster:
         status = self.status()
         if not status.active:
             raise ClusterError("The TensorFlow cluster has stopped, and its logs with it.")
-        names = [one.name for one in status.nodes if node in (None, one.job)] or [node]
+        names = [one.name for one in status.nodes if node in (None, one.job)] or [str(node)]
         logs = self._link.call("logs", dict.fromkeys(names, 0))
         label = "{line}" if node in logs else "[{name}] {line}"
         return "\n".join(label.format(name=n, line=line) for n in logs for line in logs[n][0])

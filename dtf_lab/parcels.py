@@ -17,7 +17,7 @@ import cloudpickle
 from dtf_lab.errors import ArgumentError
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.files: set[str] = set()

@@ -93,7 +93,7 @@ def running(*command, **options):
 
 @contextlib.contextmanager
 def shell_dask(*scheduler_options, workers=1, worker_env=None, scheduler_env=None):
-    """`dask scheduler` and `dask worker`, as from a shell. Yields the address and both processes."""
+    """`dask scheduler` and `dask worker`, as from a shell. Yields the address and both."""
     port = free_port()
     address, quiet = f"tcp://127.0.0.1:{port}", {"stderr": subprocess.DEVNULL}
     places = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]

@@ -147,7 +147,8 @@ def test_threads_only_spawned_nodes_and_no_dashboard_still_train():
 
 
 def test_a_job_outlived_by_its_scheduler_is_reported_and_a_dead_scheduler_ends_the_nodes():
-    script = "import dtf_lab, sys, time\ndtf_lab.start(sys.argv[1], worker=1).run(lambda n: time.sleep(600))"
+    script = "import dtf_lab, sys, time\n"
+    script += "dtf_lab.start(sys.argv[1], worker=1).run(lambda n: time.sleep(600))"
     with shell_dask() as (address, scheduler, _), Client(address, set_as_default=False) as client:
 
         def connected():

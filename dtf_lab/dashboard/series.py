@@ -1,4 +1,4 @@
-"""From a history of snapshots to the columns that the charts draw. Time is in seconds before now."""
+"""From snapshots to the columns that the charts draw. Time is in seconds before now."""
 
 from __future__ import annotations
 
@@ -70,9 +70,8 @@ def states(history: History) -> Columns:
     times = [status.time - history[-1].time for status in history]
     rows = []
     for node in history[-1].nodes:
-        for label, run in itertools.groupby(
-            range(len(history)), lambda i, n=node.name: labels[i].get(n)
-        ):  # type: ignore[misc]
+        own = [then.get(node.name) for then in labels]
+        for label, run in itertools.groupby(range(len(own)), own.__getitem__):
             places = list(run)
             if label:
                 left = times[places[0]] if places[0] < len(times) - 1 else -0.5

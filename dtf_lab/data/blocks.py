@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.data import memory
 from dtf_lab.data.encoding import Arrays, Encoding
 
 Tensors = list[NDArray[Any]]
@@ -43,7 +44,7 @@ class Block:
 
     def shuffled(self, seed: Sequence[int]) -> Block:
         order = np.random.default_rng(seed).permutation(self.rows)
-        return Block({key: array.take(order, axis=0) for key, array in self.arrays.items()})
+        return Block({key: memory.take(array, order) for key, array in self.arrays.items()})
 
 
 class Mixture:
@@ -59,7 +60,7 @@ class Mixture:
             return
         for key, first in blocks[0].arrays.items():
             pieces = [block.arrays[key] for block in blocks]
-            self._arrays[key] = first if len(blocks) == 1 else np.concatenate(pieces)
+            self._arrays[key] = first if len(blocks) == 1 else memory.concatenate(pieces)
         if seed is None and not skip and not blocks[0].lead:
             return
         ends = np.cumsum([block.rows + block.lead for block in blocks])
@@ -81,7 +82,7 @@ class Mixture:
         for field in encoding.fields:
             places = windows if field.role == "x" else last
             keys = self._arrays.keys() & {field.key, field.codes_key}
-            tensors.append(field.expand({k: self._arrays[k].take(places, axis=0) for k in keys}))
+            tensors.append(field.expand({k: memory.take(self._arrays[k], places) for k in keys}))
         return tensors
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dtf_lab.data import memory
 from dtf_lab.data.columns import Array, Type, Values, factorize, numbers, row_count
 from dtf_lab.data.encoding import Arrays, Column, Encoding, Field
 from dtf_lab.data.options import Name
@@ -16,7 +17,7 @@ from dtf_lab.errors import DataError, listing
 
 _EXACT_IN_FLOAT32 = 2**24
 # Rows are interleaved in runs that fit the CPU's cache: several times faster than whole columns.
-_RUN_BYTES = 256 * 1024
+_RUN_BYTES = 512 * 1024
 
 
 class MeanNeeded(DataError):
@@ -97,7 +98,7 @@ def _codes(field: Field, column: Column, raw: Values) -> Array:
         if (found < 0).any():
             raise DataError(
                 f"The label column {column.name!r} holds {distinct[int(found.argmin())]!r}, which "
-                f"is not among the classes {listing(column.vocabulary)}. Correct or drop those rows."
+                f"is not among the classes {listing(column.vocabulary)}. Correct or drop such rows."
             )
     # The appended entry is where a gap's code of -1 lands.
     return np.append(np.where(found < 0, other, found), other).astype(np.int32)[codes]
@@ -116,10 +117,15 @@ def _matrix(columns: list[Array], rows: int, dtype: Any) -> Array:
     if len(columns) == 1 or any(column.ndim > 1 for column in columns):
         flat = [column.reshape(rows, -1) for column in columns]
         return np.concatenate(flat, axis=1, dtype=dtype, casting="unsafe")
-    matrix = np.empty((rows, len(columns)), dtype=dtype)
-    run = max(_RUN_BYTES // (4 * len(columns)), 256)
+    matrix = memory.empty((rows, len(columns)), dtype)
+    run = (
+        max(_RUN_BYTES // (4 * len(columns)), 256) | 16
+    )  # A power of two would clash in the cache.
+    scratch = memory.empty((len(columns), run), dtype)
     for start in range(0, rows, run):
-        piece = np.array([column[start : start + run] for column in columns], dtype=dtype)
+        piece = scratch[:, : min(run, rows - start)]
+        for line, column in zip(piece, columns, strict=True):
+            line[:] = column[start : start + run]
         matrix[start : start + run] = piece.T
     return matrix
 

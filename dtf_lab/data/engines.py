@@ -73,7 +73,8 @@ class DaskEngine:
         # block again. Dask's warning about large graphs would only advise against that.
         quiet = {"distributed.admin.large-graph-warning-threshold": "1TB"}
         with _SUBMITTING, dask.config.set(quiet):
-            return list(self.client.get(graph, list(keys), sync=False))
+            # Dask ranks newer graphs last only after a pause; groups are wanted strictly in order.
+            return list(self.client.get(graph, list(keys), sync=False, fifo_timeout=0))
 
     def planning(self) -> AbstractContextManager[Any]:
         return self.client.as_current()

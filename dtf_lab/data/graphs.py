@@ -22,7 +22,7 @@ def materialize(collections: Sequence[Any]) -> Graph:
 
 
 def _needs(task: Any) -> Iterable[Any]:
-    return getattr(task, "dependencies", ())  # type: ignore[no-any-return]
+    return getattr(task, "dependencies", ())
 
 
 def cull(graph: Graph, keys: Iterable[Any]) -> Graph:

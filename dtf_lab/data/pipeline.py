@@ -63,7 +63,7 @@ class Pipeline:
         self.partition_rows: dict[int, int] = {}
         self.source = source
         self.stop = stop
-        self._engine = engine
+        self._engine, self._threads = engine, engine.threads
         self._given = encoding
         self._limit = settings.count("feed.max-categories", 1)
         self._tails: list[tasks.Table] = []
@@ -206,7 +206,7 @@ class Pipeline:
             tail_columns=encoding.column_names,
             tail_rows=lead,
         )
-        count, step = self.source.partitions, max(self._engine.threads, 2)
+        count, step = self.source.partitions, max(self._threads, 2)
         waiting = deque(range(i, min(i + step, count)) for i in range(0, count, step))
         running: deque[tuple[range, Any]] = deque()
         tails = []
@@ -245,7 +245,7 @@ class Pipeline:
     @property
     def lookahead(self) -> int:
         """How many groups must be under way to keep Dask's threads busy."""
-        return math.ceil(self._engine.threads / self.group_size) + 1
+        return math.ceil(self._threads * 2 / self.group_size) + 1
 
     @property
     def epoch_rows(self) -> int:

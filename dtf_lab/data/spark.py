@@ -30,7 +30,7 @@ def _sender(addresses: list[Address], schema: Any) -> Callable[[Iterator[Any]], 
         import pyarrow as pa
         from pyspark import TaskContext
 
-        index = TaskContext.get().partitionId()  # type: ignore[union-attr]
+        index = TaskContext.get().partitionId()
         host, port, token = addresses[index % len(addresses)]
         first = list(itertools.islice(batches, 1))
         with socket.create_connection((host, port), timeout=30) as connection:

@@ -54,7 +54,7 @@ def refuse_infinities(name: Name, values: Array) -> None:
 
 @dataclass(frozen=True)
 class Summary:
-    type: Type = Type("unknown")
+    type: Type = Type("unknown")  # noqa: RUF009 (it is frozen)
     moments: Moments = Moments()
     distinct: frozenset[Any] = frozenset()
 

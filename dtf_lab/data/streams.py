@@ -28,7 +28,7 @@ class Delivery:
 
 
 class Stream:
-    """`take(hungry)` fetches a delivery; `waiting` hears when the consumer starts and stops idling."""
+    """`take(hungry)` fetches a delivery; `waiting` hears when idling starts and stops."""
 
     def __init__(
         self,

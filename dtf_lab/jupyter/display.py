@@ -1,4 +1,4 @@
-"""How a cluster shows in a notebook: the panel where widgets work, and a table where they do not."""
+"""How a cluster shows in a notebook: the panel where widgets work, and a table elsewhere."""
 
 from __future__ import annotations
 

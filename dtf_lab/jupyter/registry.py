@@ -77,7 +77,8 @@ def _finite(value: Any) -> Any:
 async def snapshot(entry: Entry) -> dict[str, Any]:
     history: list[ClusterStatus] = await ask(entry, "recent", _SPARKLINE_SECONDS)
     status = history[-1]
-    shown = dataclasses.asdict(status) | {"rows_per_second": status.rows_per_second}
+    shown = dataclasses.asdict(status)
+    shown["rows_per_second"] = status.rows_per_second
     if status.job:
         shown["job"] |= {"progress": status.job.progress, "text": str(status.job)}
     past = [{node.name: node for node in earlier.nodes} for earlier in history]
@@ -86,7 +87,7 @@ async def snapshot(entry: Entry) -> dict[str, Any]:
         own["label"] = node.label
         own["rate_history"] = [round(then.rows_per_second) for then in line]
         own["depth_history"] = [then.queue_depth for then in line]
-    return _finite(shown)  # type: ignore[no-any-return]
+    return _finite(shown)
 
 
 class Registry:

@@ -44,7 +44,7 @@ class _Handler(APIHandler):
     def entry(self, cluster: str) -> Entry:
         if not (entries := self.registry.clusters().get(cluster)):
             raise web.HTTPError(404, "There is no such Dask cluster.")
-        return entries[0]  # type: ignore[no-any-return]
+        return entries[0]
 
     async def answer(self, work: Awaitable[Any]) -> None:
         try:
@@ -133,7 +133,7 @@ class Action(_Handler):
                 or not isinstance(body["jobs"], dict)
             ):
                 raise ArgumentError('Send {"jobs": {"ps": 2, "worker": 4}} and nothing else.')
-            return await calls.start(entry, body["jobs"])  # type: ignore[no-any-return]
+            return await calls.start(entry, body["jobs"])
         status = await calls.ask(entry, "status")
         request = ["cancel"] if action == "cancel" else [f"{action}_cluster", status.id]
         await calls.ask(entry, *request, seconds=calls.SLOW_SECONDS)

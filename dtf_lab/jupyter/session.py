@@ -82,7 +82,7 @@ class Session:
             return self._bound(startup.start(client, **jobs), "Started")
         if counts and counts != (shape := running.status().counts):
             raise ClusterError(
-                f"A cluster with {tables.shape(shape)} is running. Run %dtf stop first to change it."
+                f"A cluster with {tables.shape(shape)} is running. Run %dtf stop first."
             )
         return self._bound(running, "Kept the cluster that is already running:")
 

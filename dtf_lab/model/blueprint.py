@@ -77,7 +77,7 @@ def tolerant(thing: Any) -> Any:
         thing, keras.Layer | keras.Metric | keras.Loss
     ):
         return thing
-    accepted = inspect.signature(thing.__init__).parameters
+    accepted = inspect.signature(inspect.getattr_static(thing, "__init__")).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
         return thing
     inherited = {"name", "trainable", "dtype", "reduction"} - set(accepted)

@@ -1,4 +1,4 @@
-"""Run a model's own `train_step` or `test_step`, but keep the gradients instead of applying them."""
+"""Run a model's own `train_step` or `test_step`, but keep the gradients unapplied."""
 
 from __future__ import annotations
 

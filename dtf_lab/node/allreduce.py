@@ -7,6 +7,7 @@ most twice the vector however many workers there are.
 
 from __future__ import annotations
 
+import contextlib
 import select
 import socket
 from typing import Any
@@ -37,10 +38,8 @@ def _swap(peer: socket.socket, ours: NDArray[Any], theirs: NDArray[Any]) -> None
     out, into = ours.view(np.uint8).data, theirs.view(np.uint8).data
     poller = None
     while True:
-        try:
+        with contextlib.suppress(BlockingIOError):
             out = out[peer.send(out, socket.MSG_DONTWAIT) :]
-        except BlockingIOError:
-            pass
         if not out:
             return network.read_into(peer, into)
         if not into:

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from dtf_lab import network
+from dtf_lab.data import memory
 
 Handler = Callable[[str, tuple[Any, ...]], "Future[Any] | None"]
 
@@ -72,7 +73,7 @@ class Channel:
     def _receive(self) -> Any:
         (count,) = struct.unpack("!Q", network.read(self._socket, 8))
         sizes = struct.unpack(f"!{count}Q", network.read(self._socket, 8 * count))
-        frames = [np.empty(size, np.uint8) for size in sizes]
+        frames = [memory.empty((size,), np.uint8) for size in sizes]
         for frame in frames:
             network.read_into(self._socket, frame)
         return pickle.loads(frames[0].data, buffers=frames[1:])

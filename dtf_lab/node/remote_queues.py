@@ -51,12 +51,12 @@ def fill(work: Work, name: str, target: str) -> None:
     stream = work.stream(name)
     layout = stream.layout
     specs = tensors.specs(layout.encoding)
-    with tf.Graph().as_default() as graph:
-        with tf.device(f"/job:{work.spec.job}/task:{work.spec.index}/device:CPU:0"):
-            handle, types = _queue(layout)
-            inputs = [tf.compat.v1.placeholder(dtype) for dtype in types]
-            enqueue = tf.raw_ops.QueueEnqueueV2(handle=handle, components=inputs)
-            close = tf.raw_ops.QueueCloseV2(handle=handle, cancel_pending_enqueues=True)
+    device = f"/job:{work.spec.job}/task:{work.spec.index}/device:CPU:0"
+    with tf.Graph().as_default() as graph, tf.device(device):
+        handle, types = _queue(layout)
+        inputs = [tf.compat.v1.placeholder(dtype) for dtype in types]
+        enqueue = tf.raw_ops.QueueEnqueueV2(handle=handle, components=inputs)
+        close = tf.raw_ops.QueueCloseV2(handle=handle, cancel_pending_enqueues=True)
     config = tf.compat.v1.ConfigProto(device_filters=[handle.device])
     session = tf.compat.v1.Session(target, graph, config)
     put = session.make_callable(enqueue, inputs)

@@ -146,11 +146,11 @@ class Runtime:
     def _open_trainer(self, work: Work, plan: FitPlan) -> Opened:
         seed_everything(plan.seed, self._spec.index)
         work.session = (PsTrainer if plan.mode == "ps" else SyncTrainer)(work, plan)
-        return work.session.opened()  # type: ignore[no-any-return]
+        return work.session.opened()
 
     def _open_server(self, work: Work, plan: ShardPlan) -> Opened:
         work.session = ParameterServer(work, plan)
-        return work.session.opened()  # type: ignore[no-any-return]
+        return work.session.opened()
 
     def _open_scorer(self, work: Work, blueprint: Any, encoding: Any) -> None:
         work.session = Scorer(work, tracing.build(blueprint, encoding, 0, training=False).trace)

@@ -44,7 +44,7 @@ def _is_listening(sock: socket.socket) -> bool:
 
 
 def confine(host: str, port: int) -> bool:
-    """Tie the socket listening on `port` to `host`'s interface, and drop whoever came another way."""
+    """Tie the socket listening on `port` to `host`'s interface, and drop who came another way."""
     interface = _interface(host) if sys.platform == "linux" else None
     if interface is None:
         return False
@@ -63,7 +63,7 @@ def confine(host: str, port: int) -> bool:
 
 @contextlib.contextmanager
 def confining(host: str, port: int) -> Iterator[None]:
-    """Confine a server that the body starts. It may block until its peers are up, so watch for it."""
+    """Confine a server that the body starts. It may block until its peers are up, so watch."""
     done = threading.Event()
 
     def watch() -> None:

@@ -8,9 +8,18 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context
 
 from dtf_lab.model.tracing import Trace
 from dtf_lab.snapshots import Patch, Tally
+
+
+def _is_plain(concrete: Any) -> bool:
+    """Whether a function runs on the CPU alone, and has no loop or branch."""
+    graph = concrete.graph.as_graph_def()
+    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    branches = any(node.op.endswith(("If", "While", "Case")) for node in nodes)
+    return not branches and not tf.config.list_logical_devices("GPU")
 
 
 def compiled(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
@@ -20,9 +29,14 @@ def compiled(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[...
     captured = concrete.captured_inputs
     dtypes = [spec.dtype for spec in specs]
 
+    # With one thread, running ops in the caller saves a hand-over to the thread pool for each.
+    alone = tf.config.threading.get_intra_op_parallelism_threads() == 1
+    executor = "SINGLE_THREADED_EXECUTOR" if alone and _is_plain(concrete) else None
+
     def call(*arrays: Any) -> Any:
         inputs = [tf.constant(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
-        return concrete._call_flat(inputs, captured)
+        with context.function_executor_type(executor):
+            return concrete._call_flat(inputs, captured)
 
     call.traced = traced  # type: ignore[attr-defined]  # It owns the graph.
     return call

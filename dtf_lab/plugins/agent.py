@@ -141,7 +141,8 @@ class Agent(WorkerPlugin):
         )
         self._nodes[spec.name] = _Node(spec, pid, channel, monitor, asyncio.Event())
         channel.start()
-        return pid, *await self.call_node(spec.name, "reserve", spec)
+        port, spare = await self.call_node(spec.name, "reserve", spec)
+        return pid, port, spare
 
     @exposed
     async def remove(self, name: str) -> None:
@@ -220,4 +221,4 @@ def agent_of(dask_worker: Any) -> Agent:
             "The TensorFlow cluster has stopped. Compute predictions before stopping it, or use "
             "TrainedModel.predict."
         )
-    return agent  # type: ignore[no-any-return]
+    return agent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import time
 import uuid
 from collections.abc import Callable
@@ -45,10 +46,8 @@ class Feeds:
     async def _until(self, condition: Callable[[], object], seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while not condition() and (left := deadline - time.monotonic()) > 0:
-            try:
+            with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), min(left, _POLL_SECONDS))
-            except TimeoutError:
-                pass
 
     def _ledger(self, feed: str) -> Ledger:
         ledger = self.ledgers.get(feed)

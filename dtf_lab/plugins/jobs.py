@@ -1,4 +1,4 @@
-"""The scheduler's side of jobs: reserve nodes, relay the client's calls, clean up after any ending."""
+"""The scheduler's side of jobs: reserve nodes, relay the client's calls, and clean up."""
 
 from __future__ import annotations
 

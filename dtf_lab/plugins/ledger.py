@@ -96,7 +96,7 @@ class Ledger:
 
     def publish(self, tickets: Iterable[tuple[str, Ticket]]) -> set[str]:
         """Queue tickets; return the keys of the blocks that they need."""
-        keys = set()
+        keys: set[str] = set()
         for worker, ticket in tickets:
             if not (self.broadcast and worker in self.left):
                 self.queues[worker].push(ticket)

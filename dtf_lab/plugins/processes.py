@@ -110,8 +110,8 @@ def node_environment(threads: int, gpus: tuple[str, ...]) -> dict[str, str]:
 def _launcher_environment() -> dict[str, str]:
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "OPENBLAS_NUM_THREADS": "1"}
     environment = defaults | dict(os.environ)
-    # Dask's nanny sets this to return memory eagerly, which costs a node page faults on each step.
-    environment.pop("MALLOC_TRIM_THRESHOLD_", None)
+    # Dask's nanny has glibc return memory eagerly, which would cost page faults on every step.
+    environment |= {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
     if any(name in environment for name in _PROXIES):
         environment["no_grpc_proxy"] = "0.0.0.0/0,::/0,*"
     return environment | {
@@ -122,7 +122,7 @@ def _launcher_environment() -> dict[str, str]:
 
 
 class Launcher:
-    """Make it on the event loop's thread: the launcher is set to die with the thread that made it."""
+    """Make it on the event loop's thread: the launcher dies with the thread that made it."""
 
     def __init__(self, fork: bool, exited: Callable[[int, str], None]) -> None:
         self._exited = exited

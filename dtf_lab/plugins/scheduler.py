@@ -76,16 +76,17 @@ class Controller(SchedulerPlugin):
             self._heard = dict.fromkeys(workers, now)
         for node in self.supervisor.nodes.values():
             reports = getattr(workers.get(node.dask_worker), "metrics", {}).get(rpc.PLUGIN, {})
-            if (sent := reports.get(node.name)) and node.spec and sent["life"] == node.spec.life:
-                if sent["time"] >= node.report.time:
-                    node.report = NodeReport(**sent)
+            sent = reports.get(node.name)
+            current = sent and node.spec and sent["life"] == node.spec.life
+            if current and sent["time"] >= node.report.time:
+                node.report = NodeReport(**sent)
         # Dask spaces out its heartbeats as the cluster grows.
         allowance = len(workers) / 50
 
         def quiet(address: str) -> float:
             if address not in workers:
                 return 0.0
-            return now - max(workers[address].last_seen, self._heard.get(address, 0)) - allowance  # type: ignore[no-any-return]
+            return now - max(workers[address].last_seen, self._heard.get(address, 0)) - allowance
 
         for address in self.supervisor.check_silence(quiet):
             self.supervisor.dask_worker_left(address, f"fell silent for {quiet(address):.0f} s")

@@ -53,7 +53,7 @@ class NodeRecord:
 
 
 class Supervisor:
-    """`interrupt(error, names)` hears that the work on those nodes, or with None on all, is lost."""
+    """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost."""
 
     settings: ClusterSettings
 
@@ -119,7 +119,7 @@ class Supervisor:
         counts = counts or {WORKER: available}
         if exclusive and sum(counts.values()) > available:
             raise ArgumentError(
-                f"{sum(counts.values())} nodes need as many Dask workers, but there are {available}."
+                f"{sum(counts.values())} nodes need as many Dask workers; there are {available}."
             )
         if not available:
             raise ClusterError("The Dask cluster has no workers. Start some, then try again.")

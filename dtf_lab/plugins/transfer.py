@@ -21,7 +21,7 @@ _RECHECK_SECONDS = 2.0
 
 def local_rows(dask_worker: Any, part: Part) -> Block | None:
     try:
-        return dask_worker.data[part.key].block.cut(part.start, part.stop)  # type: ignore[no-any-return]
+        return dask_worker.data[part.key].block.cut(part.start, part.stop)
     except KeyError:
         return None
 

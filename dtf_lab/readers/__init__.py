@@ -53,4 +53,4 @@ def read(
         kind = next(iter(suffixes), None) or _by_content(found[0])
     elif (kind := format_named(format)) is None:
         raise ArgumentError(f"format must be csv, tsv, parquet, jsonl or tfrecord, not {format!r}.")
-    return _READERS[kind].read(found, ReadOptions.parse(options, kind))  # type: ignore[no-any-return]
+    return _READERS[kind].read(found, ReadOptions.parse(options, kind))

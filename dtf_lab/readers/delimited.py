@@ -60,7 +60,8 @@ def _columns(block: str, file: File, line: int, form: dialect.Dialect, limit: in
             found = len(row.cells)
             cause = "It may be truncated." if found < width else "A value may lack its quotes."
             raise DataError(
-                f"{file}, line {line + row.line - 1}: {found} values where {width} were expected. {cause}"
+                f"{file}, line {line + row.line - 1}: {found} values where {width} were "
+                f"expected. {cause}"
             )
         cells.append(row.cells)
     return [pa.array([row[number] for row in cells], pa.string()) for number in range(width)]
@@ -185,7 +186,8 @@ def _load(piece: Piece, columns: list[Any] | None = None) -> pd.DataFrame:
             frame[name] = column.astype(dtype)
         except (ValueError, TypeError) as error:
             raise DataError(
-                f"{piece.file}, from line {span.line}: column {name!r} cannot be read as {dtype}: {error}"
+                f"{piece.file}, from line {span.line}: column {name!r} cannot be read as "
+                f"{dtype}: {error}"
             ) from None
     return pd.DataFrame(frame, index=pd.RangeIndex(len(raw[0])))
 

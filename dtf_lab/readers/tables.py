@@ -95,4 +95,4 @@ def collection(
     with dask.config.set({"dataframe.convert-string": False}):
         if not pieces:
             return dd.from_pandas(meta, npartitions=1)
-        return dd.from_map(load, pieces, meta=meta, enforce_metadata=False, label="dtf-read")  # type: ignore[no-any-return]
+        return dd.from_map(load, pieces, meta=meta, enforce_metadata=False, label="dtf-read")

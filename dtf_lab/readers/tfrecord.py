@@ -170,7 +170,8 @@ def _arrow_schema(schema: Mapping[str, str]) -> pa.Schema:
     for name, spelt in schema.items():
         if not isinstance(spelt, str) or spelt.removesuffix("[]") not in _TYPES:
             raise ArgumentError(
-                f"schema gives {name!r} the type {spelt!r}. Use {listing(_TYPES)}, with [] for a list."
+                f"schema gives {name!r} the type {spelt!r}. Use {listing(_TYPES)}, with [] for "
+                "a list."
             )
         item = _TYPES[spelt.removesuffix("[]")]
         fields.append((name, pa.list_(item) if spelt.endswith("[]") else item))

@@ -1,7 +1,7 @@
 """Drive a fit from the client, in rounds.
 
 Between rounds every worker stands still, so the weights, the optimizer and the position in the data
-agree. That checkpoint is kept here, outside every node; after a loss, training starts again from it.
+agree. That checkpoint is kept here, outside every node; after a loss, training goes on from it.
 """
 
 from __future__ import annotations

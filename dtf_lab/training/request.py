@@ -117,7 +117,7 @@ class FitRequest:
         labels, classes = encoding.role("y"), encoding.classes or []
         if len(labels) != 1 or not isinstance(self.class_weight, Mapping):
             raise ArgumentError("class_weight must be a dict, and needs exactly one label.")
-        weights = {}
+        weights: dict[int, float] = {}
         for key, weight in self.class_weight.items():
             number = list(classes).index(key) if key in classes else key
             if not isinstance(number, Integral) or (

@@ -75,7 +75,7 @@ def evaluate(
                 tally = sum(remote.perform(remote.nodes, "score", producer.name), Tally())
             if not tally.rows:
                 raise DataError("There are no rows to evaluate.")
-            return remote.perform(remote.nodes[:1], "results", tally)[0]  # type: ignore[no-any-return]
+            return remote.perform(remote.nodes[:1], "results", tally)[0]
 
     return Job("evaluate", score, remote.stop)._block()
 
@@ -145,7 +145,7 @@ def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
     meta = pd.DataFrame(np.empty((0, len(columns)), np.float32), template.index[:0], columns)
     if frame is not None and not encoding.window:
         inputs = frame[encoding.column_names]
-        return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)  # type: ignore[no-any-return]
+        return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
     options = FeedOptions(shuffle=False)
     pipeline = Pipeline(source, options, DaskEngine(link.client), threading.Event(), encoding)
     with contextlib.closing(pipeline):
@@ -161,4 +161,4 @@ def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
             # Arrays and Spark have no index, so their rows are numbered throughout.
             starts = np.cumsum([0, *link.client.compute(lengths, sync=True)]).tolist()
             parts = [dask.delayed(_numbered)(part, starts[i]) for i, part in enumerate(parts)]
-    return dd.from_delayed(parts, meta=meta, verify_meta=False)  # type: ignore[no-any-return]
+    return dd.from_delayed(parts, meta=meta, verify_meta=False)

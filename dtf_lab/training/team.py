@@ -23,7 +23,7 @@ class Team:
         remote.perform(self._workers, "connect", places)
 
     def initial_state(self) -> Values:
-        return self._remote.perform(self._first, "initial_state")[0]  # type: ignore[no-any-return]
+        return self._remote.perform(self._first, "initial_state")[0]
 
     def load(self, patches: list[Patch]) -> None:
         if patches:
@@ -37,7 +37,7 @@ class Team:
         return [patch for patches in exports for patch in patches]
 
     def results(self, tally: Tally) -> dict[str, Any]:
-        return self._remote.perform(self._first, "results", tally)[0]  # type: ignore[no-any-return]
+        return self._remote.perform(self._first, "results", tally)[0]
 
     def validate(self, feed: str) -> tuple[int, dict[str, Any]]:
         tally = sum(self._remote.perform(self._workers, "validate", feed), Tally())

@@ -36,7 +36,7 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     panel.get_by_label("Dask", exact=True).select_option("New local cluster")
     click("Start")
     panel.get_by_text("Started ps=1 worker=2, as `dtf`").wait_for()
-    assert "<img id=evil src=x>" in panel.get_by_label("Features").inner_text()
+    assert "<img id=evil src=x>" in panel.get_by_label("Features").inner_text().replace("\xa0", " ")
     assert page.locator("#evil").count() == 0
     click("Feed")
     panel.get_by_text("200,000 rows queued").wait_for()

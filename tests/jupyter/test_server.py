@@ -71,7 +71,7 @@ def test_a_cookie_alone_can_read_but_not_change(lab):
 
 
 def test_a_tls_cluster_is_started_and_stopped_by_id(lab, announce):
-    with dask_client(1, security=Security.temporary()) as client:
+    with dask_client(1, security=Security.temporary(), protocol="tls://") as client:
         path = announce(client)
         assert {file.stat().st_mode & 0o777 for file in discovery.folder().iterdir()} == {0o600}
         for body in [{"jobs": {"worker": -1}}, {"jobs": {}, "address": "tcp://127.0.0.1:1"}, [1]]:

@@ -283,27 +283,25 @@ def test_an_error_in_a_step_names_the_node_and_frees_the_cluster(cluster, mode):
 
 
 def test_an_interrupt_ends_the_job_and_its_feed(cluster):
-    def interrupt():
-        until(lambda: cluster.status().rows_per_second)
-        _thread.interrupt_main()
+    def blocks():
+        return {key for key in list(tasks) if "dtf-block" in key}
 
-    threading.Thread(target=interrupt).start()
+    def interrupt_once_training():
+        until(lambda: over.is_set() or cluster.status().job.rows)
+        if not over.is_set():
+            _thread.interrupt_main()
+
+    cluster.run(lambda node: None)
+    tasks = cluster.client.cluster.scheduler.tasks
+    over, before = threading.Event(), blocks()
+    threading.Thread(target=interrupt_once_training).start()
     with pytest.raises(KeyboardInterrupt):
-        cluster.fit(small_model(sleeper(0.01)), learnable(), label="y", epochs=10_000)
+        try:
+            cluster.fit(small_model(sleeper(0.01)), learnable(9000), label="y", epochs=10_000)
+        finally:
+            over.set()
     assert cluster.status().job.state == "cancelled"
-    import time
-
-    time.sleep(1)
-    print(
-        [(k, t.state, t.who_wants) for k, t in cluster.client.cluster.scheduler.tasks.items()],
-        cluster.client.refcount,
-    )
-    until(
-        lambda: (
-            not any("dtf-block" in str(k) for k in list(cluster.client.cluster.scheduler.tasks))
-        ),
-        5,
-    )
+    until(lambda: blocks() <= before)
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
 

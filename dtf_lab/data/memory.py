@@ -1,0 +1,34 @@
+"""Large arrays from Arrow's memory pool.
+
+The system allocator hands big blocks back to the kernel at once, so each new one is paid for again
+in page faults. Those cost more than encoding the rows does.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_POOLED_BYTES = 128 * 1024
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes < _POOLED_BYTES or np.dtype(dtype).hasobject:
+        return np.empty(shape, dtype)
+    return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+
+
+def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    # With its default mode, NumPy would fill a temporary array first.
+    out = empty(rows.shape + array.shape[1:], array.dtype)
+    return array.take(rows, axis=0, out=out, mode="clip")
+
+
+def concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    return np.concatenate(arrays, out=empty(shape, arrays[0].dtype))
