@@ -40,7 +40,8 @@ def _row(comparison: Comparison, results: dict[str, list[Measured]]) -> str:
     if comparison.baselines:
         best = max(comparison.baselines, key=lambda name: _median(results[name]))
         ratio = _median(ours) / _median(results[best])
-        cells[2:4] = [f"{best}: {_cell(results[best], comparison.unit)}", f"{ratio:,.2f}×"]
+        name = best.split("|")[0]
+        cells[2:4] = [f"{name}: {_cell(results[best], comparison.unit)}", f"{ratio:,.2f}×"]
         if target := comparison.target:
             at_least = comparison.unit == "k rows/s"
             met = ratio >= target if at_least else ratio <= target

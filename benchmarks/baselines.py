@@ -10,12 +10,14 @@ import socket
 import subprocess
 import sys
 import tempfile
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.workloads import Measured, Stopwatch, Task, make_model
 
 WORKERS = 2
+_TRIAL_STEPS = 200
 _ROLES = {
     "keras": {"worker": 1},
     "mirrored": {"worker": WORKERS},
@@ -28,11 +30,47 @@ def _free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def run(kind: str, tasks: list[Task], steps_per_execution: int) -> list[Measured]:
+@dataclass(frozen=True)
+class Tuning:
+    steps_per_execution: int
+    threads: int  # Per op; 0 is TensorFlow's default, which is all cores.
+
+    def __str__(self) -> str:
+        threads = "1 thread" if self.threads else "all threads"
+        return f"{self.steps_per_execution} per execution, {threads}"
+
+
+def tune(kind: str, tasks: list[Task]) -> dict[Task, Tuning]:
+    """The fastest tuning for each task, found on shorter epochs."""
+    tunings = [Tuning(steps, threads) for steps in (1, 50) for threads in (1, 0)]
+    trials = {
+        task: replace(task, rows=min(task.total_rows, _TRIAL_STEPS * WORKERS * task.batch_size))
+        for task in tasks
+    }
+    found = run(kind, [(trial, tuning) for trial in trials.values() for tuning in tunings])
+    for (trial, tuning), measured in found.items():
+        note = f"{kind}, {trial.model}, batch {trial.batch_size}, {tuning}"
+        print(f"Trial: {note}: {measured.value:,.0f} rows/s", file=sys.stderr)
+    return {
+        task: max((found[trial, tuning].value, n, tuning) for n, tuning in enumerate(tunings))[2]
+        for task, trial in trials.items()
+    }
+
+
+def run(kind: str, orders: list[tuple[Task, Tuning]]) -> dict[tuple[Task, Tuning], Measured]:
+    found: dict[tuple[Task, Tuning], Measured] = {}
+    for threads in sorted({tuning.threads for _, tuning in orders}):
+        alike = [order for order in orders if order[1].threads == threads]
+        fits = [(task, tuning.steps_per_execution) for task, tuning in alike]
+        found.update(zip(alike, _launch(kind, fits, threads), strict=True))
+    return found
+
+
+def _launch(kind: str, fits: list[tuple[Task, int]], threads: int) -> list[Measured]:
     cluster = {job: [_free_address() for _ in range(n)] for job, n in _ROLES[kind].items()}
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         order = Path(scratch, "order")
-        order.write_bytes(pickle.dumps((kind, tasks, steps_per_execution)))
+        order.write_bytes(pickle.dumps((kind, fits, threads)))
         processes = []
         for job, addresses in cluster.items():
             for index in range(len(addresses)):
@@ -87,13 +125,11 @@ def _fit(kind: str, task: Task, steps_per_execution: int, strategy: Any, index: 
 def _play_role(order: Path) -> None:
     import tensorflow as tf
 
-    kind, tasks, steps_per_execution = pickle.loads(order.read_bytes())
+    kind, fits, threads = pickle.loads(order.read_bytes())
     place = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
-    # On two cores one thread is the faster setting, except for a lone process at large batches.
-    if kind != "keras":
-        tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
     if kind == "ps" and place.task_type != "chief":
-        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=1)
+        config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=threads)
         tf.distribute.Server(
             place.cluster_spec(), place.task_type, place.task_id, config=config
         ).join()
@@ -102,7 +138,7 @@ def _play_role(order: Path) -> None:
         "mirrored": tf.distribute.MultiWorkerMirroredStrategy,
         "ps": lambda: tf.distribute.ParameterServerStrategy(place),
     }[kind]()
-    measured = [_fit(kind, task, steps_per_execution, strategy, place.task_id) for task in tasks]
+    measured = [_fit(kind, task, steps, strategy, place.task_id) for task, steps in fits]
     if place.task_id == 0:
         order.with_name("result").write_bytes(pickle.dumps(measured))
         os._exit(0)

@@ -21,7 +21,7 @@ Round = Iterator[tuple[str, Measured]]
 
 @dataclass(frozen=True)
 class Comparison:
-    """With several baselines, the fastest counts."""
+    """With several baselines, the fastest counts. A label is shown up to any "|"."""
 
     title: str
     ours: str
@@ -51,16 +51,17 @@ _KINDS = {
 def _fits(kind: str, targets: dict[Task, float | None]) -> Suite:
     title, jobs, rival = _KINDS[kind]
 
-    def label(task: Task, steps: int) -> str:
-        return f"{rival} {task.model}/{task.batch_size}, {steps} per execution"
+    tuned = baselines.tune(kind, list(targets))
+
+    def label(task: Task) -> str:
+        return f"{rival} ({tuned[task]})|{task!r}"
 
     def one_round() -> Round:
         with training.cluster(**jobs) as dtf:
             found = [(repr(task), training.fit_on(dtf, task)) for task in targets]
         yield from found
-        for steps in (1, 50):
-            measured = baselines.run(kind, list(targets), steps)
-            yield from zip([label(task, steps) for task in targets], measured, strict=True)
+        for (task, _), measured in baselines.run(kind, list(tuned.items())).items():
+            yield label(task), measured
 
     return Suite(
         one_round,
@@ -68,7 +69,7 @@ def _fits(kind: str, targets: dict[Task, float | None]) -> Suite:
             Comparison(
                 f"`fit`, {title}, {task.model}, batch {task.batch_size}",
                 repr(task),
-                (label(task, 1), label(task, 50)),
+                (label(task),),
                 target,
             )
             for task, target in targets.items()
@@ -146,7 +147,7 @@ def _dashboard(folder: Path) -> Suite:
     def one_round() -> Round:
         task = replace(_task(folder), batch_size=4096)
         with training.cluster(worker=2) as dtf:
-            yield "closed", training.fit_on(dtf, task)
+            yield "closed", training.fit_on(dtf, task, epochs=training.WATCHED_EPOCHS)
             yield "remote", training.fit_watched(dtf, task, browser=False)
             yield "local", training.fit_watched(dtf, task, browser=True)
 

@@ -21,6 +21,8 @@ from distributed import Client
 import dtf_lab
 from benchmarks.workloads import Measured, Stopwatch, Task, make_model
 
+WATCHED_EPOCHS = 5
+
 # Opens the page's session and receives its updates, but draws nothing.
 _VIEWER = """
 import re, sys, urllib.request, websocket
@@ -88,7 +90,7 @@ def fit_watched(dtf: dtf_lab.Cluster, task: Task, browser: bool) -> Measured:
             stack.callback(viewer.kill)
             assert viewer.stdout and viewer.stdout.readline(), "the viewer got no update"
         time.sleep(2)
-        return fit_on(dtf, task)
+        return fit_on(dtf, task, epochs=WATCHED_EPOCHS)
 
 
 def tree_memory(pid: int | None = None) -> int:

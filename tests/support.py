@@ -70,6 +70,13 @@ def family(cluster):
     return {*pids, *(psutil.Process(pid).ppid() for pid in pids)}
 
 
+def blocks_held(cluster):
+    """The blocks that Dask holds or is computing."""
+    tasks = list(cluster.client.cluster.scheduler.tasks.values())
+    gone = ("released", "erred", "forgotten")
+    return sum("dtf-block" in str(task.key) and task.state not in gone for task in tasks)
+
+
 def dask_client(n_workers=2, **options):
     usual = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0", "set_as_default": False}
     if options.get("processes", True):

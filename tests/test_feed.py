@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import dtf_lab
 from dtf_lab import DtfError
-from tests.support import numbered, partitioned, read_labels, until
+from tests.support import blocks_held, numbered, partitioned, read_labels, until
 
 
 def joined(shares):
@@ -101,8 +101,7 @@ def test_a_consumer_that_stops_early_releases_the_feed(cluster, tmp_path):
     cluster.run(lambda node: len(list(node.dataset().take(2))))
     job.result(10)
     assert cluster.feeds()["default"].state == "finished"
-    scheduler = cluster.client.cluster.scheduler
-    until(lambda: not any("dtf-block" in str(key) for key in list(scheduler.tasks)))
+    until(lambda: not blocks_held(cluster))
 
 
 def test_a_second_iteration_goes_on_where_the_first_stopped(cluster):

@@ -6,7 +6,14 @@ from collections.abc import Callable
 from html import escape
 from typing import Any
 
-from bokeh.models import ColumnDataSource, Div, FactorRange, HoverTool, NumeralTickFormatter
+from bokeh.models import (
+    ColumnDataSource,
+    Div,
+    FactorRange,
+    HoverTool,
+    NumeralTickFormatter,
+    PrintfTickFormatter,
+)
 from bokeh.plotting import figure
 
 from dtf_lab import tables
@@ -36,6 +43,7 @@ def _figure(title: str, tooltips: list[tuple[str, str]], **options: Any) -> Any:
         **options,
     )
     plot.grid.grid_line_color = "#ececec"
+    plot.title.text_font_size = "13px"
     plot.axis.minor_tick_line_color = None
     plot.axis.axis_line_color = plot.axis.major_tick_line_color = "#c8c8c8"
     return plot
@@ -43,8 +51,8 @@ def _figure(title: str, tooltips: list[tuple[str, str]], **options: Any) -> Any:
 
 def _over_time(title: str, tooltips: list[tuple[str, str]], **options: Any) -> Any:
     plot = _figure(title, tooltips, x_range=(-30, 0), **options)
-    plot.xaxis.axis_label = "seconds ago"
-    plot.xaxis.formatter = NumeralTickFormatter(format="0")
+    plot.xaxis.formatter = PrintfTickFormatter(format="%d s")
+    plot.xaxis.ticker.desired_num_ticks = 4
     return plot
 
 
@@ -99,7 +107,7 @@ class Queues:
         self.root.hbar("name", right="bytes", height=0.7, color="color", source=self.source)
         self.root.x_range.start = 0
         self.root.xaxis.formatter = NumeralTickFormatter(format="0 b")
-        self.root.xaxis.ticker.update(base=2, mantissas=[1])
+        self.root.xaxis.ticker.update(base=2, mantissas=[1], desired_num_ticks=3)
         self.root.ygrid.visible = False
 
     def update(self, history: History) -> None:

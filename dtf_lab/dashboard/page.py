@@ -30,19 +30,33 @@ CHARTS: dict[str, Callable[[], Any]] = {
     "states": States,
     "nodes": Nodes,
 }
-_ROWS = [["rows", "batches", "loss", "metrics"], ["queues", "queue-history", "states"]]
+_PLOTS = ["rows", "loss", "metrics", "batches", "queues", "queue-history", "states"]
+
+
+def _whole_page(roots: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """The page, and its parts that need a cluster. Plots wrap, so that a narrow tab scrolls."""
+    for name in _PLOTS:
+        roots[name].styles = {"min-width": "0"}
+    roots["states"].styles = {"min-width": "0", "grid-column": "span 2"}
+    wrapping = {
+        "display": "grid",
+        "grid-template-columns": "repeat(auto-fit, minmax(max(22%, min(280px, 48%)), 1fr))",
+        "grid-auto-rows": "minmax(200px, 1fr)",
+        "flex": "1 0 auto",
+    }
+    plots = row([roots[name] for name in _PLOTS], sizing_mode="stretch_width", styles=wrapping)
+    details = [plots, roots["nodes"]]
+    scrolling = {"overflow-y": "auto", "overflow-x": "hidden"}
+    return column(
+        roots["progress"], *details, sizing_mode="stretch_both", styles=scrolling
+    ), details
 
 
 def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> None:
     charts = {name: CHARTS[name]() for name in names}
     doc.title = "Dask: TensorFlow"
-    root, details = charts[names[0]].root, []
-    if whole:
-        details = [
-            row([charts[n].root for n in names], sizing_mode="stretch_both") for names in _ROWS
-        ]
-        details.append(charts["nodes"].root)
-        root = column(charts["progress"].root, *details, sizing_mode="stretch_both")
+    roots = {name: chart.root for name, chart in charts.items()}
+    root, details = _whole_page(roots) if whole else (roots[names[0]], [])
 
     def update() -> None:
         history = controller.recent(SECONDS_SHOWN)

@@ -118,9 +118,8 @@ def _matrix(columns: list[Array], rows: int, dtype: Any) -> Array:
         flat = [column.reshape(rows, -1) for column in columns]
         return np.concatenate(flat, axis=1, dtype=dtype, casting="unsafe")
     matrix = memory.empty((rows, len(columns)), dtype)
-    run = (
-        max(_RUN_BYTES // (4 * len(columns)), 256) | 16
-    )  # A power of two would clash in the cache.
+    # A power of two would clash in the cache.
+    run = max(_RUN_BYTES // (4 * len(columns)), 256) | 16
     scratch = memory.empty((len(columns), run), dtype)
     for start in range(0, rows, run):
         piece = scratch[:, : min(run, rows - start)]

@@ -162,7 +162,6 @@ class Magic:
 
 
 def _is_slip(key: str, known: tuple[str, ...]) -> bool:
-
     return bool(difflib.get_close_matches(key, known, cutoff=0.8))
 
 

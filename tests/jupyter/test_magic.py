@@ -1,3 +1,4 @@
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,8 @@ from tests.support import learnable, small_model, until
 
 
 @pytest.fixture
-def shell(cluster):
+def shell(cluster, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
     shell = InteractiveShell.instance()
     shell.run_line_magic("load_ext", "dtf_lab")
     shell.reset()

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import requests
-from distributed import Client, Security
+from distributed import Client
 
 from dtf_lab.jupyter import discovery
 from tests.jupyter.lab import TOKEN, jupyter_lab
@@ -71,7 +71,7 @@ def test_a_cookie_alone_can_read_but_not_change(lab):
 
 
 def test_a_tls_cluster_is_started_and_stopped_by_id(lab, announce):
-    with dask_client(1, security=Security.temporary(), protocol="tls://") as client:
+    with dask_client(1, security=True, protocol="tls://") as client:
         path = announce(client)
         assert {file.stat().st_mode & 0o777 for file in discovery.folder().iterdir()} == {0o600}
         for body in [{"jobs": {"worker": -1}}, {"jobs": {}, "address": "tcp://127.0.0.1:1"}, [1]]:

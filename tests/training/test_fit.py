@@ -12,6 +12,7 @@ import dtf_lab
 from dtf_lab import DtfError
 from tests.support import (
     COUNTED,
+    blocks_held,
     learnable,
     numbered,
     partitioned,
@@ -283,17 +284,13 @@ def test_an_error_in_a_step_names_the_node_and_frees_the_cluster(cluster, mode):
 
 
 def test_an_interrupt_ends_the_job_and_its_feed(cluster):
-    def blocks():
-        return {key for key in list(tasks) if "dtf-block" in key}
-
     def interrupt_once_training():
-        until(lambda: over.is_set() or cluster.status().job.rows)
+        until(lambda: over.is_set() or (cluster.status().job.rows and blocks_held(cluster)))
         if not over.is_set():
             _thread.interrupt_main()
 
     cluster.run(lambda node: None)
-    tasks = cluster.client.cluster.scheduler.tasks
-    over, before = threading.Event(), blocks()
+    over = threading.Event()
     threading.Thread(target=interrupt_once_training).start()
     with pytest.raises(KeyboardInterrupt):
         try:
@@ -301,7 +298,7 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
         finally:
             over.set()
     assert cluster.status().job.state == "cancelled"
-    until(lambda: blocks() <= before)
+    until(lambda: not blocks_held(cluster))
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
 
