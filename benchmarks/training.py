@@ -6,7 +6,6 @@ import contextlib
 import shutil
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +18,7 @@ import psutil
 from distributed import Client
 
 import dtf_lab
+from benchmarks.memory import peak_memory
 from benchmarks.workloads import Measured, Stopwatch, Task, make_model
 
 WATCHED_EPOCHS = 5
@@ -91,30 +91,6 @@ def fit_watched(dtf: dtf_lab.Cluster, task: Task, browser: bool) -> Measured:
             assert viewer.stdout and viewer.stdout.readline(), "the viewer got no update"
         time.sleep(2)
         return fit_on(dtf, task, epochs=WATCHED_EPOCHS)
-
-
-def tree_memory(pid: int | None = None) -> int:
-    """The PSS of a process and all that descend from it."""
-    total, root = 0, psutil.Process(pid)
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total
-
-
-@contextlib.contextmanager
-def peak_memory(pid: int | None = None, every: float = 0.5) -> Iterator[list[int]]:
-    peak, done = [0], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(every):
-            peak[0] = max(peak[0], tree_memory(pid))
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield peak
-    finally:
-        done.set()
 
 
 def time_and_memory(task: Task) -> tuple[Measured, Measured]:

@@ -18,6 +18,7 @@ from dtf_lab.data.plan import Position
 from dtf_lab.data.sources import as_source
 from dtf_lab.errors import ArgumentError, ClusterError, JobCancelled
 from dtf_lab.job import Job
+from dtf_lab.jupyter import discovery
 from dtf_lab.link import Link
 from dtf_lab.producer import Producer
 from dtf_lab.readers import read
@@ -108,6 +109,7 @@ class Cluster:
         if self._owned:
             self._owned = False
             self.client.close()
+            discovery.withdraw_closed()
 
     def _cancel(self) -> int:
         return int(self._link.long_call("cancel"))

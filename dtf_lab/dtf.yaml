@@ -3,6 +3,7 @@ dtf:
   start-timeout: 180s
   max-nodes: 256
   local-workers: null
+  local-processes: true
   node:
     min-memory: 128MiB
     start-method: null

@@ -11,7 +11,7 @@ import dask.config
 from distributed import Client
 
 import dtf_lab
-from dtf_lab import network
+from dtf_lab import network, settings
 from dtf_lab.cluster import Cluster
 from dtf_lab.errors import ArgumentError, ClusterError, DtfError
 from dtf_lab.jupyter import discovery
@@ -64,12 +64,10 @@ async def launch(
     client: Client, jobs: Mapping[str, Any], exclusive: bool = False
 ) -> tuple[str, list[str]]:
     """Start the nodes; return the cluster's id and what the user should be warned of."""
-    settings = ClusterSettings.current()
-    counts = placement.checked_counts(jobs, settings.max_nodes)
+    chosen = ClusterSettings.current()
+    counts = placement.checked_counts(jobs, chosen.max_nodes)
     await prepare_scheduler(client, check_workers=True)
-    cluster, exposed = await rpc.call(
-        client.scheduler, "start_cluster", counts, settings, exclusive
-    )
+    cluster, exposed = await rpc.call(client.scheduler, "start_cluster", counts, chosen, exclusive)
     cautions = []
     if exposed:
         cautions.append(
@@ -95,6 +93,8 @@ def local_options() -> dict[str, Any]:
         dashboard = network.address(*probe.getsockname())
     return {
         "host": network.LOOPBACK,
+        "protocol": "tcp://",  # Even without processes, so that the sidebar can reach it.
+        "processes": settings.flag("local-processes"),
         "dashboard_address": dashboard,
         "worker_dashboard_address": f"{network.LOOPBACK}:0",
         "n_workers": dask.config.get("dtf.local-workers"),

@@ -47,9 +47,8 @@ def _whole_page(roots: dict[str, Any]) -> tuple[Any, list[Any]]:
     plots = row([roots[name] for name in _PLOTS], sizing_mode="stretch_width", styles=wrapping)
     details = [plots, roots["nodes"]]
     scrolling = {"overflow-y": "auto", "overflow-x": "hidden"}
-    return column(
-        roots["progress"], *details, sizing_mode="stretch_both", styles=scrolling
-    ), details
+    page = column(roots["progress"], *details, sizing_mode="stretch_both", styles=scrolling)
+    return page, details
 
 
 def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> None:

@@ -21,7 +21,9 @@ _SUBMITTING = threading.Lock()
 
 
 class Pending(Protocol):
-    def result(self, timeout: Any = None) -> Any: ...
+    def exception(self, timeout: float) -> Any: ...
+
+    def result(self) -> Any: ...
 
 
 class Engine(Protocol):
@@ -53,10 +55,11 @@ def wait(pending: Pending, stop: threading.Event) -> Any:
     """The result, however long it takes, unless `stop` is set first."""
     while not stop.is_set():
         try:
-            return pending.result(timeout=0.2)
+            # A timeout on `result` would also cancel the fetch, which Dask shares among threads.
+            pending.exception(timeout=0.2)
         except TimeoutError:
-            if pending.done():  # type: ignore[attr-defined]
-                return pending.result()  # Either it has just ended, or the timeout is its own.
+            continue
+        return pending.result()
     raise JobCancelled("The job was cancelled.")
 
 
@@ -103,11 +106,11 @@ class _Item:
     def __init__(self, whole: concurrent.futures.Future[Any], index: int) -> None:
         self._whole, self._index = whole, index
 
-    def done(self) -> bool:
-        return self._whole.done()
+    def exception(self, timeout: float) -> Any:
+        return self._whole.exception(timeout)
 
-    def result(self, timeout: float | None = None) -> Any:
-        return self._whole.result(timeout)[self._index]
+    def result(self) -> Any:
+        return self._whole.result()[self._index]
 
 
 class LocalEngine:

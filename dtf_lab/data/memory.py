@@ -6,6 +6,8 @@ in page faults. Those cost more than encoding the rows does.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import math
 from typing import Any
 
@@ -21,6 +23,12 @@ def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     if nbytes < _POOLED_BYTES or np.dtype(dtype).hasobject:
         return np.empty(shape, dtype)
     return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+
+
+def give_back() -> None:
+    """Return freed memory to the system, where the allocator is glibc's."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:

@@ -2,21 +2,10 @@
 
 from __future__ import annotations
 
-import linecache
-import uuid
 from collections.abc import Sequence
-from typing import Any
 
 from dtf_lab.cluster import Cluster
-
-_NAMESPACE: dict[str, Any] = {"__name__": "dtf_cell"}  # On a node: lasts from cell to cell.
-
-
-def _execute(node: Any, source: str) -> None:
-    name = f"<dtf cell {uuid.uuid4().hex[:8]}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    _NAMESPACE["node"] = node
-    exec(compile(source, name, "exec"), _NAMESPACE)
+from dtf_lab.node.cell import execute
 
 
 def run(cluster: Cluster, source: str, jobs: Sequence[str]) -> None:
@@ -35,7 +24,7 @@ def run(cluster: Cluster, source: str, jobs: Sequence[str]) -> None:
                 print(f"[{name}] {line}", flush=True)
 
     try:
-        cluster.run(_execute, source, job=jobs, wait=False)._block(relay)
+        cluster.run(execute, source, job=jobs, wait=False)._block(relay)
     finally:
         if cluster.status().active:
             relay()

@@ -13,6 +13,7 @@ import os
 import re
 import stat
 import sys
+import weakref
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from dtf_lab.dashboard.links import scheduler_host
 
 _TLS_FIELDS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
 _written: set[Path] = set()
+_clients: dict[str, weakref.WeakSet[Any]] = {}  # Those announced, by their cluster's id.
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,16 @@ def announce(client: Any) -> None:
             if value:
                 entry.tls[name] = os.path.abspath(value)
         _write_private(stem.with_suffix(".json"), json.dumps(asdict(entry)))
+        _clients.setdefault(entry.id, weakref.WeakSet()).add(client)
+
+
+def withdraw_closed() -> None:
+    """Take back the clusters to which this kernel no longer has an open client."""
+    for cluster, clients in list(_clients.items()):
+        if all(client.status == "closed" for client in list(clients)):
+            _clients.pop(cluster, None)
+            with contextlib.suppress(OSError):
+                forget(cluster, os.getpid())
 
 
 @atexit.register

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import importlib
 import math
 import os
 from collections.abc import AsyncIterator
@@ -13,7 +14,7 @@ from typing import Any
 from distributed import Client, LocalCluster, Security
 from distributed.core import rpc as connect
 
-from dtf_lab import network, startup
+from dtf_lab import network
 from dtf_lab.errors import ClusterError, DeadlineExceeded
 from dtf_lab.jupyter import discovery
 from dtf_lab.jupyter.discovery import Entry
@@ -27,6 +28,11 @@ _SPARKLINE_SECONDS = 40
 
 class Unreachable(ClusterError):
     pass
+
+
+async def _startup() -> Any:
+    """It brings in pandas and Arrow: 100 MB that only watching a cluster does not need."""
+    return await asyncio.to_thread(importlib.import_module, "dtf_lab.startup")
 
 
 def _security(entry: Entry) -> Security:
@@ -62,7 +68,7 @@ async def start(entry: Entry, jobs: dict[str, Any]) -> None:
         _deadline(entry, SLOW_SECONDS),
         Client(entry.address, asynchronous=True, **options) as client,
     ):
-        await startup.launch(client, jobs)
+        await (await _startup()).launch(client, jobs)
 
 
 def _finite(value: Any) -> Any:
@@ -109,6 +115,7 @@ class Registry:
     async def start_local(self) -> str:
         async with self._turn:
             if self._own is None:
+                startup = await _startup()
                 self._local = await LocalCluster(asynchronous=True, **startup.local_options())
                 async with Client(self._local, asynchronous=True, set_as_default=False) as client:
                     await startup.prepare_scheduler(client, check_workers=False)

@@ -122,6 +122,7 @@ class Session:
 
     def announce(self, *_: object) -> None:
         """Tell the sidebar of the notebook's Dask client, even before any cluster starts on it."""
+        discovery.withdraw_closed()
         client = current_client()
         if client and client.id != self._announced and not client.asynchronous:
             self._announced = client.id

@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab import network, parcels
+from dtf_lab.data import memory
 from dtf_lab.data.blocks import Block
 from dtf_lab.errors import ClusterError, DtfError, NodeError
 from dtf_lab.model import tensors, tracing
@@ -121,6 +122,8 @@ class Runtime:
             args = parcels.unpack(parcel)
             opener = getattr(self, f"_{method}", None)
             result = opener(work, *args) if opener else getattr(work.session, method)(*args)
+            if opener:
+                memory.give_back()  # Tracing, and TensorFlow's first op, leave megabytes of holes.
         finally:
             self._meter.enter(IDLE)
             work.calls.discard(threading.current_thread())

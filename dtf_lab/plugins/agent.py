@@ -123,7 +123,7 @@ class Agent(WorkerPlugin):
             # Neither macOS's system libraries nor CUDA survive a fork.
             usual = "fork" if sys.platform == "linux" and not has_gpus else "spawn"
             fork = (spec.settings.start_method or usual) == "fork"
-            self._launcher = processes.Launcher(fork, self._exited)
+            self._launcher = processes.Launcher(fork, spec.settings.queue_bytes // 2, self._exited)
         ours, theirs = socket.socketpair()
         log = self._logs[spec.name].pipe()
         try:

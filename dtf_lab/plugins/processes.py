@@ -107,11 +107,12 @@ def node_environment(threads: int, gpus: tuple[str, ...]) -> dict[str, str]:
     }
 
 
-def _launcher_environment() -> dict[str, str]:
+def _launcher_environment(slack: int) -> dict[str, str]:
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "OPENBLAS_NUM_THREADS": "1"}
     environment = defaults | dict(os.environ)
     # Dask's nanny has glibc return memory eagerly, which would cost page faults on every step.
-    environment |= {"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+    environment["MALLOC_TRIM_THRESHOLD_"] = str(slack)
+    environment["MALLOC_MMAP_THRESHOLD_"] = str(min(slack // 2, 2**25))
     if any(name in environment for name in _PROXIES):
         environment["no_grpc_proxy"] = "0.0.0.0/0,::/0,*"
     return environment | {
@@ -122,9 +123,12 @@ def _launcher_environment() -> dict[str, str]:
 
 
 class Launcher:
-    """Make it on the event loop's thread: the launcher dies with the thread that made it."""
+    """Make it on the event loop's thread: the launcher dies with the thread that made it.
 
-    def __init__(self, fork: bool, exited: Callable[[int, str], None]) -> None:
+    `slack` is how many freed bytes a node may keep for reuse.
+    """
+
+    def __init__(self, fork: bool, slack: int, exited: Callable[[int, str], None]) -> None:
         self._exited = exited
         self._control, theirs = socket.socketpair()
         self._log = Log()
@@ -136,7 +140,7 @@ class Launcher:
             stdout=output,
             stderr=output,
             pass_fds=[theirs.fileno()],
-            env=_launcher_environment(),
+            env=_launcher_environment(slack),
             start_new_session=True,  # Interrupting the notebook must not reach the nodes.
         )
         theirs.close()

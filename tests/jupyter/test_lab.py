@@ -52,5 +52,6 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     page.locator("#dtf-sidebar [data-node='worker/1']").wait_for()
     click("Stop")
     panel.get_by_text("TensorFlow cluster stopped").wait_for()
+    page.locator("#dtf-sidebar").get_by_role("button", name="New local Dask cluster").wait_for()
     page.keyboard.press("Control+s")
     until(lambda: "dtf-status" in (lab.folder / "panel.ipynb").read_text())

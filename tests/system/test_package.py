@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 
-from benchmarks.training import peak_memory
+from benchmarks.memory import peak_memory
 from tests.jupyter.lab import TOKEN, drive_the_sidebar, jupyter_lab
 from tests.support import BIN, ROOT
 
@@ -25,6 +25,7 @@ def run(tmp_path_factory):
 
     def call(*command, cwd, programs=tools):
         environment = os.environ | {"PATH": f"{programs}{os.pathsep}{tools}"}
+        environment["UV_PYTHON_DOWNLOADS"] = "never"
         words = [str(word) for word in command]
         return subprocess.run(
             words, cwd=cwd, env=environment, check=True, stdout=subprocess.PIPE, text=True
@@ -58,7 +59,8 @@ def test_the_wheel_the_sdist_and_git_each_give_the_whole_product(run, checkout, 
     stale = checkout / "dtf_lab/labextension/static/stale.js"
     stale.parent.mkdir(parents=True, exist_ok=True)
     stale.write_text("// From an earlier build.")
-    run(BIN / "uv", "build", "-q", "--sdist", "--wheel", "--out-dir", tmp_path, cwd=checkout)
+    build = ["build", "-q", "--python", sys.executable, "--sdist", "--wheel"]
+    run(BIN / "uv", *build, "--out-dir", tmp_path, cwd=checkout)
     (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     assert not any("stale" in name for name in zipfile.ZipFile(wheel).namelist())
 
@@ -84,7 +86,7 @@ def test_the_wheel_the_sdist_and_git_each_give_the_whole_product(run, checkout, 
 def run_the_demo_notebook(lab, page):
     """Return the peak PSS of the server and all that it starts."""
     page.goto(f"{lab.url}lab?token={TOKEN}")
-    page.get_by_text("Will this flight be late?").first.wait_for()
+    page.get_by_role("heading", name="Will this flight be late?").wait_for()
     page.locator("#dtf-sidebar").wait_for()
     page.get_by_text("| Idle").wait_for()
     with peak_memory(lab.pid, every=0.2) as peak:
@@ -103,5 +105,5 @@ def test_binder_installs_and_runs_the_demo_within_two_gigabytes(run, checkout, t
     run(checkout / "binder/postBuild", cwd=checkout, programs=programs)
     with jupyter_lab(checkout, programs=programs, through=[checkout / "binder/start"]) as lab:
         peak = run_the_demo_notebook(lab, page)
-    print(f"Peak PSS: {peak / 10**9:.2f} GB")
-    assert peak < 2 * 10**9
+    print(f"Peak PSS: {peak / 2**30:.2f} GiB")
+    assert peak < 2 * 2**30, "JupyterHub's 2G"

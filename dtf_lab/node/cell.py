@@ -1,0 +1,16 @@
+"""A notebook cell on a node. This imports little, since every node that runs a cell loads it."""
+
+from __future__ import annotations
+
+import linecache
+import uuid
+from typing import Any
+
+_NAMESPACE: dict[str, Any] = {"__name__": "dtf_cell"}  # It lasts from cell to cell.
+
+
+def execute(node: Any, source: str) -> None:
+    name = f"<dtf cell {uuid.uuid4().hex[:8]}>"
+    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
+    _NAMESPACE["node"] = node
+    exec(compile(source, name, "exec"), _NAMESPACE)
