@@ -11,7 +11,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 import dask
 
-from benchmarks import comparisons
+from benchmarks import comparisons, scaling
 from benchmarks.comparisons import Comparison
 from benchmarks.workloads import Measured
 
@@ -51,15 +51,17 @@ def _row(comparison: Comparison, results: dict[str, list[Measured]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(comparisons.SUITES)}")
+    known = [*comparisons.SUITES, "scaling"]
+    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(known)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     chosen = parser.parse_args()
-    if unknown := set(chosen.only) - set(comparisons.SUITES):
+    if unknown := set(chosen.only) - set(known):
         parser.error(f"unknown suite {unknown.pop()}")
     dask.config.set({"dtf.progress": False})
     print("| What | dtf_lab | Against | Ratio | Target |\n|---|---|---|---|---|", flush=True)
-    for name in chosen.only or comparisons.SUITES:
+    names = chosen.only or known
+    for name in filter(comparisons.SUITES.__contains__, names):
         suite = comparisons.SUITES[name](chosen.folder.resolve())
         results: dict[str, list[Measured]] = {}
         for _ in range(chosen.repeats):
@@ -67,6 +69,8 @@ def main() -> None:
                 results.setdefault(label, []).append(measured)
         for comparison in suite.comparisons if results else ():
             print(_row(comparison, results), flush=True)
+    if "scaling" in names:
+        scaling.report(chosen.folder.resolve())
 
 
 if __name__ == "__main__":

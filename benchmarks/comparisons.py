@@ -95,6 +95,7 @@ def _feeds(folder: Path) -> Suite:
                 task = replace(_task(folder), batch_size=size)
                 yield f"feed {size}", feeding.feed(dtf, task)
                 yield f"queue.Queue, {size}", feeding.queue_feed(dtf.client, task)
+            yield "read", feeding.feed(dtf, task, dtf_lab.read)
         yield "to_dataset", feeding.to_dataset(task)
         yield "row generator", feeding.row_generator(task)
 
@@ -103,6 +104,7 @@ def _feeds(folder: Path) -> Suite:
         [
             Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",), 4),
             Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",), 2),
+            Comparison("The same from `dtf_lab.read`", "read", ("queue.Queue, 4096",)),
             Comparison("`to_dataset`, batch 128", "to_dataset", ("row generator",), 100),
         ],
     )

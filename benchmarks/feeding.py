@@ -38,9 +38,9 @@ def _rate(shares: list[tuple[int, float]]) -> Measured:
     return Measured(sum(rows for rows, _ in shares) / max(seconds for _, seconds in shares))
 
 
-def feed(dtf: dtf_lab.Cluster, task: Task) -> Measured:
+def feed(dtf: dtf_lab.Cluster, task: Task, read: Any = dd.read_parquet) -> Measured:
     size = task.batch_size
-    dtf.feed(dd.read_parquet(task.paths), label="y", batch_size=size, shuffle=False, epochs=EPOCHS)
+    dtf.feed(read(task.paths), label="y", batch_size=size, shuffle=False, epochs=EPOCHS)
     first_epoch = task.total_rows // 2 // size
     return _rate(dtf.run(lambda node: _drain(node.dataset(), first_epoch)))
 

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import dtf_lab
 from dtf_lab import DtfError
-from tests.support import blocks_held, numbered, partitioned, read_labels, until
+from tests.support import blocks_held, dask_client, numbered, partitioned, read_labels, until
 
 
 def joined(shares):
@@ -223,3 +224,21 @@ def test_a_feed_can_be_cancelled_and_awaited(cluster, tmp_path):
 def test_bad_options_are_refused_at_once(cluster, options, message):
     with pytest.raises(ValueError, match=message):
         cluster.feed(numbered(5), **options)
+
+
+def test_data_larger_than_the_clusters_memory_streams():
+    def partition(number):
+        return pd.DataFrame(np.full((50_000, 32), number, "float32"))
+
+    def total(node):
+        return sum(float(x[:, 0].numpy().sum()) for x in node.dataset())
+
+    with dask_client(1, memory_limit="600MiB") as client, dtf_lab.start(client, worker=1) as dtf:
+        pids = client.run(os.getpid)
+        data = dd.from_map(partition, range(250), meta=partition(0)[:0])  # 1.5 GiB
+        dtf.feed(data, batch_size=10_000)
+        assert dtf.run(total) == [50_000 * sum(range(250))]
+        assert client.run(os.getpid) == pids, "the Dask worker was not killed for its memory"
+        (uses,) = client.run(lambda dask_worker: dask_worker.data.cumulative_metrics).values()
+        assert {kind for kind, _ in uses} == {"memory-read"}, "nothing was spilt to disk"
+        assert dtf.status().workers[0].memory < 2**30

@@ -105,8 +105,7 @@ class Pipeline:
             for column in field.columns
         )
         self._partition_bytes = 4.0 * stored * max(self.partition_rows.values())
-        if self.options.shuffle:
-            self.group_size = plan.group_size(self._partition_bytes, group_bytes)
+        self.group_size = plan.group_size(self._partition_bytes, group_bytes, self.options.shuffle)
 
     def close(self) -> None:
         # A notebook keeps the last traceback, and with it every future that its frames held.

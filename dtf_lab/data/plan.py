@@ -16,6 +16,7 @@ import numpy as np
 
 MIN_GROUP = 4
 MAX_GROUP = 64
+_IN_ORDER_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,14 @@ def is_finished(marks: Sequence[Mark]) -> bool:
     return bool(marks) and sum(mark.whole for mark in marks) == marks[0].slots
 
 
-def group_size(partition_bytes: float, target_bytes: float) -> int:
-    """How many partitions to mix at a time."""
-    return int(min(max(target_bytes // max(partition_bytes, 1), MIN_GROUP), MAX_GROUP))
+def group_size(partition_bytes: float, target_bytes: float, shuffle: bool) -> int:
+    """How many partitions to hand out at a time.
+
+    Rows in order need no mixing, but a group costs a ticket per worker. So their groups grow with
+    the queues, and thus with the workers, which keeps the scheduler's work per partition flat.
+    """
+    least, counted = (MIN_GROUP, 1) if shuffle else (1, _IN_ORDER_BYTES)
+    return int(min(max(target_bytes // max(partition_bytes, counted), least), MAX_GROUP))
 
 
 def groups(partitions: int, size: int, seed: Sequence[int] | None) -> list[list[int]]:

@@ -6,6 +6,7 @@ import io
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import dask.dataframe as dd
 import pandas as pd
@@ -56,6 +57,17 @@ def _scan(file: File, options: ReadOptions) -> list[Piece]:
     return pieces
 
 
+def _load(
+    schema: pa.Schema, gapped: frozenset[str], aliases: dict[str, dict[str, str]], piece: Piece
+) -> pd.DataFrame:
+    block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
+    table = _parse(block, piece.file, piece.span.line)
+    names = [aliases.get(piece.file.path, {}).get(name, name) for name in table.column_names]
+    found = dict(zip(names, table.columns, strict=True))
+    columns = [found.get(f.name, pa.nulls(len(table))).cast(f.type) for f in schema]
+    return tables.to_frame(pa.table(columns, schema), gapped)
+
+
 def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     pieces = [piece for found in tables.each(_scan, files, options) for piece in found]
     if not pieces:
@@ -87,11 +99,5 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     complete = [set(renamed(piece, piece.complete)) for piece in pieces]
     gapped = frozenset(set(schema.names) - set.intersection(*complete))
 
-    def load(piece: Piece) -> pd.DataFrame:
-        block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
-        table = _parse(block, piece.file, piece.span.line)
-        found = dict(zip(renamed(piece, table.column_names), table.columns, strict=True))
-        columns = [found.get(f.name, pa.nulls(len(table))).cast(f.type) for f in schema]
-        return tables.to_frame(pa.table(columns, schema), gapped)
-
+    load = partial(_load, schema, gapped, {path: own for path, own in aliases.items() if own})
     return tables.collection(load, pieces, tables.to_frame(schema.empty_table(), gapped))

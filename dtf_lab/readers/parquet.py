@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -86,6 +87,41 @@ def _key_fields(files: list[File]) -> list[pa.Field]:
     return [pa.field(key, pa.int64() if whole[key] else pa.string()) for key in found]
 
 
+def _frame(table: pa.Table, gapped: frozenset[str], index: list[str]) -> pd.DataFrame:
+    result = tables.to_frame(table, gapped)
+    if index:
+        result = result.set_index(index[0])
+        result.index.name = None if index[0].startswith("__index_level_") else index[0]
+    return result
+
+
+def _load(
+    schema: pa.Schema,
+    gapped: frozenset[str],
+    index: list[str],
+    piece: Piece,
+    columns: list[str] | None = None,
+) -> pd.DataFrame:
+    wanted = schema.names if columns is None else [*columns, *index]
+    with _opened(piece.file, f"row group {piece.groups[0]} or after") as parquet:
+        stored = [piece.names[name] for name in wanted if name in piece.names]
+        table = parquet.read_row_groups(piece.groups, stored, use_threads=False)
+    arrays: list[Any] = []
+    for name in wanted:
+        if name in piece.names:
+            array = table[piece.names[name]]
+        else:
+            array = pa.repeat(
+                pa.scalar(_folder_keys(piece.file).get(name), pa.string()), len(table)
+            )
+        if vectors.is_vector_type(array.type):
+            array = vectors.to_lists(array.combine_chunks())
+        arrays.append(array.cast(schema.field(name).type))
+    if not wanted:
+        return pd.DataFrame(index=range(len(table)))
+    return _frame(pa.table(arrays, wanted), gapped, index)
+
+
 def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     with ThreadPoolExecutor(16) as pool:
         footers = list(pool.map(lambda file: _footer(file, options.blocksize), files))
@@ -103,32 +139,7 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     index = [name for name in stored_index if isinstance(name, str)][:1]
     gapped = frozenset(found_gaps)
 
-    def frame(table: pa.Table) -> pd.DataFrame:
-        result = tables.to_frame(table, gapped)
-        if index:
-            result = result.set_index(index[0])
-            result.index.name = None if index[0].startswith("__index_level_") else index[0]
-        return result
-
-    def load(piece: Piece, columns: list[str] | None = None) -> pd.DataFrame:
-        wanted = schema.names if columns is None else [*columns, *index]
-        with _opened(piece.file, f"row group {piece.groups[0]} or after") as parquet:
-            stored = [piece.names[name] for name in wanted if name in piece.names]
-            table = parquet.read_row_groups(piece.groups, stored, use_threads=False)
-        arrays: list[Any] = []
-        for name in wanted:
-            if name in piece.names:
-                array = table[piece.names[name]]
-            else:
-                array = pa.repeat(
-                    pa.scalar(_folder_keys(piece.file).get(name), pa.string()), len(table)
-                )
-            if vectors.is_vector_type(array.type):
-                array = vectors.to_lists(array.combine_chunks())
-            arrays.append(array.cast(schema.field(name).type))
-        return frame(pa.table(arrays, wanted)) if wanted else pd.DataFrame(index=range(len(table)))
-
-    meta = frame(schema.empty_table())
+    meta = _frame(schema.empty_table(), gapped, index)
     for name in meta.select_dtypes("category"):
         meta = dd.utils.clear_known_categories(meta, [name])
-    return tables.collection(load, pieces, meta)
+    return tables.collection(partial(_load, schema, gapped, index), pieces, meta)

@@ -91,7 +91,10 @@ def to_frame(table: pa.Table, gapped: frozenset[str]) -> pd.DataFrame:
 def collection(
     load: Callable[..., pd.DataFrame], pieces: Sequence[Any], meta: pd.DataFrame
 ) -> dd.DataFrame:
-    """A partition per piece. If `load` takes `columns`, Dask passes only those in use."""
+    """A partition per piece. If `load` takes `columns`, Dask passes only those in use.
+
+    `load` is pickled with every task, which for a closure would take milliseconds.
+    """
     with dask.config.set({"dataframe.convert-string": False}):
         if not pieces:
             return dd.from_pandas(meta, npartitions=1)

@@ -178,6 +178,38 @@ def _arrow_schema(schema: Mapping[str, str]) -> pa.Schema:
     return pa.schema(fields)
 
 
+def _load(
+    spelt: dict[str, str],
+    schema: pa.Schema,
+    gapped: frozenset[str],
+    limit: int,
+    piece: Piece,
+    columns: list[str] | None = None,
+) -> pd.DataFrame:
+    wanted = [
+        (name, _STORED_AS[spelt[name].removesuffix("[]")], spelt[name].endswith("[]"))
+        for name in (spelt if columns is None else columns)
+    ]
+    held: dict[str, list[Any]] = {name: [] for name, _, _ in wanted}
+    number = piece.record - 1
+    for number, (_, features) in enumerate(_examples(piece, limit), piece.record):
+        for name, expected, is_list in wanted:
+            kind, values = features.get(name, (expected, ()))
+            if kind != expected or (len(values) > 1 and not is_list):
+                raise DataError(
+                    f"{piece.file}, record {number}: {name!r} holds {len(values)} {kind} "
+                    f"values, but the schema says {spelt[name]}."
+                )
+            held[name].append(list(values) if is_list else values[0] if values else None)
+    if not wanted:
+        return pd.DataFrame(index=range(number + 1 - piece.record))
+    try:
+        table = pa.table(held, pa.schema(schema.field(name) for name in held))
+    except pa.ArrowInvalid as error:
+        raise DataError(f"{piece.file} does not fit the schema: {error}") from None
+    return tables.to_frame(table, gapped)
+
+
 def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     # With a schema, only a file that has to be split needs a scan.
     scanned = [f for f in files if not options.schema or f.size > options.blocksize]
@@ -189,28 +221,5 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     )
     schema, gapped = _arrow_schema(spelt), frozenset(gaps)
 
-    def load(piece: Piece, columns: list[str] | None = None) -> pd.DataFrame:
-        wanted = [
-            (name, _STORED_AS[spelt[name].removesuffix("[]")], spelt[name].endswith("[]"))
-            for name in (spelt if columns is None else columns)
-        ]
-        held: dict[str, list[Any]] = {name: [] for name, _, _ in wanted}
-        number = piece.record - 1
-        for number, (_, features) in enumerate(_examples(piece, options.max_record), piece.record):
-            for name, expected, is_list in wanted:
-                kind, values = features.get(name, (expected, ()))
-                if kind != expected or (len(values) > 1 and not is_list):
-                    raise DataError(
-                        f"{piece.file}, record {number}: {name!r} holds {len(values)} {kind} "
-                        f"values, but the schema says {spelt[name]}."
-                    )
-                held[name].append(list(values) if is_list else values[0] if values else None)
-        if not wanted:
-            return pd.DataFrame(index=range(number + 1 - piece.record))
-        try:
-            table = pa.table(held, pa.schema(schema.field(name) for name in held))
-        except pa.ArrowInvalid as error:
-            raise DataError(f"{piece.file} does not fit the schema: {error}") from None
-        return tables.to_frame(table, gapped)
-
+    load = functools.partial(_load, spelt, schema, gapped, options.max_record)
     return tables.collection(load, pieces, tables.to_frame(schema.empty_table(), gapped))

@@ -14,6 +14,8 @@ from dtf_lab.errors import DtfError, JobCancelled
 from dtf_lab.link import Link
 from dtf_lab.producer import Producer
 
+_RELAYED_BYTES = 512 * 2**20
+
 
 class RemoteJob:
     """Reserves its nodes at once, and frees them when the `with` block ends."""
@@ -65,6 +67,16 @@ class RemoteJob:
 
     def perform(self, nodes: list[str], method: str, *args: Any) -> list[Any]:
         return self.perform_packed(nodes, method, parcels.pack(args))
+
+    def hand_out(self, nodes: list[str], method: str, *args: Any) -> list[Any]:
+        """As `perform`, for calls that carry a model and do not wait for each other.
+
+        The scheduler holds a copy per call under way, so large ones go to a few nodes at a time.
+        """
+        parcel = parcels.pack(args)
+        at_once = max(_RELAYED_BYTES // len(parcel), 1)
+        turns = (nodes[start : start + at_once] for start in range(0, len(nodes), at_once))
+        return [answer for turn in turns for answer in self.perform_packed(turn, method, parcel)]
 
     def update(self, **changes: Any) -> None:
         self.link.call("update_job", self.id, changes)

@@ -70,7 +70,7 @@ def evaluate(
                 producer = remote.producer("evaluate")
                 pipeline.prepare(producer.group_bytes)
                 remote.feed(producer, pipeline, Position(), 1)
-                remote.perform(remote.nodes, "open_scorer", blueprint, encoding)
+                remote.hand_out(remote.nodes, "open_scorer", blueprint, encoding)
                 remote.update(epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows)
                 tally = sum(remote.perform(remote.nodes, "score", producer.name), Tally())
             if not tally.rows:

@@ -14,7 +14,7 @@ class Team:
         self._workers = [name for name in remote.nodes if name.startswith("worker/")]
         self._servers = [name for name in remote.nodes if name.startswith("ps/")]
         self._first = self._workers[:1]
-        answers: list[Opened] = remote.perform(self._workers, "open_trainer", plan)
+        answers: list[Opened] = remote.hand_out(self._workers, "open_trainer", plan)
         self.opened = answers[0]
         if self._servers:
             (shard_plan,) = remote.perform(self._first, "shard_plan")
@@ -27,7 +27,7 @@ class Team:
 
     def load(self, patches: list[Patch]) -> None:
         if patches:
-            self._remote.perform(self._workers + self._servers, "load", patches)
+            self._remote.hand_out(self._workers + self._servers, "load", patches)
 
     def train(self, round_: Round) -> list[RoundResult]:
         return self._remote.perform(self._workers, "train", round_)

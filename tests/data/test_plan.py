@@ -24,3 +24,8 @@ def test_each_shuffled_group_spans_the_whole_of_sorted_data():
     assert all(
         [index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7])
     )
+
+
+def test_unshuffled_groups_grow_with_the_workers_so_that_tickets_do_not():
+    sizes = [plan.group_size(2**24, workers * 2**25, shuffle=False) for workers in (1, 8, 64)]
+    assert sizes == [1, 8, 64]

@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 
 import dask
@@ -10,6 +11,7 @@ import tensorflow as tf
 
 import dtf_lab
 from dtf_lab import DtfError
+from dtf_lab.training import remote
 from tests.support import (
     COUNTED,
     blocks_held,
@@ -290,11 +292,12 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
             _thread.interrupt_main()
 
     cluster.run(lambda node: None)
-    over = threading.Event()
+    over, data = threading.Event(), partitioned(learnable(90_000), [9000] * 10)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Thread(target=interrupt_once_training).start()
     with pytest.raises(KeyboardInterrupt):
         try:
-            cluster.fit(small_model(sleeper(0.01)), learnable(9000), label="y", epochs=10_000)
+            cluster.fit(small_model(sleeper(0.05)), data, label="y", epochs=99, shuffle=False)
         finally:
             over.set()
     assert cluster.status().job.state == "cancelled"
@@ -362,3 +365,16 @@ def test_housing_reaches_its_mark(cluster, mode):
     train = partitioned(frame[~held_out], [2064] * 8)
     trained = cluster.fit(reference_model(None, "mse"), train, mode=mode, seed=0, **options)
     assert cluster.evaluate(trained, frame[held_out])["root_mean_squared_error"] <= 0.62
+
+
+def test_a_model_too_large_to_relay_at_once_reaches_the_nodes_in_turns(cluster, mode, monkeypatch):
+    widths, perform = [], remote.RemoteJob.perform_packed
+
+    def noting(job, nodes, method, parcel):
+        widths.extend([len(nodes)] * (method in ("open_trainer", "load")))
+        return perform(job, nodes, method, parcel)
+
+    monkeypatch.setattr(remote, "_RELAYED_BYTES", 1)
+    monkeypatch.setattr(remote.RemoteJob, "perform_packed", noting)
+    assert visits(cluster.fit(visit_counter(99), numbered(99), mode=mode, **COUNTED)) == {1}
+    assert set(widths) == {1}

@@ -1,0 +1,111 @@
+"""A model of throughput on many hosts, from costs measured on this one."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import dask
+import keras
+import psutil
+
+from benchmarks import training
+from benchmarks.workloads import Task, make_model, write_files
+
+HOSTS = (8, 64)
+LINK_BYTES_PER_SECOND = 10e9 / 8
+LINK_SECONDS = 100e-6
+WORKERS_PER_PS = 8
+
+
+@dataclass(frozen=True)
+class Step:
+    """CPU seconds on one core: of a sync worker, of a ps-mode worker, and of a lone ps node."""
+
+    task: Task
+    nbytes: int
+    sync: float
+    worker: float
+    server: float
+
+
+def _cpu_seconds(pid: int | None = None) -> float:
+    return float(sum(psutil.Process(pid).cpu_times()[:2]))
+
+
+def _step(dtf: Any, task: Task) -> Step:
+    pids = {node.job: node.pid for node in dtf.status().nodes}
+    steps = math.ceil(task.total_rows / task.batch_size)
+
+    def cost(mode: str) -> dict[str, float]:
+        ends: list[dict[str, float]] = []
+        note = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: ends.append({j: _cpu_seconds(p) for j, p in pids.items()})
+        )
+        model, data = make_model(keras, task.model), training.frame(task)
+        options = {"label": "y", "epochs": 4, "batch_size": task.batch_size}
+        dtf.fit(model, data, mode=mode, callbacks=[note], **options)
+        return {j: statistics.median(b[j] - a[j] for a, b in pairwise(ends)) / steps for j in pids}
+
+    sync, ps = cost("sync"), cost("ps")
+    nbytes = 4 * make_model(keras, task.model).count_params()
+    return Step(task, nbytes, sync["worker"], ps["worker"], ps["ps"])
+
+
+def _feed_limit(task: Task, workers: int) -> float:
+    """Rows per CPU second of the process that holds both the client and the scheduler."""
+
+    def drain(node: Any) -> None:
+        for _ in node.dataset():
+            pass
+
+    with training.cluster(worker=workers) as dtf:
+        before = _cpu_seconds()
+        dtf.feed(training.frame(task), label="y", batch_size=task.batch_size)
+        dtf.run(drain)
+        return task.total_rows / (_cpu_seconds() - before)
+
+
+def sync_rate(step: Step, hosts: int) -> float:
+    transfer = 2 * (hosts - 1) / hosts * step.nbytes / LINK_BYTES_PER_SECOND
+    seconds = step.sync + transfer + 2 * math.log2(hosts) * LINK_SECONDS
+    return hosts * step.task.batch_size / seconds
+
+
+def ps_rate(step: Step, hosts: int, fixed: float) -> float:
+    """Every ps node serves every step: `fixed` is the part of that which sharding cannot divide."""
+    servers = hosts // WORKERS_PER_PS
+    update = min(fixed, step.server) + max(step.server - fixed, 0) / servers
+    transfer = step.nbytes / LINK_BYTES_PER_SECOND
+    unhindered = hosts / (step.worker + update + 2 * (transfer + LINK_SECONDS))
+    return step.task.batch_size * min(unhindered, 1 / max(update, transfer / servers))
+
+
+def report(folder: Path) -> None:
+    write_files(folder, 160)
+    dense = Task(folder, batch_size=4096, files=4)
+    tasks = [replace(dense, batch_size=256, files=2), dense]
+    tasks.append(replace(dense, model="large", batch_size=256, files=1, rows=2048))
+    with dask.config.set({"dtf.node.threads": 1}), training.cluster(ps=1, worker=1) as dtf:
+        steps = [_step(dtf, task) for task in tasks]
+    limits = {hosts: _feed_limit(replace(dense, files=160), hosts) for hosts in HOSTS}
+
+    def cell(rate: float, hosts: int) -> str:
+        return f"{min(rate, limits[hosts]) / 1000:,.0f}{' (feed)' * (rate > limits[hosts])}"
+
+    heads = [f"{mode}, {hosts} hosts" for mode in ("sync", "ps") for hosts in HOSTS]
+    print(f"\n| Model | Step: sync, ps worker, ps node (ms) | Gradient | {' | '.join(heads)} |")
+    print("|---" * 7 + "|")
+    for step in steps:
+        times = ", ".join(f"{1000 * t:.3g}" for t in (step.sync, step.worker, step.server))
+        cells = [f"{step.task.model}, batch {step.task.batch_size}", times]
+        cells.append(dask.utils.format_bytes(step.nbytes))
+        cells += [cell(sync_rate(step, hosts), hosts) for hosts in HOSTS]
+        cells += [cell(ps_rate(step, hosts, steps[0].server), hosts) for hosts in HOSTS]
+        print(f"| {' | '.join(cells)} |")
+    for hosts, limit in limits.items():
+        print(f"One client and scheduler core feeds {hosts} workers {limit / 1000:,.0f}k rows/s.")
