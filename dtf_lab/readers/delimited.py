@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ from dtf_lab.errors import DataError, suggestion
 from dtf_lab.readers import dialect, tables, text, values
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
-from dtf_lab.readers.values import Evidence
+from dtf_lab.readers.values import Evidence, NearMiss
 
 _SNIFF_BYTES = 256 * 1024
 
@@ -74,6 +75,7 @@ class Scan:
     form: dialect.Dialect
     spans: list[text.Span]
     evidence: list[Evidence]
+    misses: list[NearMiss]
 
 
 def _scan_as(file: File, head: bytes, encoding: str, mark: int, options: ReadOptions) -> Scan:
@@ -90,14 +92,16 @@ def _scan_as(file: File, head: bytes, encoding: str, mark: int, options: ReadOpt
     form = dialect.sniff(opening, file, options)
     before = text.Span(0, mark + len(opening[: form.characters].encode(encoding)), form.lines + 1)
     spans, evidence = [], [Evidence()] * len(form.names)
+    misses = [NearMiss()] * len(form.names)
     for span, block in text.blocks(
         file, encoding, before, form.sep, options.blocksize, options.max_record
     ):
         columns = _columns(block, file, span.line, form, options.max_record)
-        pairs = zip(evidence, columns, strict=True)
-        evidence = [seen.plus(values.cleaned(column, options.na_values)) for seen, column in pairs]
+        for number, column in enumerate(values.cleaned(c, options.na_values) for c in columns):
+            evidence[number] = evidence[number].plus(column)
+            misses[number] = misses[number].plus(column, evidence[number])
         spans.append(span)
-    return Scan(file, encoding, form, spans, evidence)
+    return Scan(file, encoding, form, spans, evidence, misses)
 
 
 def scan(file: File, options: ReadOptions) -> Scan:
@@ -140,6 +144,19 @@ def _reading(scan: Scan, number: int, options: ReadOptions) -> str:
             f"{seen.example!r}, which can be read in two ways. Pass {remedy}."
         )
     return choice
+
+
+def _warn_of_near_miss(scans: list[Scan], numbers: list[int], name: Any) -> None:
+    """Such a column would be one-hot encoded without a word."""
+    for one, number in zip(scans, numbers, strict=True):
+        miss = one.misses[number]
+        if miss.spoiler and miss.numbers > 0.6 * one.evidence[number].values:
+            return warnings.warn(
+                f"{one.file}: column {name!r} looks numeric but is read as text, because of values "
+                f"such as {miss.spoiler[:40]!r}. Correct them, or pass na_values= or skiprows=. "
+                f"If it is text, pass dtype={{{name!r}: str}}.",
+                stacklevel=4,
+            )
 
 
 def _dtype(readings: set[str], evidence: Sequence[Evidence]) -> Any:
@@ -223,6 +240,8 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
                 "text" if dtype is _TEXT or not seen.values else reading
                 for reading, seen in zip(readings, evidence, strict=True)
             ]
+            if dtype is _TEXT and name not in wanted:
+                _warn_of_near_miss(scans, numbers, name)
             dtype = wanted.get(name, dtype)
         for plan, number, reading in zip(plans, numbers, readings, strict=True):
             plan[name] = (number, reading, dtype)

@@ -19,18 +19,30 @@ from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
 
 
+def _gap(constant: str) -> None:
+    if constant != "NaN":
+        raise ValueError(f"{constant} is no JSON number")
+
+
 def _parse(block: str, file: File, line: int) -> pa.Table:
     content = block.encode()
     how = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
     try:
         return pyarrow.json.read_json(io.BytesIO(content), how)
     except pa.ArrowException as error:
+        records = []
         for number, record in enumerate(block.split("\n"), line):
             try:
-                if record.strip() and not isinstance(json.loads(record), dict):
+                if record.strip()[:1] not in ("", "{"):
                     raise ValueError("expected an object on each line")
+                records.append(
+                    record.strip() and json.dumps(json.loads(record, parse_constant=_gap))
+                )
             except (ValueError, RecursionError) as cause:
                 raise DataError(f"{file}, line {number}: not JSON Lines: {cause}") from None
+        # Python writes gaps as NaN, which is not JSON.
+        if "NaN" in block and (mended := "\n".join(records)) != block:
+            return _parse(mended, file, line)
         raise DataError(f"{file}, from line {line}: {error}") from None
 
 

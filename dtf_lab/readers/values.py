@@ -10,23 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-GAPS = (
-    "",
-    "na",
-    "n/a",
-    "#n/a",
-    "#na",
-    "<na>",
-    "nan",
-    "-nan",
-    "null",
-    "none",
-    "?",
-    "-",
-    "--",
-    ".",
-    "\\n",
-)
+_SPREADSHEET_ERRORS = ("#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!")
+_MARKS = ("", "?", "-", "--", ".", "\\n")
+GAPS = (*_MARKS, "na", "n/a", "<na>", "nan", "-nan", "null", "none", *_SPREADSHEET_ERRORS)
 
 _SIGN = "[-+−]?"
 _SPACERS = " \u00a0\u202f'’"
@@ -39,6 +25,8 @@ def _number(point: str, group: str) -> str:
 
 _DAY, _MONTH = r"(?:0?[1-9]|[12]\d|3[01])", r"(?:0?[1-9]|1[0-2])"
 _TIME = r"(?:[ t]\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?)?"
+_NAMED = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_NAMED += "(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?"
 # The ways to read a value, in order of preference. "point" and "comma" name the decimal mark.
 READINGS = {
     "int": rf"{_SIGN}\d{{1,19}}",
@@ -48,8 +36,11 @@ READINGS = {
     "iso": rf"\d{{4}}[-/]{_MONTH}[-/]{_DAY}{_TIME}(?: ?(?:z|[-+]\d\d:?\d\d))?",
     "dayfirst": rf"{_DAY}[-/.]{_MONTH}[-/.]\d{{4}}{_TIME}",
     "monthfirst": rf"{_MONTH}[-/]{_DAY}[-/]\d{{4}}{_TIME}",
+    "named": rf"(?:{_DAY}[- ]{_NAMED}[- ]|{_NAMED} {_DAY},? )\d{{4}}{_TIME}",
 }
-DATES = ("iso", "dayfirst", "monthfirst")
+DATES = ("iso", "dayfirst", "monthfirst", "named")
+_ANY_NUMBER = f"^(?:{READINGS['point']}|{READINGS['comma']})$"
+_DECORATED = r"^[(\p{Sc}-]* ?\p{Nd}[\p{Nd}.,． ]*[)%\p{Sc}-]*$"
 
 
 def cleaned(column: Any, gaps: Sequence[str] | None) -> Any:
@@ -101,6 +92,26 @@ class Evidence:
         )
         example = self.example or (marked[0].as_py() if len(marked) else "")
         return Evidence(frozenset(fitting), self.values + len(present), gaps, example, self.long)
+
+
+@dataclass(frozen=True)
+class NearMiss:
+    """How many values look like numbers, and the first that keeps the column from being numeric."""
+
+    numbers: int = 0
+    spoiler: str = ""
+
+    def plus(self, column: Any, seen: Evidence) -> NearMiss:
+        present = column.drop_null()
+        if seen.readings:
+            return NearMiss(self.numbers + len(present))
+        if not pc.any(pc.match_substring_regex(present[:20], _DECORATED)).as_py():
+            return self
+        plain = pc.match_substring_regex(present, _ANY_NUMBER, ignore_case=True)
+        alike = pc.or_(plain, pc.match_substring_regex(present, _DECORATED))
+        odd = present.filter(pc.invert(plain))
+        spoiler = self.spoiler or (odd[0].as_py() if len(odd) else "")
+        return NearMiss(self.numbers + pc.sum(alike).as_py(), spoiler)
 
 
 def _fits_int64(column: Any) -> bool:

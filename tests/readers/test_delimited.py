@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import re
 
 import dask
 import pandas as pd
@@ -177,3 +178,18 @@ def test_any_bytes_give_a_table_or_our_own_error(table, content, blocksize):
             return table(content, blocksize=size).astype(str).to_dict("list")
 
     assert repr(outcome(blocksize)) == repr(outcome("1MB"))
+
+
+@pytest.mark.parametrize("odd", ["$12.50", "(0.75)", "0.75-", "12%", "１２", "Total"])
+@pytest.mark.parametrize("blocksize", [8, None])
+def test_a_column_that_is_nearly_numeric_is_named_in_a_warning(table, odd, blocksize):
+    content = f"a,b\n1,1.5\n2,{odd}\n3,2.5\n4,7\n"
+    with pytest.warns(UserWarning, match=f"column 'b' looks numeric.*{re.escape(odd)}"):
+        assert table(content, blocksize=blocksize).b[1] == odd
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_spreadsheet_errors_are_gaps_and_months_may_have_names(table):
+    found = table('a,day,code\n1,15 Jan 2024,7\n#DIV/0!,"March 2, 2024",B\n3,01-Dec-2024,C\n')
+    assert found.a.isna().tolist() == [False, True, False]
+    assert found.day.astype(str).tolist() == ["2024-01-15", "2024-03-02", "2024-12-01"]

@@ -143,3 +143,9 @@ def test_mistaken_paths_and_options_are_named(tmp_path):
     numbered(1).to_csv(tmp_path / "a.csv")
     with pytest.raises(ValueError, match="Did you mean 'skiprows'"):
         read(tmp_path, skip_rows=1)
+
+
+def test_pythons_nan_in_json_lines_is_a_gap(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"a": NaN, "b": "NaN"}\n{"a": 1.5, "b": "x"}\n')
+    found = read(path).compute()
+    assert found.a.isna().tolist() == [True, False] and found.b.tolist() == ["NaN", "x"]
