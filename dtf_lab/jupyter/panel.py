@@ -42,7 +42,7 @@ class Panel(widgets.VBox):
         self._closed = threading.Event()
         self._changing = self._was_seen = False
         self._links: dict[str, str | None] = {}
-        clients = [("Current", None), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
+        clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
         self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
         self.address = widgets.Text(placeholder="tcp://host:8786", layout={"display": "none"})
         self.ps = _field(widgets.BoundedIntText, "ps", 130, value=1, max=256)
@@ -171,7 +171,7 @@ class Panel(widgets.VBox):
             button.disabled = self._changing or not enabled[name]
 
     def _start(self) -> str:
-        client = self.client.value
+        client = self.client.value or None
         if client == _ADDRESS and not (client := self.address.value.strip()):
             raise ArgumentError("Type the Dask scheduler's address.")
         return self._session.start({"ps": self.ps.value, "worker": self.worker.value}, client)

@@ -60,6 +60,6 @@ def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float
         )
     return Verdict(
         "compute-bound",
-        f"Compute-bound: workers wait for data only {waiting:.0%} of the time. For more speed, "
+        f"Compute-bound: workers wait for data {waiting:.0%} of the time. For more speed, "
         "add workers on more cores or raise batch_size.",
     )

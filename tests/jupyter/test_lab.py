@@ -30,6 +30,7 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     def click(name):
         panel.get_by_role("button", name=name, exact=True).click()
 
+    assert panel.get_by_label("Dask", exact=True).input_value() == "Current"
     panel.get_by_label("Dask", exact=True).select_option("At an address")
     click("Start")
     panel.get_by_text("Type the Dask scheduler's address.").wait_for()
