@@ -59,7 +59,7 @@ class PsTrainer(Trainer):
         self._lost: NodeLost | None = None
         for weight in self._tables:
             layer = self._embeddings[id(self.state[weight.index])]
-            vars(layer)["call"] = self._fetching_rows(layer.call, weight)
+            vars(layer)["call"] = self._fetching_rows(layer, weight)
         if self._tables:
             self.trace = tracing.Trace(self.model, plan.encoding, True, plan.class_weight)
             self.trace.written = trace.written  # Fetching rows is not a change to share.
@@ -106,15 +106,18 @@ class PsTrainer(Trainer):
             token=self.plan.token,
         )
 
-    def _fetching_rows(self, call: Callable[[Any], Any], table: Weight) -> Callable[[Any], Any]:
+    def _fetching_rows(self, layer: Any, table: Weight) -> Callable[[Any], Any]:
         variable = self.state[table.index].value
 
         def fetch_then_call(inputs: Any) -> Any:
-            # Ids out of range are wrapped here, and left for the layer itself to refuse.
-            ids = tf.unique(tf.reshape(tf.cast(inputs, tf.int64), [-1]) % table.shape[0]).y
+            wanted = tf.cast(inputs, tf.int64)
+            wanted += table.shape[0] * tf.cast(wanted < 0, tf.int64)
+            # Ids out of range are wrapped here, and left for the gather to refuse.
+            ids = tf.unique(tf.reshape(wanted, [-1]) % table.shape[0]).y
             rows = tf.numpy_function(lambda ids: self._rows_of(table, ids), [ids], self._dtype)
             variable.scatter_update(tf.IndexedSlices(tf.cast(rows, variable.dtype), ids))
-            return call(inputs)
+            # The layer's own call reads the whole variable, which after a scatter means a copy.
+            return tf.cast(variable.sparse_read(wanted), layer.compute_dtype)
 
         return fetch_then_call
 
