@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import statistics
+import sys
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -67,6 +68,7 @@ def main() -> None:
         for _ in range(chosen.repeats):
             for label, measured in suite.one_round():
                 results.setdefault(label, []).append(measured)
+                print(f"{label.split('|')[0]}: {measured}", file=sys.stderr, flush=True)
         for comparison in suite.comparisons if results else ():
             print(_row(comparison, results), flush=True)
     if "scaling" in names:

@@ -41,7 +41,14 @@ class Tuning:
 
 
 def tune(kind: str, tasks: list[Task]) -> dict[Task, Tuning]:
-    """The fastest tuning for each task, found on shorter epochs."""
+    """The fastest tuning for each task. It is kept beside the data for later runs."""
+    kept = {t: t.folder / f"tuning-{kind}-{t.model}-{t.batch_size}.json" for t in tasks}
+    for task, best in _try_all(kind, [task for task in tasks if not kept[task].exists()]).items():
+        kept[task].write_text(json.dumps(vars(best)))
+    return {task: Tuning(**json.loads(path.read_text())) for task, path in kept.items()}
+
+
+def _try_all(kind: str, tasks: list[Task]) -> dict[Task, Tuning]:
     tunings = [Tuning(steps, threads) for steps in (1, 50) for threads in (1, 0)]
     trials = {
         task: replace(task, rows=min(task.total_rows, _TRIAL_STEPS * WORKERS * task.batch_size))

@@ -96,8 +96,6 @@ def _feeds(folder: Path) -> Suite:
                 yield f"feed {size}", feeding.feed(dtf, task)
                 yield f"queue.Queue, {size}", feeding.queue_feed(dtf.client, task)
             yield "read", feeding.feed(dtf, task, dtf_lab.read)
-        yield "to_dataset", feeding.to_dataset(task)
-        yield "row generator", feeding.row_generator(task)
 
     return Suite(
         one_round,
@@ -105,9 +103,17 @@ def _feeds(folder: Path) -> Suite:
             Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",), 4),
             Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",), 2),
             Comparison("The same from `dtf_lab.read`", "read", ("queue.Queue, 4096",)),
-            Comparison("`to_dataset`, batch 128", "to_dataset", ("row generator",), 100),
         ],
     )
+
+
+def _dataset(folder: Path) -> Suite:
+    def one_round() -> Round:
+        yield "ours", feeding.to_dataset(_task(folder))
+        yield "row generator", feeding.row_generator(_task(folder))
+
+    title = "`to_dataset`, batch 128"
+    return Suite(one_round, [Comparison(title, "ours", ("row generator",), 100)])
 
 
 def _spark(folder: Path) -> Suite:
@@ -231,6 +237,7 @@ SUITES: dict[str, Callable[[Path], Suite]] = {
     "ps": partial(_dense, "ps", 2.5, 1.5),
     "single": partial(_dense, "keras", None, 0.75),
     "feed": _feeds,
+    "dataset": _dataset,
     "start": _starts,
     "dashboard": _dashboard,
     "scale": _scale,

@@ -100,8 +100,7 @@ def row_generator(task: Task) -> Measured:
     frame = pd.read_parquet(task.paths[0])[:30_000]
 
     def rows() -> Iterator[Any]:
-        for _, row in frame.iterrows():
-            yield row[FEATURES].to_numpy(), row["y"]
+        yield from zip(frame[FEATURES].to_numpy(), frame["y"].to_numpy(), strict=True)
 
     return _rate([_drain(_row_dataset(rows), 10)])
 
