@@ -69,12 +69,20 @@ def _scan(file: File, options: ReadOptions) -> list[Piece]:
     return pieces
 
 
+Aliases = dict[str, dict[str, str]]  # By path, the names that a file spells otherwise.
+
+
+def _renamed(aliases: Aliases, piece: Piece, names: Iterable[str]) -> list[str]:
+    own = aliases.get(piece.file.path, {})
+    return [own.get(name, name) for name in names]
+
+
 def _load(
-    schema: pa.Schema, gapped: frozenset[str], aliases: dict[str, dict[str, str]], piece: Piece
+    schema: pa.Schema, gapped: frozenset[str], aliases: Aliases, piece: Piece
 ) -> pd.DataFrame:
     block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
     table = _parse(block, piece.file, piece.span.line)
-    names = [aliases.get(piece.file.path, {}).get(name, name) for name in table.column_names]
+    names = _renamed(aliases, piece, table.column_names)
     found = dict(zip(names, table.columns, strict=True))
     columns = [found.get(f.name, pa.nulls(len(table))).cast(f.type) for f in schema]
     return tables.to_frame(pa.table(columns, schema), gapped)
@@ -98,17 +106,13 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
         }
         for path, own in keys.items()
     }
-
-    def renamed(piece: Piece, names: Iterable[str]) -> list[str]:
-        return [aliases[piece.file.path].get(name, name) for name in names]
-
     schemas = []
     for piece in pieces:
-        fields = zip(renamed(piece, piece.schema.names), piece.schema.types, strict=True)
+        fields = zip(_renamed(aliases, piece, piece.schema.names), piece.schema.types, strict=True)
         schemas.append((f"{piece.file}, from line {piece.span.line},", pa.schema(fields)))
     schema = tables.common_schema(schemas)
     schema = pa.schema(f.with_type(pa.float64()) if pa.types.is_null(f.type) else f for f in schema)
-    complete = [set(renamed(piece, piece.complete)) for piece in pieces]
+    complete = [set(_renamed(aliases, piece, piece.complete)) for piece in pieces]
     gapped = frozenset(set(schema.names) - set.intersection(*complete))
 
     load = partial(_load, schema, gapped, {path: own for path, own in aliases.items() if own})
