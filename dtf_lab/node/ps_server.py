@@ -17,6 +17,7 @@ from dtf_lab import network
 from dtf_lab.errors import NodeError
 from dtf_lab.model.blueprint import tolerant
 from dtf_lab.node import ps_wire, steps
+from dtf_lab.node.forecast import Forecast
 from dtf_lab.node.sharding import Piece, ShardPlan, Weight
 from dtf_lab.node.work import Work
 from dtf_lab.snapshots import Opened, Patch
@@ -70,6 +71,8 @@ class ParameterServer:
             ]
         self._update = steps.compiled(self._apply, specs)
         self._pull = steps.compiled(self._flat, [])
+        self._latest, self._updates = steps.view(self._pull()), 0
+        self._forecast = Forecast(self._optimizer, self._dense)
         self._gather = [
             steps.compiled(
                 lambda ids, p=piece: tf.cast(tf.gather(self._of(p).value, ids), plan.dtype),
@@ -122,6 +125,7 @@ class ParameterServer:
                 variable, start = self._state[patch.index]
                 values = patch.values.reshape(-1)[start : start + steps.size_of(variable)]
                 variable.assign(values.reshape(variable.shape))
+        self._latest = steps.view(self._pull())
 
     def export(self) -> list[Patch]:
         # Step counts and the learning rate are alike on every ps node that optimises anything.
@@ -165,31 +169,38 @@ class ParameterServer:
     def _serve(self, peer: socket.socket) -> None:
         self._work.on_end(lambda: network.hang_up(peer))
         try:
+            seen = 0
             while True:
-                self._answer(peer)
+                seen = self._answer(peer, seen)
         except OSError:
             pass
         except Exception as error:
             failure = NodeError(f"{self._work.spec.name} could not apply an update: {error}")
             self._work.ask("fail", self._work.job, failure)
 
-    def _answer(self, peer: socket.socket) -> None:
+    def _answer(self, peer: socket.socket, seen: int) -> int:
+        """`seen` counts the updates in the worker's copy of the weights. Return the new count."""
         dtype = self._plan.dtype
         request, *counts = ps_wire.numbers(peer, 1 + len(self._tables))
         if request == ps_wire.ROWS:
             table = int(np.argmax(counts))
             ids = ps_wire.array(peer, counts[table], "int64")
             with self._lock:
-                answer = self._gather[table](ids)
+                answer = steps.view(self._gather[table](ids))
         elif request == ps_wire.UPDATE:
             arrays = [ps_wire.array(peer, self._size, dtype)]
             for piece, count in zip(self._tables, counts, strict=True):
                 arrays.append(ps_wire.array(peer, count, "int64"))
                 arrays.append(ps_wire.array(peer, (count, piece.shape[1]), dtype))
             with self._lock:
-                answer = self._update(*arrays)
+                before = self._latest
+                after = self._latest = steps.view(self._update(*arrays))
+                self._forecast.note(self._updates - seen)
+                seen = self._updates = self._updates + 1
+            answer = self._forecast.ahead(before, after)
         else:
             with self._lock:
-                answer = self._pull()
+                answer, seen = self._latest, self._updates
         # The header makes even an empty answer tell the worker that its update is in.
-        ps_wire.send(peer, [request], [np.asarray(memoryview(answer))] if answer.shape[0] else [])
+        ps_wire.send(peer, [request], [answer])
+        return seen
