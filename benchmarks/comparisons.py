@@ -96,6 +96,7 @@ def _feeds(folder: Path) -> Suite:
                 yield f"feed {size}", feeding.feed(dtf, task)
                 yield f"queue.Queue, {size}", feeding.queue_feed(dtf.client, task)
             yield "read", feeding.feed(dtf, task, dtf_lab.read)
+            yield "reading", feeding.reading_alone(task)
 
     return Suite(
         one_round,
@@ -103,6 +104,7 @@ def _feeds(folder: Path) -> Suite:
             Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",), 4),
             Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",), 2),
             Comparison("The same from `dtf_lab.read`", "read", ("queue.Queue, 4096",)),
+            Comparison("`dd.read_parquet` with no feed at all", "reading", ("queue.Queue, 4096",)),
         ],
     )
 

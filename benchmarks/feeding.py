@@ -81,6 +81,16 @@ def queue_feed(client: Client, task: Task) -> Measured:
     return _rate(client.gather(consumers))
 
 
+def reading_alone(task: Task) -> Measured:
+    """Dask decodes the partitions and drops them: no feed of this dataframe can be faster."""
+    # One graph for all epochs, so that no worker idles between them.
+    sizes = dd.read_parquet(task.paths * (EPOCHS - 1)).map_partitions(
+        lambda partition: len(partition), meta=(None, int)
+    )
+    started = time.perf_counter()
+    return Measured(sizes.compute().sum() / (time.perf_counter() - started))
+
+
 def to_dataset(task: Task) -> Measured:
     dataset = dtf_lab.to_dataset(
         dd.read_parquet(task.paths), label="y", batch_size=128, epochs=EPOCHS
