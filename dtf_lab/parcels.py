@@ -9,12 +9,20 @@ import io
 import linecache
 import marshal
 import pickle
+import struct
 import types
 from typing import Any
 
 import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
 
 from dtf_lab.errors import ArgumentError
+
+# An array, because pickle passes those on without a copy, and a parcel may hold a whole model.
+Parcel = NDArray[np.uint8]
+
+_SOURCES_AT = struct.Struct("!Q")
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -30,7 +38,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def pack(value: Any) -> bytes:
+def pack(value: Any) -> Parcel:
     buffer = io.BytesIO()
     pickler = _Pickler(buffer)
     try:
@@ -40,14 +48,17 @@ def pack(value: Any) -> bytes:
             f"Cannot send this to another process: {error}. Create such objects inside the "
             "function instead of capturing them."
         ) from error
+    sources_at = buffer.tell()
     pickle.dump({name: linecache.getlines(name) for name in pickler.files}, buffer)
-    return buffer.getvalue()
+    buffer.write(_SOURCES_AT.pack(sources_at))
+    return np.frombuffer(buffer.getvalue(), np.uint8)
 
 
-def unpack(parcel: bytes) -> Any:
-    buffer = io.BytesIO(parcel)
-    value = pickle.load(buffer)
-    for name, lines in pickle.load(buffer).items():
+def unpack(parcel: Parcel) -> Any:
+    content = parcel.data
+    (sources_at,) = _SOURCES_AT.unpack(content[-_SOURCES_AT.size :])
+    value = pickle.loads(content[:sources_at])
+    for name, lines in pickle.loads(content[sources_at:]).items():
         if lines:
             linecache.cache[name] = (len(lines), None, lines, name)
     return value

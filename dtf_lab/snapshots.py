@@ -17,11 +17,15 @@ Values = list[NDArray[Any]]
 
 @dataclass(frozen=True)
 class Patch:
-    """New values for state array number `index`, from flat position `start` on."""
+    """New values for state array number `index`, from flat position `start` on.
+
+    With `rows`, they are only those rows of a table, counted from that position.
+    """
 
     index: int
     start: int
     values: NDArray[Any]
+    rows: NDArray[np.intp] | None = None
 
 
 def patched(state: Values, patches: Iterable[Patch]) -> Values:
@@ -30,8 +34,11 @@ def patched(state: Values, patches: Iterable[Patch]) -> Values:
     for patch in patches:
         if result[patch.index] is state[patch.index]:
             result[patch.index] = np.array(state[patch.index])
-        flat = result[patch.index].reshape(-1)
-        flat[patch.start : patch.start + patch.values.size] = patch.values.reshape(-1)
+        flat = result[patch.index].reshape(-1)[patch.start :]
+        if patch.rows is None:
+            flat[: patch.values.size] = patch.values.reshape(-1)
+        else:
+            flat.reshape(-1, patch.values.shape[1])[patch.rows] = patch.values
     return result
 
 

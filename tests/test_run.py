@@ -25,6 +25,17 @@ def test_each_node_knows_its_place_and_runs_a_real_server(cluster):
     assert found[0][4] == {"cluster": cluster.tf_spec, "task": {"type": "ps", "index": 0}}
 
 
+def test_arrays_larger_than_dasks_frames_travel_both_ways_and_can_be_written_to(cluster):
+    def double(node, values):
+        values *= 2
+        return values
+
+    sent = np.arange(9_000_000)
+    (received,) = cluster.run(double, sent, job="chief")
+    received //= 2
+    assert np.array_equal(received, sent)
+
+
 def test_an_exception_ends_the_other_nodes_and_names_its_own(cluster):
     def one_fails(node):
         if node.index == 1:

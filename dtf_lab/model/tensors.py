@@ -7,12 +7,24 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding import Encoding
 
 _SECONDS_PER_HANDOVER = 0.05
+
+
+def view(tensor: Any) -> NDArray[Any]:
+    """A tensor's values, without the copy that `numpy` makes. They must not be written to."""
+    return np.asarray(tensor._numpy())
+
+
+def current(variable: Any) -> NDArray[Any]:
+    """A view of a Keras variable's values. A later assignment leaves it as it is."""
+    return view(tf.convert_to_tensor(variable.value))
 
 
 def specs(encoding: Encoding) -> list[Any]:

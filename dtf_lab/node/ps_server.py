@@ -15,6 +15,7 @@ import tensorflow as tf
 
 from dtf_lab import network
 from dtf_lab.errors import NodeError
+from dtf_lab.model import tensors
 from dtf_lab.model.blueprint import tolerant
 from dtf_lab.node import ps_wire, steps
 from dtf_lab.node.forecast import Forecast
@@ -62,6 +63,12 @@ class ParameterServer:
         self._optimizer = self._new_optimizer([(p.weight, self._of(p)) for p in optimized])
         self._map_state(pieces)
         self._lock = threading.Lock()
+        # Where updates leave the other rows alone: which rows have changed since the last export.
+        self._touched = {
+            piece.weight.index: np.zeros(piece.shape[0], bool)
+            for piece in self._tables
+            if updates_rows_alone(self._optimizer)
+        }
         self._size = sum(piece.size for piece in self._dense)
         specs = [tf.TensorSpec([self._size], plan.dtype)]
         for piece in self._tables:
@@ -71,7 +78,7 @@ class ParameterServer:
             ]
         self._update = steps.compiled(self._apply, specs)
         self._pull = steps.compiled(self._flat, [])
-        self._latest, self._updates = steps.view(self._pull()), 0
+        self._latest, self._updates = tensors.view(self._pull()), 0
         self._forecast = Forecast(self._optimizer, self._dense)
         self._gather = [
             steps.compiled(
@@ -112,12 +119,11 @@ class ParameterServer:
         places = {slot: first + n for n, slot in enumerate(_slots(self._new_optimizer(stand_ins)))}
         starts = {piece.weight.index: piece.start for piece in pieces}
         self._state = {index: (v, starts[index]) for index, v in self._variables.items()}
-        self._counters = set()
+        self._owners: dict[int, int | None] = {index: index for index in self._variables}
         for slot, variable in zip(_slots(self._optimizer), self._optimizer.variables, strict=True):
             if slot in places:
                 self._state[places[slot]] = (variable, 0 if slot[0] is None else starts[slot[0]])
-                if slot[0] is None:
-                    self._counters.add(places[slot])
+                self._owners[places[slot]] = slot[0]
 
     def load(self, patches: list[Patch]) -> None:
         for patch in patches:
@@ -125,16 +131,24 @@ class ParameterServer:
                 variable, start = self._state[patch.index]
                 values = patch.values.reshape(-1)[start : start + steps.size_of(variable)]
                 variable.assign(values.reshape(variable.shape))
-        self._latest = steps.view(self._pull())
+        self._latest = tensors.view(self._pull())
 
     def export(self) -> list[Patch]:
+        """All that may have changed since the last export."""
         # Step counts and the learning rate are alike on every ps node that optimises anything.
         optimises = len(self._optimizer._trainable_variables) > 0
-        return [
-            Patch(index, start, np.asarray(variable.numpy()))
-            for index, (variable, start) in self._state.items()
-            if optimises or index not in self._counters
-        ]
+        changed = {index: np.flatnonzero(mask) for index, mask in self._touched.items()}
+        patches = []
+        for index, (variable, start) in self._state.items():
+            owner = self._owners[index]
+            if owner is not None and (rows := changed.get(owner)) is not None:
+                values = tensors.view(variable.value.sparse_read(rows))
+                patches.append(Patch(index, start, values, rows))
+            elif owner is not None or optimises:
+                patches.append(Patch(index, start, tensors.current(variable)))
+        for mask in self._touched.values():
+            mask[:] = False
+        return patches
 
     def _flat(self) -> Any:
         return steps.flatten([self._of(piece).value for piece in self._dense], self._plan.dtype)
@@ -186,15 +200,17 @@ class ParameterServer:
             table = int(np.argmax(counts))
             ids = ps_wire.array(peer, counts[table], "int64")
             with self._lock:
-                answer = steps.view(self._gather[table](ids))
+                answer = tensors.view(self._gather[table](ids))
         elif request == ps_wire.UPDATE:
             arrays = [ps_wire.array(peer, self._size, dtype)]
             for piece, count in zip(self._tables, counts, strict=True):
                 arrays.append(ps_wire.array(peer, count, "int64"))
+                if self._touched:
+                    self._touched[piece.weight.index][arrays[-1]] = True
                 arrays.append(ps_wire.array(peer, (count, piece.shape[1]), dtype))
             with self._lock:
                 before = self._latest
-                after = self._latest = steps.view(self._update(*arrays))
+                after = self._latest = tensors.view(self._update(*arrays))
                 self._forecast.note(self._updates - seen)
                 seen = self._updates = self._updates + 1
             answer = self._forecast.ahead(before, after)

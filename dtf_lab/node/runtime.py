@@ -33,6 +33,7 @@ from dtf_lab.node.sharding import ShardPlan
 from dtf_lab.node.sync import SyncTrainer
 from dtf_lab.node.trainer import Scorer, seed_everything
 from dtf_lab.node.work import Work
+from dtf_lab.parcels import Parcel
 from dtf_lab.records import Beat, NodeSpec
 from dtf_lab.snapshots import FitPlan, Opened
 
@@ -115,7 +116,7 @@ class Runtime:
                 "between the hosts, or choose another dtf.network.interface."
             ) from None
 
-    def perform(self, work: Work, method: str, parcel: bytes, spares: dict[str, str]) -> Any:
+    def perform(self, work: Work, method: str, parcel: Parcel, spares: dict[str, str]) -> Any:
         """Do one step of a job; return its pickled result and a fresh beat."""
         self._strategies.spare_addresses = spares
         try:
@@ -169,7 +170,7 @@ class Runtime:
                 stuck |= thread.is_alive()
         return (stuck, self._strategies.spent and work is not None), self.beat()
 
-    def predict(self, model: str, parcel: bytes | None, block: Block) -> NDArray[Any] | None:
+    def predict(self, model: str, parcel: Parcel | None, block: Block) -> NDArray[Any] | None:
         """Return None if the model is not here yet and was not sent along."""
         with self._loading:
             if model not in self._predictors:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
 from tensorflow.python.eager import context
 
 from dtf_lab.model.tracing import Trace
@@ -41,11 +40,6 @@ def compiled(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[...
 
     call.traced = traced  # type: ignore[attr-defined]  # It owns the graph.
     return call
-
-
-def view(tensor: Any) -> NDArray[Any]:
-    """A tensor's values, without the copy that `numpy` makes."""
-    return np.asarray(tensor._numpy())
 
 
 def size_of(variable: Any) -> int:

@@ -20,6 +20,7 @@ import tensorflow as tf
 
 from dtf_lab import network
 from dtf_lab.errors import ArgumentError, NodeLost
+from dtf_lab.model import tensors
 from dtf_lab.node import allreduce, steps
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
 from dtf_lab.node.trainer import Trainer
@@ -153,6 +154,4 @@ class SyncTrainer(Trainer):
     def export(self) -> list[Patch]:
         changing = [*self.trace.graded, *self.trace.written, *self.model.optimizer.variables]
         ids = set(map(id, changing))
-        return [
-            Patch(i, 0, np.asarray(v.numpy())) for i, v in enumerate(self.state) if id(v) in ids
-        ]
+        return [Patch(i, 0, tensors.current(v)) for i, v in enumerate(self.state) if id(v) in ids]

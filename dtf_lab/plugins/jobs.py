@@ -12,6 +12,7 @@ from typing import Any
 
 from dtf_lab import parcels
 from dtf_lab.errors import ArgumentError, ClusterError, DtfError, JobCancelled, NodeLost, listing
+from dtf_lab.parcels import Parcel
 from dtf_lab.plugins import rpc
 from dtf_lab.plugins.feeds import Feeds
 from dtf_lab.plugins.rpc import exposed
@@ -101,7 +102,9 @@ class Jobs:
         return status.id, names
 
     @exposed
-    async def perform(self, job: str, names: list[str], method: str, parcel: bytes) -> list[bytes]:
+    async def perform(
+        self, job: str, names: list[str], method: str, parcel: Parcel
+    ) -> list[Parcel]:
         """Call the nodes side by side. The first failure, there or elsewhere, ends the wait."""
         record = self._record(job)
         if record.error:
@@ -124,12 +127,12 @@ class Jobs:
             working.cancel()
             troubled.cancel()
 
-    async def _perform(self, job: str, node: NodeRecord, method: str, parcel: bytes) -> bytes:
+    async def _perform(self, job: str, node: NodeRecord, method: str, parcel: Parcel) -> Parcel:
         spares = {}
         if method == "run":
             known = self._supervisor.addresses(spare=True)
             spares = {name: known[name] for name in self.records[job].nodes}
-        result: bytes = await self._call(node, "perform", job, method, parcel, spares)
+        result: Parcel = await self._call(node, "perform", job, method, parcel, spares)
         if method == "run":
             self._feeds.detach(node.name)
         return result

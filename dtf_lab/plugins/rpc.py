@@ -9,13 +9,19 @@ from __future__ import annotations
 import asyncio
 import inspect
 import pickle
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
+
+import numpy as np
+from distributed.protocol import Serialize, Serialized, decompress, to_serialize
+from distributed.protocol.serialize import merge_and_deserialize
 
 from dtf_lab.errors import ClusterError, DtfError
 
 HANDLER = "dtf_call"
 PLUGIN = "dtf"
+
+_OWN_FRAME_BYTES = 256 * 1024
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -26,7 +32,30 @@ def exposed(method: F) -> F:
     return method
 
 
-def handler(*services: object) -> Callable[..., Awaitable[bytes]]:
+def _dumps(value: Any) -> list[Any]:
+    """A pickle, then its large arrays as frames of their own, which Dask sends without copying."""
+    frames = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _OWN_FRAME_BYTES:
+            return True
+        frames.append(to_serialize(np.frombuffer(buffer.raw(), np.uint8)))
+        return False
+
+    head = pickle.dumps(value, protocol=5, buffer_callback=stays_inside)
+    return [head, *frames]
+
+
+def _loads(message: Sequence[Any]) -> Any:
+    def opened(frame: Any) -> Any:
+        if isinstance(frame, Serialized):  # The scheduler leaves frames as they came.
+            return merge_and_deserialize(frame.header, decompress(frame.header, frame.frames))
+        return frame.data if isinstance(frame, Serialize) else frame
+
+    return pickle.loads(message[0], buffers=map(opened, message[1:]))
+
+
+def handler(*services: object) -> Callable[..., Awaitable[list[Any]]]:
     """A Dask handler for the services' exposed methods."""
     methods = {
         name: getattr(service, name)
@@ -35,25 +64,24 @@ def handler(*services: object) -> Callable[..., Awaitable[bytes]]:
         if getattr(member, "exposed", False)
     }
 
-    async def handle(request: bytes) -> bytes:
-        method, args = pickle.loads(request)
+    async def handle(request: Sequence[Any]) -> list[Any]:
+        method, args = _loads(request)
         try:
             result = methods[method](*args)
             answer = True, await result if inspect.isawaitable(result) else result
         except DtfError as error:
             # Returned, not raised: Dask would log an expected error as a crash.
             answer = False, type(error)(str(error))
-        return pickle.dumps(answer, protocol=5)
+        return _dumps(answer)
 
     return handle
 
 
 async def call(remote: Any, method: str, *args: Any) -> Any:
-    request = pickle.dumps((method, args), protocol=5)
-    answer = await getattr(remote, HANDLER)(request=request)
+    answer = await getattr(remote, HANDLER)(request=_dumps((method, args)))
     if answer is None:  # Dask's answer when it has no such handler.
         raise ClusterError("No TensorFlow cluster is running there.")
-    succeeded, value = pickle.loads(answer)
+    succeeded, value = _loads(answer)
     if not succeeded:
         raise value
     return value

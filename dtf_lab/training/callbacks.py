@@ -6,7 +6,9 @@ from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import NDArray
 
+from dtf_lab.model import tensors
 from dtf_lab.model.tracing import state_variables
 from dtf_lab.snapshots import Patch, Values
 
@@ -47,6 +49,12 @@ def _nearest_built_in(kind: type) -> type:
     return next(base for base in kind.__mro__ if base.__module__.startswith("keras."))
 
 
+def _same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Unlike `==`, this finds a NaN equal to itself."""
+    bits = f"u{min(first.itemsize, second.itemsize, 8)}"
+    return np.array_equal(first.reshape(-1).view(bits), second.reshape(-1).view(bits))
+
+
 class Callbacks:
     def __init__(self, model: Any, callbacks: list[Any], epochs: int) -> None:
         self.model = model
@@ -73,6 +81,5 @@ class Callbacks:
 
     def changes(self) -> list[Patch]:
         """What the callbacks have altered since `show`: the learning rate, say, or the weights."""
-        now = [np.asarray(variable.numpy()) for variable in self._variables]
-        pairs = enumerate(zip(now, self._shown, strict=True))
-        return [Patch(i, 0, new) for i, (new, old) in pairs if new.tobytes() != old.tobytes()]
+        pairs = enumerate(zip(map(tensors.current, self._variables), self._shown, strict=True))
+        return [Patch(i, 0, new) for i, (new, old) in pairs if not _same_bits(new, old)]

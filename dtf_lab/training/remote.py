@@ -12,6 +12,7 @@ from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.errors import DtfError, JobCancelled
 from dtf_lab.link import Link
+from dtf_lab.parcels import Parcel
 from dtf_lab.producer import Producer
 
 _RELAYED_BYTES = 512 * 2**20
@@ -61,7 +62,7 @@ class RemoteJob:
         if instead is not None and instead is not error:
             raise instead from instead.__cause__
 
-    def perform_packed(self, nodes: list[str], method: str, parcel: bytes) -> list[Any]:
+    def perform_packed(self, nodes: list[str], method: str, parcel: Parcel) -> list[Any]:
         answers = self.link.long_call("perform", self.id, nodes, method, parcel, stop=self.stop)
         return [parcels.unpack(answer) for answer in answers]
 

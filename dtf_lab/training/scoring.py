@@ -32,6 +32,7 @@ from dtf_lab.data.tasks import Table, to_block
 from dtf_lab.errors import ArgumentError, ClusterError, DataError, NodeLost
 from dtf_lab.job import Job
 from dtf_lab.link import Link
+from dtf_lab.parcels import Parcel
 from dtf_lab.plugins.agent import agent_of
 from dtf_lab.readers import read
 from dtf_lab.snapshots import Tally
@@ -80,10 +81,10 @@ def evaluate(
     return Job("evaluate", score, remote.stop)._block()
 
 
-class _Parcel:
+class _Packed:
     """Keeps the model whole and opaque as Dask builds the graph."""
 
-    def __init__(self, link: Link, content: bytes, encoding: Encoding, columns: list[str]) -> None:
+    def __init__(self, link: Link, content: Parcel, encoding: Encoding, columns: list[str]) -> None:
         self.id, self.cluster = uuid.uuid4().hex, link.cluster
         _LINKS[link.cluster] = link
         self.content, self.encoding, self.columns = content, encoding, columns
@@ -92,7 +93,7 @@ class _Parcel:
         return self.id
 
 
-def _ask_node(model: _Parcel, turn: int, content: bytes | None, block: Block) -> Any:
+def _ask_node(model: _Packed, turn: int, content: Parcel | None, block: Block) -> Any:
     request = "predict", model.id, content, block
     try:
         dask_worker = get_worker()
@@ -103,7 +104,7 @@ def _ask_node(model: _Parcel, turn: int, content: bytes | None, block: Block) ->
     return agent_of(dask_worker).call_any_worker(*request, turn=turn)
 
 
-def _predict(partition: Any, model: _Parcel, number: int, past: list[Table]) -> pd.DataFrame:
+def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
     block = to_block(as_table(partition), model.encoding, past).block
     values = np.empty((0, len(model.columns)), np.float32)
     for attempt in range(_ATTEMPTS if block.rows else 0):
@@ -119,7 +120,7 @@ def _predict(partition: Any, model: _Parcel, number: int, past: list[Table]) -> 
     return prediction_frame(values, model.columns, partition)
 
 
-def _predict_frame(partition: Any, model: _Parcel, partition_info: Any = None) -> pd.DataFrame:
+def _predict_frame(partition: Any, model: _Packed, partition_info: Any = None) -> pd.DataFrame:
     return _predict(partition, model, (partition_info or {}).get("number", 0), [])
 
 
@@ -135,7 +136,7 @@ def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
     link.long_call("settled", link.cluster)
     blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
     columns = trained._predictor().columns
-    parcel = _Parcel(link, parcels.pack((blueprint, encoding)), encoding, columns)
+    parcel = _Packed(link, parcels.pack((blueprint, encoding)), encoding, columns)
     model = dask.delayed(parcel, name=f"dtf-model-{parcel.id}")
     source = as_source(data, read)
     frame = getattr(source, "frame", None)

@@ -12,6 +12,7 @@ import tensorflow as tf
 import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.training import remote
+from dtf_lab.training.team import Team
 from tests.support import (
     COUNTED,
     blocks_held,
@@ -99,7 +100,9 @@ def test_ps_nodes_apply_an_optimizer_exactly_as_keras_does(cluster, name):
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
-def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer):
+def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer, monkeypatch):
+    exported, export = [], Team.export
+    monkeypatch.setattr(Team, "export", lambda team: exported.append(export(team)) or exported[-1])
     ids = np.array([[3, 97, 3, 50]])
     model = keras.Sequential(
         [keras.Input((4,)), keras.layers.Embedding(100, 2), keras.layers.Flatten()]
@@ -115,6 +118,11 @@ def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer):
             [tf.convert_to_tensor(g) for g in gradients], model.trainable_variables
         )
     assert_same_weights(trained.model, model, 1e-6)
+    pairs = zip(trained.model.optimizer.variables, model.optimizer.variables, strict=True)
+    for ours, theirs in pairs:
+        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
+    fetched = sum(patch.values.size for patch in exported[-1] if patch.index == 0)
+    assert fetched == 2 * (3 if optimizer == "adagrad" else 100)
 
 
 def test_no_update_is_lost(cluster, mode):
