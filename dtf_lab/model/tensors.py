@@ -18,12 +18,12 @@ _SECONDS_PER_HANDOVER = 0.05
 
 
 def view(tensor: Any) -> NDArray[Any]:
-    """A tensor's values, without the copy that `numpy` makes. They must not be written to."""
+    """A tensor's values, without the copy that `numpy` makes."""
     return np.asarray(tensor._numpy())
 
 
 def current(variable: Any) -> NDArray[Any]:
-    """A view of a Keras variable's values. A later assignment leaves it as it is."""
+    """A view of a Keras variable's values. Do not write to it; `assign` will not either."""
     return view(tf.convert_to_tensor(variable.value))
 
 

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dtf_lab import network
 from dtf_lab.errors import ArgumentError, NodeLost
-from dtf_lab.model import tracing
+from dtf_lab.model import tensors, tracing
 from dtf_lab.model.blueprint import custom_objects
 from dtf_lab.node import ps_wire, sharding, steps
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
@@ -233,7 +233,7 @@ class PsTrainer(Trainer):
             # After a wait for data the weights are stale, and a gradient on them would harm.
             if time.monotonic() - fresh_at > 0.02:
                 self._exchange(None)
-            update = [output.numpy() for output in self._step(self._weights, *batch)]
+            update = list(map(tensors.view, self._step(self._weights, *batch)))
             meter.enter(EXCHANGING)
             self._exchange(update)
             meter.enter(COMPUTING)

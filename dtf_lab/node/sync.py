@@ -131,9 +131,9 @@ class SyncTrainer(Trainer):
                     self._apply(summed)
                 vector = np.zeros(self._length, self._dtype)
             elif summed is None:
-                vector = self._compute(*batch).numpy()
+                vector = tensors.view(self._compute(*batch))
             else:
-                vector = self._apply_and_compute(summed, *batch).numpy()
+                vector = tensors.view(self._apply_and_compute(summed, *batch))
             now = time.monotonic()
             if batch is not None:
                 self.count(len(batch[0]), now)

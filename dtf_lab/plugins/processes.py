@@ -19,6 +19,7 @@ from dtf_lab.node.launcher import REQUEST_BYTES
 
 _LOG_LINES = 1000
 _LINE_LENGTH = 2000
+_LARGEST_REUSED = 32 * 2**20  # glibc's bound on the blocks that it keeps for reuse.
 _PROXIES = ("http_proxy", "https_proxy", "grpc_proxy")
 
 
@@ -109,10 +110,13 @@ def node_environment(threads: int, gpus: tuple[str, ...]) -> dict[str, str]:
 
 def _launcher_environment(slack: int) -> dict[str, str]:
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "OPENBLAS_NUM_THREADS": "1"}
+    if slack >= _LARGEST_REUSED:
+        # Larger tensors are mapped afresh at every step. In small pages, that takes a third of it.
+        defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     environment = defaults | dict(os.environ)
     # Dask's nanny has glibc return memory eagerly, which would cost page faults on every step.
     environment["MALLOC_TRIM_THRESHOLD_"] = str(slack)
-    environment["MALLOC_MMAP_THRESHOLD_"] = str(min(slack // 2, 2**25))
+    environment["MALLOC_MMAP_THRESHOLD_"] = str(min(slack // 2, _LARGEST_REUSED))
     if any(name in environment for name in _PROXIES):
         environment["no_grpc_proxy"] = "0.0.0.0/0,::/0,*"
     return environment | {
