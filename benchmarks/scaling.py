@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
+import time
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -57,17 +58,24 @@ def _step(dtf: Any, task: Task) -> Step:
 
 
 def _feed_limit(task: Task, workers: int) -> float:
-    """Rows per CPU second of the process that holds both the client and the scheduler."""
+    """Rows per second from one core that runs both the client and the scheduler.
+
+    Here the feed takes long, since all nodes share the cores. So the cost of idling through that
+    time is taken out, and counted as a fixed share of the core.
+    """
 
     def drain(node: Any) -> None:
         for _ in node.dataset():
             pass
 
     with training.cluster(worker=workers) as dtf:
-        before = _cpu_seconds()
-        dtf.feed(training.frame(task), label="y", batch_size=task.batch_size)
-        dtf.run(drain)
-        return task.total_rows / (_cpu_seconds() - before)
+        for size in (replace(task, files=4), task):  # The first only warms the nodes up.
+            idle = psutil.Process().cpu_percent(5) / 100
+            before, started = _cpu_seconds(), time.monotonic()
+            dtf.feed(training.frame(size), label="y", batch_size=task.batch_size)
+            dtf.run(drain)
+        busy = _cpu_seconds() - before - idle * (time.monotonic() - started)
+        return float(task.total_rows * (1 - idle) / busy)
 
 
 def sync_rate(step: Step, hosts: int) -> float:
