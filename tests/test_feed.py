@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import dtf_lab
 from dtf_lab import DtfError
+from dtf_lab.plugins.transfer import Courier
 from tests.support import blocks_held, dask_client, numbered, partitioned, read_labels, until
 
 
@@ -142,6 +143,14 @@ def test_other_clients_share_a_feed_by_name(cluster):
         cluster.feed(partitioned(numbered(900), [100] * 9), "later", label="id", shuffle=False)
         shares = list(pool.map(labels, [one.result() for one in waiting]))
     assert joined(shares) == list(range(900))
+
+
+def test_a_ticket_costs_one_request_to_each_holder_of_its_rows(cluster, monkeypatch):
+    asked, ask = [], Courier._ask
+    monkeypatch.setattr(Courier, "_ask", lambda *args: asked.append(len(args[-1])) or ask(*args))
+    cluster.feed(partitioned(numbered(600), [30] * 20), label="id")
+    assert joined(labels.numpy() for _, labels in cluster.dataset()) == list(range(600))
+    assert sum(asked) == 20 * 3 and len(asked) <= 2 * 3
 
 
 def test_a_step_can_choose_between_feeds(cluster, tmp_path):

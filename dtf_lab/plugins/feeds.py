@@ -183,11 +183,14 @@ class Feeds:
         if isinstance(answer, NoTicket):
             return answer
         self._wake()
-        return answer, {part.key: self.holder(feed, part.key) for part in answer.parts}
+        return answer, self.holders(feed, [part.key for part in answer.parts])
 
     @exposed
-    def holder(self, feed: str, key: str) -> str | None:
+    def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
         name = self._ledger(feed).name
+        return {key: self._holder(name, key) for key in keys}
+
+    def _holder(self, name: str, key: str) -> str | None:
         task = self._scheduler.tasks.get(key)
         if task is None or task.state in ("erred", "forgotten", "released"):
             cause = getattr(getattr(task, "exception_blame", None), "exception_text", "")

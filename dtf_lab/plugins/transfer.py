@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,13 +27,15 @@ def local_rows(dask_worker: Any, part: Part) -> Block | None:
 
 
 def rows_handler(dask_worker: Any) -> Callable[..., Any]:
-    def rows(key: str, start: int, stop: int) -> Any:
-        block = local_rows(dask_worker, Part(key, start, stop))
+    def message(block: Block | None) -> Any:
         if block is None:
             return {}
         # One frame per array, which Dask sends and receives without copying.
         arrays = {k: to_serialize(np.ascontiguousarray(a)) for k, a in block.arrays.items()}
         return {"lead": block.lead, "arrays": arrays}
+
+    def rows(parts: list[tuple[str, int, int]]) -> Any:
+        return [message(local_rows(dask_worker, Part(*part))) for part in parts]
 
     return rows
 
@@ -49,32 +51,43 @@ class Courier:
         if isinstance(answer, NoTicket):
             return answer
         ticket: Ticket = answer[0]
-        fetches = [self._fetch(feed, part, answer[1][part.key]) for part in ticket.parts]
-        blocks = await rpc.all_or_first_error(list(fetches))
+        blocks = await self._fetch(feed, ticket.parts, answer[1])
         if ticket.parts:
             await rpc.call(self._scheduler, "fetched", feed, ticket)
         return Delivery(ticket, blocks)
 
-    async def _fetch(self, feed: str, part: Part, holder: str | None) -> Block:
+    async def _fetch(
+        self, feed: str, parts: Sequence[Part], holders: dict[str, str | None]
+    ) -> list[Block]:
         """Dask computes a block again if its holder dies, so this asks until the feed is over."""
+        found: dict[Part, Block] = {}
         while True:
-            if self._dask_worker and (block := local_rows(self._dask_worker, part)):
-                return block
-            if holder and (block := await self._ask(feed, part, holder)):
-                return block
+            # One request per holder: one per part would exhaust Dask's pool of connections.
+            wanted: dict[str, list[Part]] = {}
+            for part in (part for part in parts if part not in found):
+                if self._dask_worker and (block := local_rows(self._dask_worker, part)):
+                    found[part] = block
+                elif holder := holders[part.key]:
+                    wanted.setdefault(holder, []).append(part)
+            for some in await rpc.all_or_first_error([self._ask(feed, *w) for w in wanted.items()]):
+                found.update(some)
+            if not (missing := [part.key for part in parts if part not in found]):
+                return [found[part] for part in parts]
             await asyncio.sleep(0.1)
-            holder = await rpc.call(self._scheduler, "holder", feed, part.key)
+            holders = await rpc.call(self._scheduler, "holders", feed, missing)
 
-    async def _ask(self, feed: str, part: Part, holder: str) -> Block | None:
+    async def _ask(self, feed: str, holder: str, parts: list[Part]) -> dict[Part, Block]:
+        """Those of the parts that the holder still has."""
         method = getattr(self._pool(holder), HANDLER)
-        asking = asyncio.ensure_future(method(key=part.key, start=part.start, stop=part.stop))
+        asking = asyncio.ensure_future(method(parts=[(p.key, p.start, p.stop) for p in parts]))
         try:
             while not (await asyncio.wait([asking], timeout=_RECHECK_SECONDS))[0]:
-                if holder != await rpc.call(self._scheduler, "holder", feed, part.key):
-                    return None
-            answer = asking.result()
+                now = await rpc.call(self._scheduler, "holders", feed, [p.key for p in parts])
+                if holder not in now.values():
+                    return {}
+            answers = zip(parts, asking.result(), strict=True)
         except OSError:
-            return None
+            return {}
         finally:
             asking.cancel()
-        return Block(answer["arrays"], answer["lead"]) if answer else None
+        return {part: Block(one["arrays"], one["lead"]) for part, one in answers if one}
