@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dtf_lab.node.sharding import Piece
 
 _REMEMBERED_UPDATES = 50
-# Looking twice as far as the lag was steadier than once, for Adam and SGD, with 3 and 8 workers.
+# In simulations of Adam and SGD with 3 and 8 workers, twice the lag is steadier than once.
 _REACH = 2
 
 

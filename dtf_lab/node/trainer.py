@@ -12,7 +12,7 @@ import keras
 import numpy as np
 
 from dtf_lab.data.blocks import Tensors, batches
-from dtf_lab.model import tracing
+from dtf_lab.model import tensors, tracing
 from dtf_lab.node import steps
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.work import Work
@@ -81,7 +81,7 @@ class Trainer:
         return Opened(self.work.spec.host, self.port, signature, self.model.steps_per_execution)
 
     def initial_state(self) -> Values:
-        return [np.array(variable.numpy()) for variable in self.state]
+        return [tensors.current(variable) for variable in self.state]
 
     def load(self, patches: list[Patch]) -> None:
         steps.assign(self.state, patches)
