@@ -87,3 +87,19 @@ def test_a_damaged_or_newer_folder_is_explained(tmp_path, name, change, message)
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(ValueError, match=message):
         dtf_lab.load(path.parent)
+
+
+def test_format_1_with_windows_dates_lists_and_two_inputs_opens_whole():
+    loaded = dtf_lab.load(SAMPLE.with_name("model-1-windows"))
+    n = np.arange(8)
+    raw = pd.DataFrame(
+        {
+            "when": pd.date_range("2024-01-01", periods=8, freq="7h"),
+            "took": pd.to_timedelta(n, unit="m"),
+            "pair": [[i, 1.5] for i in n],
+            "kind": list("abcabcab"),
+            "id": n % 7,
+        }
+    )
+    expected = json.loads((SAMPLE.parent / "model-1-windows-predictions.json").read_text())
+    np.testing.assert_allclose(loaded.predict(raw).prediction[2:], expected, atol=1e-6)

@@ -1,14 +1,25 @@
 import dataclasses
+import json
 import resource
 import shutil
 import signal
 
+import keras
 import numpy as np
 import pytest
 
 from dtf_lab.training import checkpoints
 from dtf_lab.training.checkpoints import Checkpoint, Checkpoints
-from tests.support import COUNTED, ROOT, numbered, partitioned, visit_counter, visits
+from tests.support import (
+    COUNTED,
+    ROOT,
+    learnable,
+    numbered,
+    partitioned,
+    small_model,
+    visit_counter,
+    visits,
+)
 
 SMALL = Checkpoint([np.arange(3.0)], seed=1, group_size=4, model="m", data={})
 
@@ -60,3 +71,17 @@ def test_a_format_1_checkpoint_resumes_and_is_kept_from_other_models_and_data(cl
     rows = sum(node.rows for node in cluster.status().nodes)
     assert visits(cluster.fit(visit_counter(120), data, **options)) == {2}
     assert 0 < sum(node.rows for node in cluster.status().nodes) - rows < 120
+
+
+def test_a_format_1_checkpoint_from_mid_epoch_ends_where_its_own_release_did(cluster, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/samples/checkpoint-1-adam", tmp_path / "saved")
+    expected = json.loads((ROOT / "tests/samples/checkpoint-1-adam-result.json").read_text())
+    model = small_model(keras.layers.BatchNormalization(), metrics=["accuracy"])
+    options = {"label": "y", "epochs": 2, "batch_size": 16, "normalize": True, "mode": "sync"}
+    rows = sum(node.rows for node in cluster.status().nodes)
+    data = partitioned(learnable(960), [120] * 8)
+    trained = cluster.fit(model, data, checkpoint_dir=folder, **options)
+    weights = np.concatenate([weight.ravel() for weight in trained.model.get_weights()])
+    np.testing.assert_allclose(weights, expected["weights"], atol=1e-4)
+    assert trained.history.loss.tolist() == pytest.approx(expected["loss"], abs=1e-5)
+    assert sum(node.rows for node in cluster.status().nodes) - rows == 960 - 7 * 3 * 16
