@@ -8,17 +8,17 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from dtf_lab import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
-from dtf_lab.errors import DtfError
+from dtf_lab.protocol import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
+from dtf_lab.protocol.errors import DtfError
 
 if TYPE_CHECKING:
-    from dtf_lab.cluster import Cluster
-    from dtf_lab.compat import start_tensorflow
-    from dtf_lab.datasets import to_dataset
-    from dtf_lab.job import Job
+    from dtf_lab.client.cluster import Cluster
+    from dtf_lab.client.compat import start_tensorflow
+    from dtf_lab.client.datasets import to_dataset
+    from dtf_lab.client.job import Job
+    from dtf_lab.client.startup import connect, start
+    from dtf_lab.client.trained import TrainedModel, load
     from dtf_lab.readers import read
-    from dtf_lab.startup import connect, start
-    from dtf_lab.trained import TrainedModel, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,15 +36,15 @@ __all__ = [
 
 # Imported on first use, so that node processes load neither distributed nor dask.dataframe.
 _HOMES = {
-    "Cluster": "cluster",
-    "Job": "job",
-    "TrainedModel": "trained",
-    "connect": "startup",
-    "load": "trained",
+    "Cluster": "client.cluster",
+    "Job": "client.job",
+    "TrainedModel": "client.trained",
+    "connect": "client.startup",
+    "load": "client.trained",
     "read": "readers",
-    "start": "startup",
-    "start_tensorflow": "compat",
-    "to_dataset": "datasets",
+    "start": "client.startup",
+    "start_tensorflow": "client.compat",
+    "to_dataset": "client.datasets",
 }
 
 
@@ -60,7 +60,7 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext dtf_lab`."""
-    from dtf_lab.jupyter import magic
+    from dtf_lab.notebook import magic
 
     magic.register(shell)
 
@@ -69,7 +69,7 @@ async def dask_setup(server: Any) -> None:
     """Called by `dask scheduler --preload dtf_lab`."""
     from distributed import Scheduler
 
-    from dtf_lab import preload
+    from dtf_lab.scheduler import preload
 
     if isinstance(server, Scheduler):
         preload.install(server)
@@ -80,6 +80,6 @@ def _jupyter_labextension_paths() -> list[dict[str, str]]:
 
 
 def _jupyter_server_extension_points() -> list[dict[str, Any]]:
-    from dtf_lab.jupyter.server import Extension
+    from dtf_lab.lab_server.server import Extension
 
-    return [{"module": "dtf_lab.jupyter.server", "app": Extension}]
+    return [{"module": "dtf_lab.lab_server.server", "app": Extension}]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.data import memory
 from dtf_lab.data.encoding import Arrays, Encoding
+from dtf_lab.protocol import memory
 
 Tensors = list[NDArray[Any]]
 

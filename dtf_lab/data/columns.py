@@ -11,9 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dtf_lab.data import vectors
 from dtf_lab.data.options import Name
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
+from dtf_lab.readers import vectors
 
 Array = NDArray[Any]
 Values = Any  # a pandas Series or a NumPy array

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.data import memory
 from dtf_lab.data.columns import Array, Type, Values, factorize, numbers, row_count
 from dtf_lab.data.encoding import Arrays, Column, Encoding, Field
 from dtf_lab.data.options import Name
 from dtf_lab.data.schema import require_columns
 from dtf_lab.data.statistics import Moments, refuse_infinities
-from dtf_lab.errors import DataError, listing
+from dtf_lab.protocol import memory
+from dtf_lab.protocol.errors import DataError, listing
 
 _EXACT_IN_FLOAT32 = 2**24
 # Rows are interleaved in runs that fit the CPU's cache: several times faster than whole columns.

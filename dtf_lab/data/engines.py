@@ -17,7 +17,7 @@ from dask.system import CPU_COUNT
 from distributed import Client
 
 from dtf_lab.data.graphs import Graph, cull
-from dtf_lab.errors import JobCancelled
+from dtf_lab.protocol.errors import JobCancelled
 
 _SUBMITTING = threading.Lock()
 

@@ -14,8 +14,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from dtf_lab import network
-from dtf_lab.errors import FeedError
+from dtf_lab.protocol import network
+from dtf_lab.protocol.errors import FeedError
 
 _INBOXES: dict[bytes, Inbox] = {}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
 
-from dtf_lab.errors import ArgumentError, listing, suggestion
+from dtf_lab.protocol.errors import ArgumentError, listing, suggestion
 
 Name = str | int
 Selection = Name | list[Name] | dict[str, Name | list[Name]]

@@ -20,7 +20,6 @@ import pandas as pd
 from dask._task_spec import Task, TaskRef
 from dask.dataframe.utils import has_known_categories
 
-from dtf_lab import settings
 from dtf_lab.data import engines, plan, schema, tasks
 from dtf_lab.data.columns import Type, as_table, declared_kind, plain_value, row_count
 from dtf_lab.data.encoder import MeanNeeded
@@ -28,7 +27,8 @@ from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.options import FeedOptions, Name
 from dtf_lab.data.sources import Source
 from dtf_lab.data.statistics import Moments, Summary, check_vocabulary, common_type
-from dtf_lab.errors import DataError, DtfError, FeedError
+from dtf_lab.protocol import settings
+from dtf_lab.protocol.errors import DataError, DtfError, FeedError
 
 _GROUPS, _MIX = 3, 4
 

@@ -11,7 +11,7 @@ import numpy as np
 from dtf_lab.data.encoding import Column, Encoding, Field, Form, Role
 from dtf_lab.data.options import FeedOptions, Name, Selection, names_in
 from dtf_lab.data.statistics import Summary
-from dtf_lab.errors import ArgumentError, DataError, listing, suggestion
+from dtf_lab.protocol.errors import ArgumentError, DataError, listing, suggestion
 
 
 def require_columns(wanted: Iterable[Name], present: Iterable[Name]) -> None:

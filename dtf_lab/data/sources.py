@@ -22,7 +22,7 @@ from dtf_lab.data.columns import as_table
 from dtf_lab.data.engines import Engine
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name
-from dtf_lab.errors import ArgumentError, DataError
+from dtf_lab.protocol.errors import ArgumentError, DataError
 
 _PARTITION_BYTES = 16 * 1024 * 1024
 

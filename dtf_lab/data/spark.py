@@ -14,8 +14,8 @@ from dtf_lab.data.engines import Engine
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name
 from dtf_lab.data.sources import Source
-from dtf_lab.errors import ArgumentError
-from dtf_lab.settings import ClusterSettings
+from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.protocol.settings import ClusterSettings
 
 Address = tuple[str, int, bytes]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dtf_lab.data.columns import Array, Type, Values, factorize, numbers, type_of
 from dtf_lab.data.options import Name
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
 
 _NUMERIC = ("bool", "int", "float")
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from dtf_lab.data.blocks import Block, Mixture, Tensors, chunks
 from dtf_lab.data.plan import Mark, Ticket
-from dtf_lab.errors import JobCancelled
-from dtf_lab.records import Layout
+from dtf_lab.protocol.errors import JobCancelled
+from dtf_lab.protocol.records import Layout
 
 
 class NoTicket(enum.Enum):

@@ -20,7 +20,7 @@ from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.data.schema import require_columns
 from dtf_lab.data.statistics import Moments, Summary
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
 
 Table = dict[Name, Values]
 

@@ -17,7 +17,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from dtf_lab.errors import ArgumentError
+from dtf_lab.protocol.errors import ArgumentError
 
 Path = tuple[int, ...]
 

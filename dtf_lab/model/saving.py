@@ -14,10 +14,10 @@ from typing import Any
 import keras
 import pandas as pd
 
-from dtf_lab import storage
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.errors import ArgumentError, DataError
 from dtf_lab.model.blueprint import tolerant
+from dtf_lab.protocol import storage
+from dtf_lab.protocol.errors import ArgumentError, DataError
 
 FORMAT = 1
 _MODEL, _MANIFEST = "model.keras", "dtf.json"

@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.errors import ArgumentError
 from dtf_lab.model import tensors
 from dtf_lab.model.blueprint import Blueprint
+from dtf_lab.protocol.errors import ArgumentError
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 

@@ -9,11 +9,11 @@ from typing import Any
 import tensorflow as tf
 
 from dtf_lab.data.blocks import Cursor, Tensors
-from dtf_lab.errors import ArgumentError, DtfError
 from dtf_lab.model import tensors
 from dtf_lab.node import remote_queues
 from dtf_lab.node.native import Strategies
 from dtf_lab.node.work import Work
+from dtf_lab.protocol.errors import ArgumentError, DtfError
 
 _MAX_METRICS = 32
 

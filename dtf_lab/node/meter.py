@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from dtf_lab.records import Beat
+from dtf_lab.protocol.records import Beat
 
 IDLE, WAITING, COMPUTING, EXCHANGING = range(4)
 

@@ -18,9 +18,9 @@ import tensorflow as tf
 from tensorflow.python.distribute import collective_all_reduce_strategy as collective
 from tensorflow.python.eager import context
 
-from dtf_lab import network
 from dtf_lab.node import server, unlocked
-from dtf_lab.records import NodeSpec
+from dtf_lab.protocol import network
+from dtf_lab.protocol.records import NodeSpec
 
 
 def set_threads(threads: int) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.errors import JobCancelled
 from dtf_lab.model import tensors
 from dtf_lab.node.work import Work
-from dtf_lab.records import Layout
+from dtf_lab.protocol.errors import JobCancelled
+from dtf_lab.protocol.records import Layout
 
 
 def _queue(layout: Layout) -> tuple[Any, list[Any]]:

@@ -17,25 +17,24 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab import network, parcels
-from dtf_lab.data import memory
 from dtf_lab.data.blocks import Block
-from dtf_lab.errors import ClusterError, DtfError, NodeError
 from dtf_lab.model import tensors, tracing
 from dtf_lab.model.inference import Predictor
+from dtf_lab.model.sharding import ShardPlan
+from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node import native, remote_queues, server
-from dtf_lab.node.channel import Channel
+from dtf_lab.node.exchange.ps_server import ParameterServer
+from dtf_lab.node.exchange.ps_worker import PsTrainer
+from dtf_lab.node.exchange.sync import SyncTrainer
 from dtf_lab.node.handle import Node
 from dtf_lab.node.meter import COMPUTING, IDLE, Meter
-from dtf_lab.node.ps_server import ParameterServer
-from dtf_lab.node.ps_worker import PsTrainer
-from dtf_lab.node.sharding import ShardPlan
-from dtf_lab.node.sync import SyncTrainer
 from dtf_lab.node.trainer import Scorer, seed_everything
 from dtf_lab.node.work import Work
-from dtf_lab.parcels import Parcel
-from dtf_lab.records import Beat, NodeSpec
-from dtf_lab.snapshots import FitPlan, Opened
+from dtf_lab.protocol import memory, network, parcels
+from dtf_lab.protocol.channel import Channel
+from dtf_lab.protocol.errors import ClusterError, DtfError, NodeError
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.records import Beat, NodeSpec
 
 BEAT_SECONDS = 0.25
 _END_SECONDS = 1.5

@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from dtf_lab.errors import NodeLost
-from dtf_lab.records import NodeSpec
+from dtf_lab.protocol.errors import NodeLost
+from dtf_lab.protocol.records import NodeSpec
 
 
 def _interface(host: str) -> str | None:

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from dtf_lab.model.state import Patch, Tally
 from dtf_lab.model.tracing import Trace
-from dtf_lab.snapshots import Patch, Tally
 
 
 def _is_plain(concrete: Any) -> bool:

@@ -13,10 +13,10 @@ import numpy as np
 
 from dtf_lab.data.blocks import Tensors, batches
 from dtf_lab.model import tensors, tracing
+from dtf_lab.model.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
 from dtf_lab.node import steps
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.work import Work
-from dtf_lab.snapshots import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
 
 _REPORT_SECONDS = 0.5
 

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from dtf_lab.data.streams import Stream
-from dtf_lab.errors import JobCancelled
-from dtf_lab.node.channel import Channel
 from dtf_lab.node.meter import COMPUTING, WAITING, Meter
-from dtf_lab.records import Layout, NodeSpec
+from dtf_lab.protocol.channel import Channel
+from dtf_lab.protocol.errors import JobCancelled
+from dtf_lab.protocol.records import Layout, NodeSpec
 
 
 class Work:

@@ -8,7 +8,7 @@ from typing import Any
 
 import dask.dataframe as dd
 
-from dtf_lab.errors import ArgumentError, DataError
+from dtf_lab.protocol.errors import ArgumentError, DataError
 from dtf_lab.readers import delimited, files, jsonl, parquet, tfrecord
 from dtf_lab.readers.options import ReadOptions, format_named
 

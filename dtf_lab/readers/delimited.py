@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dtf_lab.errors import DataError, suggestion
+from dtf_lab.protocol.errors import DataError, suggestion
 from dtf_lab.readers import dialect, tables, text, values
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions

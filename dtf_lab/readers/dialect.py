@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers import values
 from dtf_lab.readers.options import ReadOptions
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from dtf_lab import storage
-from dtf_lab.errors import ArgumentError, DataError
+from dtf_lab.protocol import storage
+from dtf_lab.protocol.errors import ArgumentError, DataError
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers import tables, text
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions

@@ -9,9 +9,9 @@ from typing import Any
 
 from dask.utils import parse_bytes
 
-from dtf_lab import settings
 from dtf_lab.data.options import whole_number
-from dtf_lab.errors import ArgumentError, suggestion
+from dtf_lab.protocol import settings
+from dtf_lab.protocol.errors import ArgumentError, suggestion
 
 _DELIMITED = [
     "sep",

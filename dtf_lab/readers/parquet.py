@@ -15,9 +15,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dtf_lab.data import vectors
-from dtf_lab.errors import DataError
-from dtf_lab.readers import tables
+from dtf_lab.protocol.errors import DataError
+from dtf_lab.readers import tables, vectors
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
 

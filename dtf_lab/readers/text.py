@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dtf_lab.errors import DataError
+from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers.files import File
 
 _BOMS = [

@@ -15,7 +15,7 @@ import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from dtf_lab.errors import ArgumentError, DataError, listing
+from dtf_lab.protocol.errors import ArgumentError, DataError, listing
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 from benchmarks.memory import peak_memory
-from tests.jupyter.lab import TOKEN, drive_the_sidebar, jupyter_lab
+from tests.lab import TOKEN, drive_the_sidebar, jupyter_lab
 from tests.support import BIN, ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]

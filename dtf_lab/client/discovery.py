@@ -1,0 +1,130 @@
+"""Files by which kernels tell the Jupyter server which Dask clusters they use.
+
+They lie in Jupyter's runtime folder, which only the user can read.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import json
+import os
+import re
+import stat
+import sys
+import weakref
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from dtf_lab.protocol.links import scheduler_host
+
+_TLS_FIELDS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
+_written: set[Path] = set()
+_clients: dict[str, weakref.WeakSet[Any]] = {}  # Those announced, by their cluster's id.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`started` tells the announcing process from a later one with the same pid."""
+
+    address: str
+    host: str
+    pid: int
+    started: float
+    kernel: str = ""
+    tls: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(self.address.encode()).hexdigest()[:12]
+
+    @property
+    def alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.started) < 2 and process.status() != "zombie"
+        return False
+
+
+def folder() -> Path:
+    from jupyter_core.paths import jupyter_runtime_dir
+
+    path = Path(jupyter_runtime_dir(), "dtf_lab")
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    return path
+
+
+def _kernel_id() -> str:
+    connection_file = re.search(r"kernel-([\w-]+)\.json", " ".join(sys.argv))
+    return connection_file[1] if connection_file else ""
+
+
+def _write_private(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
+        file.write(text)
+    partial.replace(path)
+    _written.add(path)
+
+
+def announce(client: Any) -> None:
+    """Do nothing outside a kernel, or for a Dask cluster that only this process can reach."""
+    address = client.scheduler.address
+    if "ipykernel" not in sys.modules or address.startswith("inproc"):
+        return
+    with contextlib.suppress(ImportError, OSError):
+        started = psutil.Process().create_time()
+        entry = Entry(address, scheduler_host(client), os.getpid(), started, _kernel_id())
+        stem = folder() / f"{entry.id}-{entry.pid}"
+        for name in _TLS_FIELDS if address.startswith("tls") else ():
+            value = getattr(client.security, name)
+            if value and "\n" in value:  # A temporary certificate exists only in memory.
+                _write_private(path := stem.with_suffix(f".{name}"), value)
+                value = str(path)
+            if value:
+                entry.tls[name] = os.path.abspath(value)
+        _write_private(stem.with_suffix(".json"), json.dumps(asdict(entry)))
+        _clients.setdefault(entry.id, weakref.WeakSet()).add(client)
+
+
+def withdraw_closed() -> None:
+    """Take back the clusters to which this kernel no longer has an open client."""
+    for cluster, clients in list(_clients.items()):
+        if all(client.status == "closed" for client in list(clients)):
+            _clients.pop(cluster, None)
+            with contextlib.suppress(OSError):
+                forget(cluster, os.getpid())
+
+
+@atexit.register
+def _withdraw() -> None:
+    for path in _written:
+        path.unlink(missing_ok=True)
+
+
+def forget(cluster: str, pid: object = "*") -> None:
+    for path in folder().glob(f"{cluster}-{pid}.*"):
+        path.unlink(missing_ok=True)
+
+
+def entries() -> list[Entry]:
+    """What the running kernels have announced. Stale and damaged files are removed."""
+    found = []
+    for path in sorted(folder().glob("*.json")):
+        try:
+            details = path.lstat()
+            private = details.st_uid == os.getuid() and not details.st_mode & 0o022
+            entry = Entry(**json.loads(path.read_text()))
+            if stat.S_ISREG(details.st_mode) and private and entry.id and entry.alive:
+                found.append(entry)
+                continue
+            forget(entry.id, entry.pid)
+        except (OSError, ValueError, TypeError, AttributeError):
+            pass
+        path.unlink(missing_ok=True)
+    return found

@@ -1,0 +1,84 @@
+"""Work that goes on in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from dtf_lab.protocol.errors import DeadlineExceeded, JobCancelled
+
+T = TypeVar("T")
+
+_CANCEL_SECONDS = 30.0
+
+
+class Job(Generic[T]):
+    """What `feed` returns, and `fit` and `run` with `wait=False`. It can be awaited."""
+
+    def __init__(
+        self,
+        kind: str,
+        work: Callable[[], T],
+        stop: threading.Event,
+        withdraw: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._kind, self._stop, self._withdraw = kind, stop, withdraw
+        self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._future.set_running_or_notify_cancel()
+        threading.Thread(target=self._do, args=(work,), name=f"dtf-{kind}", daemon=True).start()
+
+    def _do(self, work: Callable[[], T]) -> None:
+        try:
+            self._future.set_result(work())
+        except BaseException as error:
+            self._future.set_exception(error)
+
+    def __repr__(self) -> str:
+        state = "running"
+        if self.done():
+            error = self._future.exception()
+            state = (
+                "cancelled" if isinstance(error, JobCancelled) else "failed" if error else "done"
+            )
+        return f"<Job {self._kind}: {state}>"
+
+    def done(self) -> bool:
+        """Whether the job has ended, in whatever way."""
+        return self._future.done()
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the result, or raise the job's error. A timeout leaves the job running."""
+        if not concurrent.futures.wait([self._future], timeout).done:
+            raise DeadlineExceeded(f"The {self._kind} job is still running after {timeout} s.")
+        return self._future.result()
+
+    def cancel(self) -> bool:
+        """End the job and free its nodes and queues. Return False if there was nothing to end."""
+        running = not self.done()
+        self._stop.set()
+        withdrawn = self._withdraw()
+        concurrent.futures.wait([self._future], _CANCEL_SECONDS)
+        return running or withdrawn
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return self._awaited().__await__()
+
+    async def _awaited(self) -> T:
+        try:
+            return await asyncio.wrap_future(self._future)
+        except asyncio.CancelledError:  # This is how a notebook interrupts an `await`.
+            self._stop.set()
+            raise
+
+    def _block(self, tick: Callable[[], None] = lambda: None) -> T:
+        """Wait in the foreground, where an interrupt means that the job should end too."""
+        try:
+            while not concurrent.futures.wait([self._future], 0.25).done:
+                tick()
+        except BaseException:
+            self.cancel()
+            raise
+        return self._future.result()

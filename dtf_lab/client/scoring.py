@@ -1,0 +1,165 @@
+"""`evaluate` and `predict` on the nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed
+from distributed import get_worker
+
+from dtf_lab.client.job import Job
+from dtf_lab.client.trained import TrainedModel, prediction_frame
+from dtf_lab.dask_worker.agent import agent_of
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.columns import as_table
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.engines import DaskEngine
+from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.pipeline import Pipeline
+from dtf_lab.data.plan import Position
+from dtf_lab.data.schema import require_columns
+from dtf_lab.data.sources import as_source
+from dtf_lab.data.tasks import Table, to_block
+from dtf_lab.driver.link import Link
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.model.state import Tally
+from dtf_lab.protocol import parcels
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.status import WORKER
+from dtf_lab.readers import read
+
+_ATTEMPTS = 5
+_LINKS: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()
+
+
+def _blueprint(trained: TrainedModel) -> Any:
+    from dtf_lab.model.blueprint import Blueprint
+
+    if not isinstance(trained, TrainedModel):
+        raise ArgumentError(f"Expected what fit or load returns, not {type(trained).__name__}.")
+    return replace(Blueprint.of(trained.model, trained._function), optimizer_values=[])
+
+
+def evaluate(
+    link: Link, trained: TrainedModel, data: Any, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    from dtf_lab.driver.request import require_same_columns
+
+    blueprint, encoding = _blueprint(trained), trained._encoding
+    allowed = ("batch_size", "transform", "seed", "label", "weight", "features")
+    options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
+    require_same_columns(options, encoding)
+    source = as_source(data, read)
+    remote = RemoteJob(link, "evaluate", [WORKER])
+
+    def score() -> dict[str, Any]:
+        with remote:
+            pipeline = Pipeline(source, options, DaskEngine(link.client), remote.stop, encoding)
+            with contextlib.closing(pipeline):
+                producer = remote.producer("evaluate")
+                pipeline.prepare(producer.group_bytes)
+                remote.feed(producer, pipeline, Position(), 1)
+                remote.hand_out(remote.nodes, "open_scorer", blueprint, encoding)
+                remote.update(epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows)
+                tally = sum(remote.perform(remote.nodes, "score", producer.name), Tally())
+            if not tally.rows:
+                raise DataError("There are no rows to evaluate.")
+            return remote.perform(remote.nodes[:1], "results", tally)[0]
+
+    return Job("evaluate", score, remote.stop)._block()
+
+
+class _Packed:
+    """Keeps the model whole and opaque as Dask builds the graph."""
+
+    def __init__(self, link: Link, content: Parcel, encoding: Encoding, columns: list[str]) -> None:
+        self.id, self.cluster = uuid.uuid4().hex, link.cluster
+        _LINKS[link.cluster] = link
+        self.content, self.encoding, self.columns = content, encoding, columns
+
+    def __dask_tokenize__(self) -> str:
+        return self.id
+
+
+def _ask_node(model: _Packed, turn: int, content: Parcel | None, block: Block) -> Any:
+    request = "predict", model.id, content, block
+    try:
+        dask_worker = get_worker()
+    except ValueError:  # The frame is being computed on the client's own threads.
+        if (link := _LINKS.get(model.cluster)) is None:
+            raise ClusterError("Compute predictions on the cluster's Dask client.") from None
+        return link.long_call("call_worker", model.cluster, turn, *request)
+    return agent_of(dask_worker).call_any_worker(*request, turn=turn)
+
+
+def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
+    block = to_block(as_table(partition), model.encoding, past).block
+    values = np.empty((0, len(model.columns)), np.float32)
+    for attempt in range(_ATTEMPTS if block.rows else 0):
+        try:
+            values = _ask_node(model, number, None, block)
+            if values is None:
+                values = _ask_node(model, number, model.content, block)
+            break
+        except NodeLost:
+            if attempt == _ATTEMPTS - 1:
+                raise
+            time.sleep(1 + attempt)
+    return prediction_frame(values, model.columns, partition)
+
+
+def _predict_frame(partition: Any, model: _Packed, partition_info: Any = None) -> pd.DataFrame:
+    return _predict(partition, model, (partition_info or {}).get("number", 0), [])
+
+
+def _numbered(frame: pd.DataFrame, start: int) -> pd.DataFrame:
+    return frame.set_axis(pd.RangeIndex(start, start + len(frame)))
+
+
+def _rows(partition: Any) -> int:
+    return len(partition[0] if isinstance(partition, tuple) else partition)
+
+
+def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
+    link.long_call("settled", link.cluster)
+    blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
+    columns = trained._predictor().columns
+    parcel = _Packed(link, parcels.pack((blueprint, encoding)), encoding, columns)
+    model = dask.delayed(parcel, name=f"dtf-model-{parcel.id}")
+    source = as_source(data, read)
+    frame = getattr(source, "frame", None)
+    if isinstance(source.meta, pd.DataFrame):
+        require_columns(encoding.column_names, source.meta.columns)
+    template = source.meta if isinstance(source.meta, pd.DataFrame) else pd.DataFrame()
+    meta = pd.DataFrame(np.empty((0, len(columns)), np.float32), template.index[:0], columns)
+    if frame is not None and not encoding.window:
+        inputs = frame[encoding.column_names]
+        return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
+    options = FeedOptions(shuffle=False)
+    pipeline = Pipeline(source, options, DaskEngine(link.client), threading.Event(), encoding)
+    with contextlib.closing(pipeline):
+        pipeline.prepare(0)
+        count = pipeline.source.partitions
+        parts, lengths = [], []
+        for index in range(count):
+            graph, (key,) = pipeline.source.graph([index])
+            partition = Delayed(key, graph, layer=None)
+            parts.append(dask.delayed(_predict)(partition, model, index, pipeline.past(index)))
+            lengths.append(dask.delayed(_rows)(partition))
+        if not source.has_index:
+            # Arrays and Spark have no index, so their rows are numbered throughout.
+            starts = np.cumsum([0, *link.client.compute(lengths, sync=True)]).tolist()
+            parts = [dask.delayed(_numbered)(part, starts[i]) for i, part in enumerate(parts)]
+    return dd.from_delayed(parts, meta=meta, verify_meta=False)

@@ -1,0 +1,175 @@
+"""Start a TensorFlow cluster, or attach to one."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import dask.config
+from distributed import Client
+
+import dtf_lab
+from dtf_lab.client import discovery
+from dtf_lab.client.cluster import Cluster
+from dtf_lab.driver.link import Link, current_client
+from dtf_lab.protocol import network, rpc, settings
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError
+from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.scheduler import placement
+
+_CONNECT_SECONDS = 10
+
+
+def _checker() -> Callable[..., str]:
+    # A closure is pickled by value, so it runs where dtf_lab is missing.
+    def check(version: str, needs_tensorflow: bool) -> str:
+        import importlib.util
+
+        try:
+            import dtf_lab as there
+        except ImportError:
+            return "dtf_lab is not installed"
+        if there.__version__ != version:
+            return f"dtf_lab is version {there.__version__}, not {version},"
+        for module, name in [("tensorflow", "TensorFlow"), ("keras", "Keras")]:
+            if needs_tensorflow and importlib.util.find_spec(module) is None:
+                return f"{name} is not installed"
+        return ""
+
+    return check
+
+
+def _install(dask_scheduler: Any) -> None:
+    from dtf_lab.scheduler import preload
+
+    preload.install(dask_scheduler)
+
+
+async def prepare_scheduler(client: Client, check_workers: bool) -> None:
+    """Check that the Dask cluster can run nodes, and install the scheduler's plugin."""
+    check, version = _checker(), dtf_lab.__version__
+    found = {"the Dask scheduler": await client._run_on_scheduler(check, version, False)}
+    if check_workers:
+        answers = await client._run(check, version, True, on_error="ignore")
+        found |= {f"the Dask worker {address}": answer for address, answer in answers.items()}
+    for place, problem in found.items():
+        if problem:
+            raise ClusterError(f"{problem} on {place}. Install dtf_lab {version} there with pip.")
+    await client._run_on_scheduler(_install)
+
+
+async def launch(
+    client: Client, jobs: Mapping[str, Any], exclusive: bool = False
+) -> tuple[str, list[str]]:
+    """Start the nodes; return the cluster's id and what the user should be warned of."""
+    chosen = ClusterSettings.current()
+    counts = placement.checked_counts(jobs, chosen.max_nodes)
+    await prepare_scheduler(client, check_workers=True)
+    cluster, exposed = await rpc.call(client.scheduler, "start_cluster", counts, chosen, exclusive)
+    cautions = []
+    if exposed:
+        cautions.append(
+            f"The server of {exposed[0]} listens on every interface, because this system cannot "
+            "confine it, and any peer that reaches it can run code. Use a firewall."
+        )
+    status = await rpc.call(client.scheduler, "status")
+    if any(node.host != network.LOOPBACK for node in status.nodes):
+        cautions.append(
+            "The nodes span several hosts. TensorFlow's servers have no authentication, so the "
+            "network between the hosts must be trusted."
+        )
+    if problem := (await rpc.call(client.scheduler, "dashboard")).problem:
+        cautions.append(
+            f"There is no TensorFlow dashboard page ({problem}). Training works without."
+        )
+    return cluster, cautions
+
+
+def local_options() -> dict[str, Any]:
+    """For a Dask cluster on this machine that nothing outside it can reach."""
+    with network.bind(network.LOOPBACK, None, prefer=8787) as probe:
+        dashboard = network.address(*probe.getsockname())
+    return {
+        "host": network.LOOPBACK,
+        "protocol": "tcp://",  # Even without processes, so that the sidebar can reach it.
+        "processes": settings.flag("local-processes"),
+        "dashboard_address": dashboard,
+        "worker_dashboard_address": f"{network.LOOPBACK}:0",
+        "n_workers": dask.config.get("dtf.local-workers"),
+    }
+
+
+def local_client() -> Client:
+    return Client(**local_options())
+
+
+def _client_for(client: Any) -> tuple[Client | None, bool]:
+    """Return a client, and whether it was made here."""
+    if client is None:
+        client = current_client()
+    if client is None or isinstance(client, Client):
+        if client is not None and client.asynchronous:
+            raise ArgumentError("dtf_lab needs a blocking client: use Client(address) instead.")
+        return client, False
+    if not isinstance(client, str) and not hasattr(client, "scheduler_address"):
+        raise ArgumentError(
+            f"client must be a Dask Client, cluster or scheduler address, not {client!r}. "
+            "Counts are given by name, as in start(ps=2, worker=4)."
+        )
+    try:
+        return Client(client, timeout=_CONNECT_SECONDS), True
+    except (OSError, ValueError) as error:
+        raise ClusterError(f"No Dask scheduler answers at {client}: {error}") from None
+
+
+def start(client: Any = None, **jobs: int) -> Cluster:
+    """Start a TensorFlow cluster on Dask's workers, as in `start(ps=2, worker=4)`.
+
+    `client` is a Dask client, cluster or scheduler address. Without one, the current client is
+    used, or else a local Dask cluster is made, which `stop` then closes. Without jobs, there is
+    one `worker` node per Dask worker.
+    """
+    placement.checked_counts(jobs, ClusterSettings.current().max_nodes)
+    client, made = _client_for(client)
+    return start_on(client or local_client(), made or client is None, jobs)
+
+
+def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
+    link = Link(client)
+    try:
+        link.cluster, cautions = link.wait(launch(client, jobs))
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt):
+            with contextlib.suppress(DtfError):
+                if (status := link.call("status")).state == "starting":
+                    link.call("stop_cluster", status.id)
+        if owned:
+            client.close()
+        raise
+    for caution in cautions:
+        warnings.warn(caution, stacklevel=3)
+    discovery.announce(client)
+    return Cluster(link, owned)
+
+
+def connect(client: Any = None) -> Cluster:
+    """Attach to the TensorFlow cluster that is running on a Dask scheduler."""
+    client, made = _client_for(client)
+    if client is None:
+        raise ClusterError("There is no Dask client. Pass one, or a scheduler's address.")
+    try:
+        link = Link(client)
+        link.wait(prepare_scheduler(client, check_workers=False), 60)
+        status = link.call("status")
+        if not status.active:
+            why = f" The last one failed: {status.error}" if status.state == "failed" else ""
+            raise ClusterError(f"No TensorFlow cluster is running there. Start one first.{why}")
+    except BaseException:
+        if made:
+            client.close()
+        raise
+    link.cluster = status.id
+    discovery.announce(client)
+    return Cluster(link, owned=False)

@@ -1,0 +1,93 @@
+"""A trained model together with the encoding that turns raw columns into its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dtf_lab.data.columns import as_table
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.tasks import to_block
+from dtf_lab.protocol.errors import ArgumentError
+
+
+def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(epochs, index=pd.RangeIndex(1, len(epochs) + 1, name="epoch"))
+
+
+def prediction_frame(values: Any, columns: list[str], partition: Any) -> pd.DataFrame:
+    """One row per row of `partition`. Those too early for a whole sliding window get NaN."""
+    first = partition[0] if isinstance(partition, tuple) else partition
+    index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
+    early = np.full((len(index) - len(values), len(columns)), np.nan, np.float32)
+    return pd.DataFrame(np.concatenate([early, values]), index, columns)
+
+
+class TrainedModel:
+    """What `fit` and `load` return.
+
+    `model` is a plain Keras model, and `history` a DataFrame with a row per epoch.
+    """
+
+    def __init__(
+        self, model: Any, encoding: Encoding, history: pd.DataFrame, function: Any = None
+    ) -> None:
+        self.model = model
+        self.history = history
+        self._encoding, self._function = encoding, function
+        self._traced: tuple[Any, Any] | None = None
+
+    @property
+    def classes(self) -> Any:
+        """A text label's values by class number; a dict of those for several; else None."""
+        return self._encoding.classes
+
+    def __repr__(self) -> str:
+        last = self.history.iloc[-1].items() if len(self.history) else ()
+        figures = "".join(
+            f", {name} {value:.4g}" for name, value in last if isinstance(value, float)
+        )
+        return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{figures}>"
+
+    def _repr_html_(self) -> str:
+        from dtf_lab.client.curves import learning_curves
+
+        return learning_curves(repr(self)[1:-1], self.history)
+
+    def _predictor(self) -> Any:
+        from dtf_lab.model.inference import Predictor
+
+        if self._traced is None or self._traced[0] is not self.model:
+            self._traced = self.model, Predictor(self.model, self._encoding)
+        return self._traced[1]
+
+    def predict(self, df: Any) -> pd.DataFrame:
+        """Predict in this process, from raw columns in any order. The index is kept."""
+        if hasattr(df, "dask"):
+            df = df.compute()
+        if not isinstance(df, pd.DataFrame | np.ndarray | tuple):
+            raise ArgumentError(f"predict needs a DataFrame or an array, not {type(df).__name__}.")
+        predictor = self._predictor()
+        block = to_block(as_table(df), self._encoding.only("x"), []).block
+        return prediction_frame(predictor(block), predictor.columns, df)
+
+    def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
+        from dtf_lab.model import saving
+
+        saving.save(self.model, self._encoding, self.history, path, storage_options)
+
+
+def load(
+    path: Any,
+    storage_options: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+) -> TrainedModel:
+    """Open what `TrainedModel.save` wrote. `custom_objects` is as in Keras's `load_model`."""
+    from dtf_lab.model import saving
+
+    model, encoding, epochs = saving.load(path, storage_options, custom_objects)
+    return TrainedModel(model, encoding, history_frame(epochs))

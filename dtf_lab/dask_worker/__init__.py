@@ -1,0 +1,1 @@
+"""What runs in a Dask worker: its nodes' processes and their rows. No TensorFlow."""

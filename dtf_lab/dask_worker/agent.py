@@ -1,0 +1,225 @@
+"""The Dask worker's plugin: it starts that worker's nodes, watches them and relays their calls."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import os
+import signal
+import socket
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+from distributed import WorkerPlugin
+
+from dtf_lab.dask_worker import hosts, processes, transfer
+from dtf_lab.dask_worker.legacy import Legacy
+from dtf_lab.dask_worker.monitor import Monitor
+from dtf_lab.protocol import rpc
+from dtf_lab.protocol.channel import Channel, ChannelClosed
+from dtf_lab.protocol.errors import ClusterError, NodeLost
+from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
+from dtf_lab.protocol.rpc import exposed
+
+
+@dataclasses.dataclass
+class _Node:
+    spec: NodeSpec
+    pid: int
+    channel: Channel
+    monitor: Monitor
+    exited: asyncio.Event
+    cause: str = ""
+    serving: bool = False
+
+
+class Agent(WorkerPlugin):
+    name = rpc.PLUGIN
+
+    def setup(self, worker: Any) -> None:
+        self._worker = worker
+        self._loop = asyncio.get_running_loop()
+        self._launcher: processes.Launcher | None = None
+        self._nodes: dict[str, _Node] = {}
+        self._logs: dict[str, processes.Log] = defaultdict(processes.Log)
+        self._courier = transfer.Courier(worker.scheduler, worker.rpc, worker)
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._legacy = Legacy(worker)
+        self._interrupt: Any = None
+        worker.handlers[rpc.HANDLER] = rpc.handler(self, self._legacy)
+        worker.handlers[transfer.HANDLER] = transfer.rows_handler(worker)
+        worker.metrics[rpc.PLUGIN] = self._metrics
+        self._background(self._watch())
+        if worker.nanny and threading.current_thread() is threading.main_thread():
+            # Jupyter interrupts the kernel's whole process group, which would kill this Dask
+            # worker and its nodes. The nanny still stops it when asked.
+            self._interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+
+    async def teardown(self, worker: Any) -> None:
+        worker.metrics.pop(rpc.PLUGIN, None)
+        self._legacy.close()
+        if self._interrupt is not None:
+            signal.signal(signal.SIGINT, self._interrupt)
+        self._nodes.clear()
+        for task in list(self._tasks):
+            task.cancel()
+        if self._launcher:
+            await self._launcher.close()
+        for log in self._logs.values():
+            log.close()
+
+    def _background(self, work: Coroutine[Any, Any, Any]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _metrics(self, worker: Any) -> dict[str, Any]:
+        reports = {name: node.monitor.report() for name, node in self._nodes.items()}
+        reports = {name: self._legacy.amend(report) for name, report in reports.items()}
+        return {name: dataclasses.asdict(report) for name, report in reports.items()}
+
+    async def _watch(self) -> None:
+        while True:
+            before = self._loop.time()
+            await asyncio.sleep(0.5)
+            on_time = self._loop.time() - before < 2  # Else it was this process that stood still.
+            for node in list(self._nodes.values()):
+                node.monitor.sample()
+                quiet = node.monitor.frozen_for(node.spec.settings.node_timeout)
+                if quiet and node.serving and on_time and not node.cause:
+                    node.cause = f"froze for {quiet:.0f} s and was killed"
+                    processes.kill(node.pid)
+                    self._exited(node.pid, node.cause)
+
+    def _exited(self, pid: int, cause: str) -> None:
+        for node in self._nodes.values():
+            if node.pid == pid and not node.exited.is_set():
+                processes.kill(pid)
+                tail = self._logs[node.spec.name].tail()
+                node.cause = f"{node.spec.name} {node.cause or cause}."
+                node.cause += f"\nIts last lines:\n{tail}" if tail else ""
+                node.exited.set()
+                self._background(self._tell("node_exited", node.spec.life, node.cause))
+
+    async def _tell(self, method: str, *args: Any) -> None:
+        with contextlib.suppress(OSError):
+            await rpc.call(self._worker.scheduler, method, *args)
+
+    @exposed
+    async def describe(self, interface: str | None) -> Host:
+        return await asyncio.to_thread(
+            hosts.describe, self._worker.address, self._worker.ip, interface
+        )
+
+    @exposed
+    async def spawn(self, spec: NodeSpec, has_gpus: bool) -> tuple[int, int, int]:
+        """Start a node in place of any by that name; return its pid, port and spare port."""
+        await self.remove(spec.name)
+        if self._launcher is None or not self._launcher.alive:
+            # Neither macOS's system libraries nor CUDA survive a fork.
+            usual = "fork" if sys.platform == "linux" and not has_gpus else "spawn"
+            fork = (spec.settings.start_method or usual) == "fork"
+            self._launcher = processes.Launcher(fork, spec.settings.queue_bytes // 2, self._exited)
+        ours, theirs = socket.socketpair()
+        log = self._logs[spec.name].pipe()
+        try:
+            environment = processes.node_environment(spec.threads, spec.gpus)
+            pid = await self._launcher.fork(spec.life, environment, theirs.fileno(), log)
+        except BaseException:
+            ours.close()
+            raise
+        finally:
+            theirs.close()
+            os.close(log)
+        monitor = Monitor(spec.life, pid)
+        channel = Channel(
+            ours, lambda *call: self._from_node(spec.name, monitor, *call), lambda: None
+        )
+        self._nodes[spec.name] = _Node(spec, pid, channel, monitor, asyncio.Event())
+        channel.start()
+        port, spare = await self.call_node(spec.name, "reserve", spec)
+        return pid, port, spare
+
+    @exposed
+    async def remove(self, name: str) -> None:
+        if (node := self._nodes.get(name)) is not None:
+            node.spec = dataclasses.replace(node.spec, life="")  # Its exit is no news.
+            if not node.exited.is_set():
+                processes.kill(node.pid)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(node.exited.wait(), 5)
+            self._nodes.pop(name, None)
+
+    @exposed
+    async def call_node(self, name: str, method: str, *args: Any) -> Any:
+        if (node := self._nodes.get(name)) is None:
+            raise NodeLost(f"{name} is not running on {self._worker.address}.")
+        node.serving |= method == "serve"
+        try:
+            return await asyncio.wrap_future(node.channel.call(method, *args))
+        except ChannelClosed:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(node.exited.wait(), 2)
+            raise NodeLost(node.cause or f"{name} has gone.") from None
+
+    @exposed
+    async def call_and_report(self, name: str, method: str, *args: Any) -> tuple[Any, NodeReport]:
+        """For the node's methods that return a result and a beat."""
+        node = self._nodes.get(name)
+        result, beat = await self.call_node(name, method, *args)
+        assert node is not None
+        node.monitor.heard(beat)
+        return result, node.monitor.report()
+
+    @exposed
+    def log(self, name: str, seen: int) -> tuple[list[str], int]:
+        return self._logs[name].since(seen)
+
+    def _from_node(
+        self, name: str, monitor: Monitor, method: str, args: tuple[Any, ...]
+    ) -> Future[Any] | None:
+        if method == "beat":
+            self._loop.call_soon_threadsafe(monitor.heard, *args)
+            return None
+        return asyncio.run_coroutine_threadsafe(self._relay(name, method, args), self._loop)
+
+    async def _relay(self, name: str, method: str, args: tuple[Any, ...]) -> Any:
+        try:
+            if method == "take":
+                return await self._courier.take(args[0], name, args[1])
+            if method == "attach":
+                args = (args[0], name, *args[1:])
+            return await rpc.call(self._worker.scheduler, method, *args)
+        except OSError as error:
+            raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
+
+    def call_any_worker(self, method: str, *args: Any, turn: int = 0) -> Any:
+        """From a Dask task's thread: call a worker node, on this Dask worker if it has one."""
+
+        async def call() -> Any:
+            here = [
+                n for n, node in self._nodes.items() if node.spec.job == "worker" and not node.cause
+            ]
+            if here:
+                return await self.call_node(here[turn % len(here)], method, *args)
+            name, address = await rpc.call(self._worker.scheduler, "pick_worker", turn)
+            try:
+                return await rpc.call(self._worker.rpc(address), "call_node", name, method, *args)
+            except OSError as error:
+                raise NodeLost(f"Cannot reach {name}: {error}") from None
+
+        return asyncio.run_coroutine_threadsafe(call(), self._loop).result()
+
+
+def agent_of(dask_worker: Any) -> Agent:
+    if (agent := dask_worker.plugins.get(rpc.PLUGIN)) is None:
+        raise ClusterError(
+            "The TensorFlow cluster has stopped. Compute predictions before stopping it, or use "
+            "TrainedModel.predict."
+        )
+    return agent

@@ -1,0 +1,46 @@
+"""What a Dask worker's machine has to offer."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import socket
+import subprocess
+
+import psutil
+from dask.system import CPU_COUNT
+from distributed.system import MEMORY_LIMIT
+
+from dtf_lab.protocol.errors import ClusterError, listing
+from dtf_lab.protocol.records import Host
+
+
+def visible_gpus() -> tuple[str, ...]:
+    """The GPUs that this process may use, named as `CUDA_VISIBLE_DEVICES` takes them."""
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        names = [name.strip() for name in chosen.split(",")]
+        # CUDA stops reading at the first entry that is no device, such as "-1".
+        valid = [name.isdigit() or name.startswith(("GPU-", "MIG-")) for name in names]
+        return tuple(names[: valid.index(False)] if False in valid else names)
+    if not (program := shutil.which("nvidia-smi")):
+        return ()
+    query = [program, "--query-gpu=uuid", "--format=csv,noheader"]
+    try:
+        listed = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ()
+    return tuple(listed.stdout.split())
+
+
+def describe(dask_worker: str, ip: str, interface: str | None) -> Host:
+    if interface:
+        known = psutil.net_if_addrs()
+        addresses = [a.address for a in known.get(interface, []) if a.family == socket.AF_INET]
+        if not addresses:
+            raise ClusterError(
+                f"The Dask worker {dask_worker} has no interface {interface!r} with an IPv4 "
+                f"address. Set dtf.network.interface to one of {listing(known)}."
+            )
+        ip = addresses[0]
+    memory = min(psutil.virtual_memory().available, MEMORY_LIMIT)
+    return Host(dask_worker, ip, CPU_COUNT, memory, visible_gpus())

@@ -1,0 +1,86 @@
+"""Turn a node's beats into rates, and tell a frozen node from a busy one."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import deque
+
+import psutil
+
+from dtf_lab.protocol.records import Beat, NodeReport
+
+_RATE_SECONDS = 3.0
+_SILENT_SECONDS = 2.0
+_SUSPENDED_SECONDS = 4.0
+
+
+class Monitor:
+    def __init__(self, life: str, pid: int) -> None:
+        self._life = life
+        self._beats: deque[Beat] = deque([Beat()], maxlen=64)
+        self._heard = self._advanced = self._sampled = time.monotonic()
+        self._cpu_seconds = self._cpu = 0.0
+        self._memory = 0
+        self._suspended = False
+        self._process: psutil.Process | None = None
+        with contextlib.suppress(psutil.Error):
+            self._process = psutil.Process(pid)
+
+    def heard(self, beat: Beat) -> None:
+        self._heard = self._advanced = time.monotonic()
+        last = self._beats[-1]
+        if beat.time <= last.time:
+            return
+        if not last.busy:
+            self._beats = deque([last] if last.time else [], maxlen=64)
+        self._beats.append(beat)
+        while len(self._beats) > 2 and beat.time - self._beats[1].time > _RATE_SECONDS:
+            self._beats.popleft()
+
+    def sample(self) -> None:
+        now = time.monotonic()
+        if self._process is None or now - self._sampled < 0.5:
+            return
+        with contextlib.suppress(psutil.Error), self._process.oneshot():
+            used = sum(self._process.cpu_times()[:2])
+            self._cpu = 100 * (used - self._cpu_seconds) / (now - self._sampled)
+            if used > self._cpu_seconds:
+                self._advanced = now  # Code that holds the GIL sends no beats, but it burns CPU.
+            self._cpu_seconds, self._sampled = used, now
+            self._memory = self._process.memory_info().rss
+            self._suspended = self._process.status() == psutil.STATUS_STOPPED
+
+    def frozen_for(self, timeout: float) -> float:
+        """The seconds without any sign of life if they are past the limit, else 0."""
+        quiet = time.monotonic() - self._advanced
+        return (
+            quiet
+            if quiet > (min(_SUSPENDED_SECONDS, timeout) if self._suspended else timeout)
+            else 0
+        )
+
+    def report(self) -> NodeReport:
+        first, last = self._beats[0], self._beats[-1]
+        seconds = last.time - first.time
+        per_second = 1 / seconds if seconds > 0.05 and last.busy else 0.0
+        waiting, computing = last.waiting - first.waiting, last.computing - first.computing
+        working = waiting + computing + last.exchanging - first.exchanging
+        per_working = 1 / working if working > 0.25 and last.busy else 0.0
+        return NodeReport(
+            life=self._life,
+            time=last.time,
+            silent=time.monotonic() - self._advanced > _SILENT_SECONDS,
+            busy=last.busy,
+            rows=last.rows,
+            batches=last.batches,
+            rows_per_second=(last.rows - first.rows) * per_second,
+            batches_per_second=(last.batches - first.batches) * per_second,
+            wait_share=waiting * per_working,
+            compute_share=computing * per_working,
+            held_rows=last.held_rows,
+            held_bytes=last.held_bytes,
+            cpu=self._cpu,
+            memory=self._memory,
+            metrics=last.metrics,
+        )

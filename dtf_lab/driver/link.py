@@ -1,0 +1,75 @@
+"""The client's line to the scheduler plugin, usable from any thread."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import threading
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from distributed import Client, default_client
+
+from dtf_lab.protocol import rpc
+from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded, JobCancelled
+
+T = TypeVar("T")
+
+_QUICK_SECONDS = 30.0
+
+
+def current_client() -> Client | None:
+    with contextlib.suppress(ValueError):
+        client = default_client()
+        return client if client.status == "running" else None
+    return None
+
+
+class Link:
+    def __init__(self, client: Client, cluster: str = "") -> None:
+        self.client, self.cluster = client, cluster
+
+    @property
+    def open(self) -> bool:
+        return bool(self.client.status == "running" and self.client.scheduler is not None)
+
+    def _closed(self) -> ClusterError:
+        return ClusterError("The connection to the Dask scheduler is closed.")
+
+    def wait(
+        self,
+        work: Coroutine[Any, Any, T],
+        timeout: float | None = None,
+        stop: threading.Event | None = None,
+    ) -> T:
+        """Run a coroutine on the client's loop. Without a timeout, wait while the client lives."""
+        if not self.open:
+            work.close()
+            raise self._closed()
+        pending = asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
+        waited = 0.0
+        try:
+            while not concurrent.futures.wait([pending], 0.1).done:
+                waited += 0.1
+                if stop is not None and stop.is_set():
+                    raise JobCancelled("The job was cancelled.")
+                if not self.open:
+                    raise self._closed()
+                if timeout is not None and waited > timeout:
+                    raise DeadlineExceeded(f"The Dask scheduler did not answer in {timeout:.0f} s.")
+            return pending.result()
+        except DeadlineExceeded:
+            raise
+        except (OSError, concurrent.futures.CancelledError) as error:
+            raise self._closed() from error
+        finally:
+            pending.cancel()
+
+    def call(self, method: str, *args: Any) -> Any:
+        """A call that the scheduler answers at once."""
+        return self.wait(rpc.call(self.client.scheduler, method, *args), _QUICK_SECONDS)
+
+    def long_call(self, method: str, *args: Any, stop: threading.Event | None = None) -> Any:
+        """A call that lasts as long as the work it asks for."""
+        return self.wait(rpc.call(self.client.scheduler, method, *args), None, stop)

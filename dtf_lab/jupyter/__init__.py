@@ -1,1 +1,0 @@
-"""The magic, the widget panel and the Jupyter server extension."""

@@ -1,0 +1,1 @@
+"""What runs in the Jupyter server: the sidebar's routes."""

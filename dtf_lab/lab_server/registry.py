@@ -1,0 +1,129 @@
+"""The Jupyter server's view of the Dask clusters: those that kernels announced, and its own."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import importlib
+import math
+import os
+from collections.abc import AsyncIterator
+from typing import Any
+
+from distributed import Client, LocalCluster, Security
+from distributed.core import rpc as connect
+
+from dtf_lab.client import discovery
+from dtf_lab.client.discovery import Entry
+from dtf_lab.protocol import network, rpc
+from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded
+from dtf_lab.protocol.status import ClusterStatus
+
+QUICK_SECONDS = 3.0
+SLOW_SECONDS = 240.0
+_SPARKLINE_SECONDS = 40
+
+
+class Unreachable(ClusterError):
+    pass
+
+
+async def _startup() -> Any:
+    """It brings in pandas and Arrow: 100 MB that only watching a cluster does not need."""
+    return await asyncio.to_thread(importlib.import_module, "dtf_lab.client.startup")
+
+
+def _security(entry: Entry) -> Security:
+    return Security(require_encryption=True, **entry.tls) if entry.tls else Security()
+
+
+@contextlib.asynccontextmanager
+async def _deadline(entry: Entry, seconds: float) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(seconds):
+            yield
+    except DeadlineExceeded:
+        raise
+    except (TimeoutError, OSError) as error:
+        what = (
+            f"did not answer in {seconds:.0f} s"
+            if type(error) is TimeoutError
+            else "is unreachable"
+        )
+        raise Unreachable(f"The Dask scheduler at {entry.address} {what}.") from None
+
+
+async def ask(entry: Entry, method: str, *args: Any, seconds: float = QUICK_SECONDS) -> Any:
+    async with _deadline(entry, seconds):
+        how = _security(entry).get_connection_args("client")
+        async with connect(entry.address, timeout=QUICK_SECONDS, connection_args=how) as scheduler:
+            return await rpc.call(scheduler, method, *args)
+
+
+async def start(entry: Entry, jobs: dict[str, Any]) -> None:
+    options = {"security": _security(entry), "timeout": QUICK_SECONDS, "set_as_default": False}
+    async with (
+        _deadline(entry, SLOW_SECONDS),
+        Client(entry.address, asynchronous=True, **options) as client,
+    ):
+        await (await _startup()).launch(client, jobs)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN, and a diverging loss must not break the sidebar."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+async def snapshot(entry: Entry) -> dict[str, Any]:
+    history: list[ClusterStatus] = await ask(entry, "recent", _SPARKLINE_SECONDS)
+    status = history[-1]
+    shown = dataclasses.asdict(status)
+    shown["rows_per_second"] = status.rows_per_second
+    if status.job:
+        shown["job"] |= {"progress": status.job.progress, "text": str(status.job)}
+    past = [{node.name: node for node in earlier.nodes} for earlier in history]
+    for node, own in zip(status.nodes, shown["nodes"], strict=True):
+        line = [nodes[node.name] for nodes in past if node.name in nodes]
+        own["label"] = node.label
+        own["rate_history"] = [round(then.rows_per_second) for then in line]
+        own["depth_history"] = [then.queue_depth for then in line]
+    return _finite(shown)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._local: Any = None
+        self._own: Entry | None = None
+        self._turn = asyncio.Lock()
+
+    def clusters(self) -> dict[str, list[Entry]]:
+        """By id, each with an entry for every process that uses it."""
+        found: dict[str, list[Entry]] = {}
+        for entry in ([self._own] if self._own else []) + discovery.entries():
+            found.setdefault(entry.id, []).append(entry)
+        return found
+
+    def owns(self, cluster: str) -> bool:
+        return self._own is not None and self._own.id == cluster
+
+    async def start_local(self) -> str:
+        async with self._turn:
+            if self._own is None:
+                startup = await _startup()
+                self._local = await LocalCluster(asynchronous=True, **startup.local_options())
+                async with Client(self._local, asynchronous=True, set_as_default=False) as client:
+                    await startup.prepare_scheduler(client, check_workers=False)
+                self._own = Entry(self._local.scheduler_address, network.LOOPBACK, os.getpid(), 0)
+            return self._own.id
+
+    async def close_local(self) -> None:
+        async with self._turn:
+            own, self._own = self._own, None
+            if own:
+                discovery.forget(own.id)
+                await self._local.close()

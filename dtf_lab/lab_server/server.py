@@ -1,0 +1,167 @@
+"""The Jupyter server extension: the sidebar's routes under `/dtf/`.
+
+The browser names a cluster by its id. It never supplies an address, so these routes cannot be made
+to reach anything that the user's own kernels do not.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import json
+from collections.abc import Awaitable
+from typing import TYPE_CHECKING, Any
+
+from jupyter_server.auth.decorator import authorized
+from jupyter_server.base.handlers import APIHandler
+from jupyter_server.extension.application import ExtensionApp
+from jupyter_server.utils import url_path_join
+from tornado import web
+
+from dtf_lab.protocol.errors import ArgumentError, DtfError
+from dtf_lab.protocol.network import LOOPBACK
+
+if TYPE_CHECKING:
+    from dtf_lab.client.discovery import Entry
+
+_MAX_BODY_BYTES = 4096
+
+
+class _Handler(APIHandler):
+    auth_resource = "dtf"
+
+    async def prepare(self) -> None:  # type: ignore[override]
+        await super().prepare()
+        if self.current_user and not self._finished:
+            # Dask takes a second to import, which neither start-up nor other requests should pay.
+            self.calls = await asyncio.to_thread(
+                importlib.import_module, "dtf_lab.lab_server.registry"
+            )
+            if "dtf_registry" not in self.settings:
+                self.settings["dtf_registry"] = self.calls.Registry()
+            self.registry = self.settings["dtf_registry"]
+
+    def entry(self, cluster: str) -> Entry:
+        if not (entries := self.registry.clusters().get(cluster)):
+            raise web.HTTPError(404, "There is no such Dask cluster.")
+        return entries[0]
+
+    async def answer(self, work: Awaitable[Any]) -> None:
+        try:
+            body = await work or {}
+        except DtfError as error:
+            unreachable = isinstance(error, self.calls.Unreachable)
+            self.set_status(
+                400 if isinstance(error, ArgumentError) else 504 if unreachable else 409
+            )
+            body = {"message": str(error)}
+        self.finish(json.dumps(body))
+
+
+class Clusters(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        listed = [
+            {
+                "id": cluster,
+                "address": entries[0].address,
+                "kernels": [entry.kernel for entry in entries if entry.kernel],
+                "owned": self.registry.owns(cluster),
+                "tls": entries[0].tls,
+            }
+            for cluster, entries in self.registry.clusters().items()
+        ]
+        self.finish(json.dumps({"clusters": listed}))
+
+    @web.authenticated
+    @authorized
+    async def post(self) -> None:
+        async def start() -> dict[str, str]:
+            return {"id": await self.registry.start_local()}
+
+        await self.answer(start())
+
+
+class Cluster(_Handler):
+    def _dashboard(self, entry: Entry, page: Any) -> str | None:
+        from dtf_lab.protocol.links import link_at
+
+        extensions = self.serverapp.extension_manager.extensions if self.serverapp else {}
+        proxy = extensions.get("jupyter_server_proxy")
+        if not page.problem and proxy and proxy.enabled and entry.host in (LOOPBACK, "localhost"):
+            return url_path_join(self.base_url, "proxy", str(page.port), page.path)
+        return link_at(entry.host, page)
+
+    @web.authenticated
+    @authorized
+    async def get(self, cluster: str) -> None:
+        entry, calls = self.entry(cluster), self.calls
+        try:
+            status, page = await asyncio.gather(
+                calls.snapshot(entry), calls.ask(entry, "dashboard")
+            )
+            status["dashboard"] = self._dashboard(entry, page)
+        except DtfError as error:
+            status = {"state": "unreachable", "error": str(error), "nodes": [], "job": None}
+        self.finish(json.dumps(status))
+
+    @web.authenticated
+    @authorized
+    async def delete(self, cluster: str) -> None:
+        self.entry(cluster)
+        if not self.registry.owns(cluster):
+            raise web.HTTPError(
+                409, "Only a Dask cluster that was started here can be closed here."
+            )
+        await self.answer(self.registry.close_local())
+
+
+class Action(_Handler):
+    @web.authenticated
+    @authorized
+    async def post(self, cluster: str, action: str) -> None:
+        await self.answer(self._act(self.entry(cluster), action))
+
+    async def _act(self, entry: Entry, action: str) -> None:
+        calls = self.calls
+        if action == "start":
+            body = self.get_json_body() if len(self.request.body) < _MAX_BODY_BYTES else None
+            if (
+                not isinstance(body, dict)
+                or body.keys() != {"jobs"}
+                or not isinstance(body["jobs"], dict)
+            ):
+                raise ArgumentError('Send {"jobs": {"ps": 2, "worker": 4}} and nothing else.')
+            return await calls.start(entry, body["jobs"])
+        status = await calls.ask(entry, "status")
+        request = ["cancel"] if action == "cancel" else [f"{action}_cluster", status.id]
+        await calls.ask(entry, *request, seconds=calls.SLOW_SECONDS)
+
+
+class Logs(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self, cluster: str) -> None:
+        node, entry = self.get_query_argument("node"), self.entry(cluster)
+
+        async def lines() -> dict[str, list[str]]:
+            return {"lines": (await self.calls.ask(entry, "logs", {node: 0}, seconds=8))[node][0]}
+
+        await self.answer(lines())
+
+
+class Extension(ExtensionApp):
+    name = "dtf_lab"
+
+    def initialize_handlers(self) -> None:
+        self.handlers += [
+            (r"/dtf/clusters", Clusters),
+            (r"/dtf/clusters/(\w+)", Cluster),
+            (r"/dtf/clusters/(\w+)/(start|restart|stop|cancel)", Action),
+            (r"/dtf/clusters/(\w+)/logs", Logs),
+        ]
+
+    async def stop_extension(self) -> None:
+        if self.serverapp and (registry := self.serverapp.web_app.settings.get("dtf_registry")):
+            await registry.close_local()

@@ -1,0 +1,1 @@
+"""How workers share what they have learned: one class for each mode of `fit`."""

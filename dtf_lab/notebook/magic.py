@@ -1,0 +1,192 @@
+"""The `%dtf` and `%%dtf` magics."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, fields
+from html import escape
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.display import display
+
+from dtf_lab.data.options import FeedOptions
+from dtf_lab.notebook import cells, words
+from dtf_lab.notebook.display import session_bundle
+from dtf_lab.notebook.session import NEW_LOCAL, Session
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
+
+_FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
+_FIT_KEYS = ("mode", "validation_data", "callbacks", "class_weight", "checkpoint_dir", "into")
+_NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
+
+
+@dataclass(frozen=True)
+class Command:
+    usage: str
+    purpose: str
+    keys: tuple[str, ...] = ()
+    words: range = range(1)
+
+
+COMMANDS = {
+    "start": Command(
+        "ps=2 worker=4 [client=ADDRESS]",
+        "Start a cluster and bind it to `dtf`",
+        ("ps", "worker", "chief", "evaluator", "client"),
+    ),
+    "connect": Command("[client=ADDRESS]", "Attach to a running cluster", ("client",)),
+    "status": Command("", "Show the nodes and the job"),
+    "feed": Command(
+        "DATA [label=y ...]", "Stream a dataframe", (*_FEED_KEYS, "name", "broadcast"), range(1, 2)
+    ),
+    "fit": Command(
+        "MODEL DATA label=y [into=trained ...]", "Train", (*_FEED_KEYS, *_FIT_KEYS), range(2, 3)
+    ),
+    "logs": Command("[NODE]", "Print what the nodes printed", ("node",), range(2)),
+    "dashboard": Command("", "Link to the dashboard page"),
+    "cancel": Command("", "Cancel running jobs and feeds"),
+    "restart": Command("", "Give every node a new process"),
+    "stop": Command("", "Stop the cluster"),
+    "help": Command("", "Show this"),
+}
+_RUN = Command("[job=worker]", "Run the cell on nodes, with `node` defined", ("job",))
+
+
+class Magic:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __call__(self, line: str, cell: str | None = None) -> Any:
+        try:
+            return self._dispatch(line, cell)
+        except NodeLost:
+            raise
+        except (ArgumentError, DataError, ClusterError) as error:
+            raise UsageError(" ".join(str(error).split())) from None
+
+    def _dispatch(self, line: str, cell: str | None) -> Any:
+        given, pairs = words.split(line)
+        if not given and not pairs and cell is None:
+            self._session.running()
+            return display(session_bundle(self._session), raw=True)
+        commands = COMMANDS if cell is None else {"run": _RUN}
+        name, *rest = given or [""]
+        if name == "run" and cell is None:
+            raise ArgumentError("run takes a whole cell: begin the cell with %%dtf run.")
+        if name not in commands:
+            hint = suggestion(name, commands) or f" Try one of: {', '.join(commands)}."
+            raise ArgumentError(f"Unknown command {name!r}.{hint}")
+        command = commands[name]
+        if len(rest) not in command.words:
+            raise ArgumentError(f"Usage: %dtf {name} {command.usage}")
+        for key in pairs.keys() - set(command.keys):
+            hint = suggestion(key, command.keys)
+            # Any job name may start, but not one that is a slip for a usual word.
+            if name != "start" or _is_slip(key, command.keys):
+                raise ArgumentError(f"{name} has no option {key!r}.{hint}")
+        options = {key: self._value(key, text) for key, text in pairs.items()}
+        return getattr(self, f"_{name}")(*rest, *([] if cell is None else [cell]), **options)
+
+    def _value(self, key: str, text: str) -> Any:
+        if key in _NAME_VARIABLES and text.isidentifier() and text not in ("None", NEW_LOCAL):
+            return self._session.variable(text)
+        return words.value(text)
+
+    def _data(self, word: str) -> Any:
+        return self._session.variable(word) if word.isidentifier() else words.value(word)
+
+    def _start(self, client: Any = None, **jobs: Any) -> None:
+        print(self._session.start(jobs, client))
+        if link := self._session.require().dashboard_link:
+            print(f"Dashboard: {link}")
+
+    def _connect(self, client: Any = None) -> None:
+        print(self._session.connect(client))
+        if job := self._session.require().status().job:
+            print(f"Last job: {job}")
+
+    def _status(self) -> Any:
+        return self._session.require().status()
+
+    def _feed(self, data: str, /, **options: Any) -> Any:
+        return self._session.require().feed(self._data(data), **options)
+
+    def _fit(self, model: str, data: str, /, into: Any = None, **options: Any) -> Any:
+        if into is not None and not str(into).isidentifier():
+            raise ArgumentError(f"into must be a variable's name, not {into!r}.")
+        session = self._session
+        trained = session.require().fit(session.variable(model), self._data(data), **options)
+        print(session.keep(trained, into or "trained"))
+        return trained
+
+    def _logs(self, node: str | None = None) -> None:
+        print(self._session.require().logs(node) or "The nodes have printed nothing.")
+
+    def _dashboard(self) -> None:
+        if (link := self._session.require().dashboard_link) is None:
+            raise ClusterError("The Dask scheduler serves no dashboard.")
+        anchor = f'<a href="{escape(link)}" target="_blank">{escape(link)}</a>'
+        display({"text/plain": link, "text/html": anchor}, raw=True)
+
+    def _cancel(self) -> None:
+        print("Cancelled." if self._session.require()._cancel() else "Nothing is running.")
+
+    def _restart(self) -> None:
+        self._session.require().restart()
+        print("Restarted.")
+
+    def _stop(self) -> None:
+        print(self._session.stop())
+
+    def _help(self) -> None:
+        print(help_text())
+
+    def _run(self, cell: str, /, job: Any = "worker") -> None:
+        cells.run(self._session.require(), cell, job if isinstance(job, list) else [job])
+
+    def complete(self, shell: Any, event: Any) -> list[str]:
+        typed = event.line.split()[1:]
+        if typed and not event.line.endswith(" "):
+            typed.pop()
+        if not typed:
+            return ["run"] if event.line.lstrip().startswith("%%") else list(COMMANDS)
+        command = {**COMMANDS, "run": _RUN}.get(typed[0], Command("", ""))
+        session = self._session
+        if event.line.split(" ")[-1].startswith(("label=", "features=", "weight=")):
+            frames = [session.variable(name) for name in session.frames() if name in typed]
+            return [str(column) for frame in frames for column in frame.columns]
+        if typed[0] in ("feed", "fit") and len(typed) < command.words.stop:
+            return session.models() if typed == ["fit"] else session.frames()
+        return [f"{key}=" for key in command.keys]
+
+
+def _is_slip(key: str, known: tuple[str, ...]) -> bool:
+    return bool(difflib.get_close_matches(key, known, cutoff=0.8))
+
+
+def help_text() -> str:
+    rows = [("%dtf", "Show the panel")]
+    rows += [(f"%dtf {name} {c.usage}", c.purpose) for name, c in COMMANDS.items()]
+    rows.append((f"%%dtf run {_RUN.usage}", _RUN.purpose))
+    lines = [f"{usage:50}{purpose}" for usage, purpose in rows]
+    return "\n".join([*lines, "", f"Feed options: {', '.join(_FEED_KEYS)}"])
+
+
+def register(shell: Any) -> None:
+    if hasattr(shell, "dtf_session"):
+        return
+    shell.dtf_session = session = Session(shell.user_ns)
+    magic = Magic(session)
+
+    def dtf(line: str, cell: str | None = None) -> Any:
+        return magic(line, cell)
+
+    dtf.__doc__ = help_text()
+    shell.register_magic_function(dtf, "line_cell")
+    for key in ("%dtf", "%%dtf"):
+        shell.set_hook(
+            "complete_command", lambda shell, event: magic.complete(shell, event), str_key=key
+        )
+    if hasattr(shell, "kernel"):
+        shell.events.register("post_run_cell", session.announce)

@@ -1,0 +1,206 @@
+"""The widget panel. Each button hands its work to a thread, so the kernel stays free."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import ipywidgets as widgets
+
+from dtf_lab.notebook.session import NEW_LOCAL, Session
+from dtf_lab.protocol import tables
+from dtf_lab.protocol.errors import ArgumentError, DtfError, JobCancelled
+from dtf_lab.protocol.status import ClusterStatus
+
+_POLL_SECONDS = 1.0
+_ADDRESS = "address"
+
+
+def _field(kind: Any, description: str, width: int, **options: Any) -> Any:
+    layout, style = {"width": f"{width}px"}, {"description_width": "64px"}
+    return kind(description=description, layout=layout, style=style, **options)
+
+
+def _line(*children: Any) -> Any:
+    return widgets.HBox(children, layout={"flex_flow": "row wrap"})
+
+
+def _offer(choice: Any, options: list[Any]) -> None:
+    """Change a dropdown's options and keep what was chosen."""
+    if list(choice.options) != options:
+        chosen = choice.value
+        choice.options = options
+        choice.value = chosen if chosen in options else next(iter(options), None)
+
+
+class Panel(widgets.VBox):
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._closed = threading.Event()
+        self._changing = self._was_seen = False
+        self._links: dict[str, str | None] = {}
+        clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
+        self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
+        self.address = widgets.Text(placeholder="tcp://host:8786", layout={"display": "none"})
+        self.ps = _field(widgets.BoundedIntText, "ps", 130, value=1, max=256)
+        self.worker = _field(widgets.BoundedIntText, "worker", 130, value=2, max=256)
+        self.data = _field(widgets.Dropdown, "Data", 230)
+        self.model = _field(widgets.Dropdown, "Model", 230)
+        self.label = _field(widgets.Dropdown, "Label", 230)
+        self.features = _field(widgets.SelectMultiple, "Features", 264, rows=5)
+        self.batch_size = _field(widgets.BoundedIntText, "Batch", 160, value=256, min=1, max=2**24)
+        self.epochs = _field(widgets.BoundedIntText, "Epochs", 160, value=1, min=1, max=10**6)
+        self.normalize = widgets.Checkbox(False, description="Normalize numbers", indent=False)
+        self.normalize.layout = {"width": "150px", "margin": "2px 0 0 12px"}
+        self.message, self.report = widgets.HTML(), widgets.HTML()
+        self.buttons = {
+            "Start": self._button("Start", self._start, "primary"),
+            "Restart": self._button("Restart", self._restart),
+            "Stop": self._button("Stop", session.stop),
+            "Feed": self._button("Feed", self._feed),
+            "Train": self._button("Train", self._train, "primary"),
+            "Cancel": self._button("Cancel", self._cancel),
+        }
+        buttons = list(self.buttons.values())
+        sources = widgets.VBox([self.data, self.label, self.model])
+        sizes = widgets.VBox([self.batch_size, self.epochs, self.normalize])
+        actions = widgets.VBox(buttons[3:])
+        super().__init__(
+            [
+                _line(self.client, self.address, self.ps, self.worker, *buttons[:3]),
+                widgets.HTML('<hr style="border:0;border-top:1px solid rgba(128,128,128,.3)">'),
+                _line(sources, self.features, sizes, actions),
+                self.message,
+                self.report,
+            ],
+            layout={
+                "padding": "10px",
+                "border": "1px solid rgba(128,128,128,.3)",
+                "max_width": "900px",
+            },
+            _view_count=0,
+        )
+        self.add_class("dtf-panel")
+        self.client.observe(self._client_chosen, "value")
+        self.data.observe(self._data_chosen, "value")
+        self.refresh()
+        threading.Thread(target=self._poll, name="dtf-panel", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+        super().close()
+
+    def _poll(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS) and self.comm is not None:
+            # Clearing a cell's output leaves the widget open, but with no view to draw in.
+            self._was_seen |= bool(self._view_count)
+            if self._view_count or not self._was_seen:
+                with contextlib.suppress(DtfError):
+                    self.refresh()
+
+    def _button(self, name: str, action: Callable[[], str], style: str = "") -> Any:
+        def act() -> None:
+            try:
+                self._say(action())
+            except JobCancelled as error:
+                self._say(str(error))
+            except Exception as error:
+                self._say(str(error) or repr(error), "var(--jp-error-color1, #d1383d)")
+            finally:
+                self._changing = False
+            with contextlib.suppress(DtfError):
+                self.refresh()
+
+        def clicked(_: object) -> None:
+            self._changing = name in ("Start", "Restart", "Stop")
+            button.disabled = True
+            self._say(f"{name}…")
+            threading.Thread(target=act, name="dtf-button", daemon=True).start()
+
+        button = widgets.Button(description=name, button_style=style, layout={"width": "84px"})
+        button.on_click(clicked)
+        return button
+
+    def _say(self, text: str, color: str = "inherit") -> None:
+        style = f"white-space:pre-wrap;line-height:1.4;max-height:160px;overflow:auto;color:{color}"
+        self.message.value = f'<div style="{style}">{escape(text)}</div>'
+
+    def _client_chosen(self, _: object) -> None:
+        self.address.layout.display = None if self.client.value == _ADDRESS else "none"
+
+    def _data_chosen(self, _: object = None) -> None:
+        columns = list(getattr(self._session.namespace.get(self.data.value), "columns", []))
+        options = [(str(column), column) for column in columns]
+        if list(self.features.options) != options:
+            self.features.options = options
+            self.label.options = [("(none)", None), *options]
+            self.label.value = columns[-1] if columns else None
+
+    def refresh(self) -> None:
+        cluster = self._session.cluster
+        status = cluster.status() if cluster else ClusterStatus()
+        if cluster and not status.active and not self._changing and cluster._link.open:
+            status = (cluster := self._session.running() or cluster).status()
+        _offer(self.data, self._session.frames())
+        _offer(self.model, self._session.models())
+        self._data_chosen()
+        if cluster and status.active and status.id not in self._links:
+            self._links = {status.id: cluster.dashboard_link}
+            self.ps.value, self.worker.value = (status.counts.get(j, 0) for j in ("ps", "worker"))
+        link = self._links.get(status.id) if status.active else None
+        anchor = (
+            f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Open the dashboard</a>'
+            if link
+            else ""
+        )
+        self.report.value = tables.as_html(status) + anchor
+        busy = bool(status.job and status.job.state == "running")
+        feeding = any(feed.state in ("preparing", "streaming", "queued") for feed in status.feeds)
+        enabled = {
+            "Start": not status.active,
+            "Restart": status.active,
+            "Stop": status.active,
+            "Feed": status.active and self.data.value,
+            "Train": status.active and self.data.value and self.model.value and not busy,
+            "Cancel": busy or feeding,
+        }
+        for name, button in self.buttons.items():
+            button.disabled = self._changing or not enabled[name]
+
+    def _start(self) -> str:
+        client = self.client.value or None
+        if client == _ADDRESS and not (client := self.address.value.strip()):
+            raise ArgumentError("Type the Dask scheduler's address.")
+        return self._session.start({"ps": self.ps.value, "worker": self.worker.value}, client)
+
+    def _restart(self) -> str:
+        self._session.require().restart()
+        return "Restarted."
+
+    def _cancel(self) -> str:
+        return "Cancelled." if self._session.require()._cancel() else "Nothing is running."
+
+    def _options(self) -> dict[str, Any]:
+        return {
+            "label": self.label.value,
+            "features": [c for c in self.features.value if c != self.label.value] or None,
+            "batch_size": self.batch_size.value,
+            "epochs": self.epochs.value,
+            "normalize": self.normalize.value,
+        }
+
+    def _feed(self) -> str:
+        name = self.data.value
+        job = self._session.require().feed(self._session.variable(name), **self._options())
+        self._say(f"Feeding `{name}`. Read it with node.dataset().")
+        return f"Queued {job.result():,} rows of `{name}`. Read them with node.dataset()."
+
+    def _train(self) -> str:
+        session = self._session
+        model, data = session.variable(self.model.value), session.variable(self.data.value)
+        job = session.require().fit(model, data, wait=False, **self._options())
+        self._say(f"Training `{self.model.value}` on `{self.data.value}`…")
+        return session.keep(job.result())

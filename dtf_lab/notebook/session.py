@@ -1,0 +1,131 @@
+"""What the magic and the panel share: the notebook's cluster, and its variables."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import dask.dataframe as dd
+import pandas as pd
+
+from dtf_lab.client import discovery, startup
+from dtf_lab.client.cluster import Cluster
+from dtf_lab.client.trained import TrainedModel
+from dtf_lab.data.sources import is_spark
+from dtf_lab.driver.link import Link, current_client
+from dtf_lab.protocol import tables
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, suggestion
+from dtf_lab.protocol.settings import count
+from dtf_lab.scheduler.placement import checked_counts
+
+NEW_LOCAL = "local"
+
+
+class Session:
+    def __init__(self, namespace: dict[str, Any], cluster: Cluster | None = None) -> None:
+        self.namespace = namespace
+        self.cluster = cluster
+        self._announced = ""
+
+    def running(self) -> Cluster | None:
+        """The cluster in use: this session's own, or one started elsewhere on its Dask client."""
+        if self.cluster and self.cluster.status().active:
+            return self.cluster
+        with contextlib.suppress(DtfError):
+            own = self.cluster.client if self.cluster and self.cluster._link.open else None
+            return self._adopt(startup.connect(own))
+        return None
+
+    def require(self) -> Cluster:
+        if cluster := self.running():
+            return cluster
+        raise ClusterError("No cluster is running. Start one with %dtf start ps=2 worker=4.")
+
+    def _adopt(self, cluster: Cluster) -> Cluster:
+        before = self.cluster
+        if before and before.client is cluster.client:
+            cluster._owned |= before._owned
+        for name, value in list(self.namespace.items()):
+            if value is before and before is not None and not name.startswith("_"):
+                self.namespace[name] = cluster
+        self.cluster = cluster
+        return cluster
+
+    def bind(self, name: str, value: object) -> str:
+        """Set a variable, or a numbered one if the name holds something else of the user's."""
+        for candidate in itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2))):
+            if isinstance(self.namespace.get(candidate, value), type(value)):
+                self.namespace[candidate] = value
+                break
+        return candidate
+
+    def _bound(self, cluster: Cluster, what: str) -> str:
+        name = self.bind("dtf", self._adopt(cluster))
+        taken = "" if name == "dtf" else " (your own variable `dtf` was left alone)"
+        return f"{what} {tables.shape(cluster.status().counts)}, as `{name}`{taken}."
+
+    def start(self, jobs: Mapping[str, Any], client: Any = None) -> str:
+        """Return what happened, in words. A running cluster of the same shape is kept."""
+        counts = checked_counts(jobs, count("max-nodes", 1))
+        if isinstance(client, str) and client == NEW_LOCAL:
+            if self.cluster and self.cluster.status().active:
+                raise ClusterError("A cluster is running already. Stop it first.")
+            return self._bound(startup.start_on(startup.local_client(), True, jobs), "Started")
+        try:
+            running = self.running() if client is None else startup.connect(client)
+        except ClusterError:
+            running = None
+        if running is None:
+            return self._bound(startup.start(client, **jobs), "Started")
+        if counts and counts != (shape := running.status().counts):
+            raise ClusterError(
+                f"A cluster with {tables.shape(shape)} is running. Run %dtf stop first."
+            )
+        return self._bound(running, "Kept the cluster that is already running:")
+
+    def connect(self, client: Any = None) -> str:
+        return self._bound(startup.connect(client), "Connected to")
+
+    def stop(self) -> str:
+        running = self.running()
+        if self.cluster:
+            self.cluster.stop()
+        return "Stopped." if running else "No cluster is running."
+
+    def keep(self, trained: TrainedModel, name: str = "trained") -> str:
+        return f"The trained model is in `{self.bind(name, trained)}`."
+
+    def variable(self, name: str) -> Any:
+        if name not in self.namespace:
+            public = [known for known in self.namespace if not known.startswith("_")]
+            raise ArgumentError(f"There is no variable {name!r}.{suggestion(name, public)}")
+        return self.namespace[name]
+
+    def _names(self, test: Any) -> list[str]:
+        return sorted(
+            n for n, v in list(self.namespace.items()) if not n.startswith("_") and test(v)
+        )
+
+    def frames(self) -> list[str]:
+        return self._names(
+            lambda value: isinstance(value, pd.DataFrame | dd.DataFrame) or is_spark(value)
+        )
+
+    def models(self) -> list[str]:
+        model = getattr(sys.modules.get("keras"), "Model", ())
+        return self._names(
+            lambda v: isinstance(v, TrainedModel) or (isinstance(v, model) and v.compiled)
+        )
+
+    def announce(self, *_: object) -> None:
+        """Tell the sidebar of the notebook's Dask client, even before any cluster starts on it."""
+        discovery.withdraw_closed()
+        client = current_client()
+        if client and client.id != self._announced and not client.asynchronous:
+            self._announced = client.id
+            with contextlib.suppress(DtfError):
+                Link(client).wait(startup.prepare_scheduler(client, check_workers=False), 20)
+                discovery.announce(client)

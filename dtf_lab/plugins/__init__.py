@@ -1,1 +1,0 @@
-"""The Dask scheduler and worker plugins. Nothing here imports TensorFlow."""

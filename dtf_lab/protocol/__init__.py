@@ -1,0 +1,1 @@
+"""What every process shares: errors, settings, states, typed messages and the wire."""

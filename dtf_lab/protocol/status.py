@@ -1,0 +1,159 @@
+"""Frozen snapshots of a cluster. The scheduler makes them and every view draws them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
+NodeState = Literal["starting", "running", "unresponsive", "lost", "stopped"]
+JobState = Literal["running", "finished", "failed", "cancelled"]
+FeedState = Literal["preparing", "streaming", "queued", "finished", "failed", "cancelled"]
+
+WORKER = "worker"
+PS = "ps"
+
+
+@dataclass(frozen=True)
+class NodeStatus:
+    """One node. Rates and shares of time cover the last few seconds."""
+
+    name: str
+    job: str
+    index: int
+    state: NodeState = "starting"
+    busy: bool = False
+    host: str = ""
+    port: int = 0
+    pid: int = 0
+    dask_worker: str = ""
+    threads: int = 0
+    gpus: tuple[str, ...] = ()
+    queue_depth: int = 0
+    queue_bytes: int = 0
+    queue_capacity: int = 0
+    rows: int = 0
+    batches: int = 0
+    rows_per_second: float = 0.0
+    batches_per_second: float = 0.0
+    wait_share: float = 0.0
+    compute_share: float = 0.0
+    cpu: float = 0.0
+    memory: int = 0
+    restarts: int = 0
+    error: str = ""
+    metrics: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        """The state as the views show it: a running node is "busy" or "idle"."""
+        if self.state != "running":
+            return self.state
+        return "busy" if self.busy else "idle"
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """A call of `fit`, `evaluate` or `run`. `epoch` counts from 1; `rows` is within it."""
+
+    id: str
+    kind: str
+    state: JobState = "running"
+    epoch: int = 0
+    epochs: int = 0
+    rows: int = 0
+    epoch_rows: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    restarts: int = 0
+    note: str = ""
+    error: str = ""
+
+    @property
+    def progress(self) -> float:
+        """The share of the job that is done, from 0 to 1."""
+        if self.state == "finished":
+            return 1.0
+        if not self.epoch:
+            return 0.0
+        within = min(self.rows / self.epoch_rows, 1.0) if self.epoch_rows else 0.0
+        return (self.epoch - 1 + within) / self.epochs
+
+    def __str__(self) -> str:
+        parts = [f"{self.kind} {self.state}"]
+        if self.epoch:
+            parts.append(f"epoch {self.epoch} of {self.epochs}")
+        parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
+        if self.restarts:
+            parts.append(f"recovered {self.restarts}×")
+        last_line = self.error.strip().rsplit("\n", 1)[-1]
+        return " · ".join(parts + [text for text in (self.note, last_line) if text])
+
+
+@dataclass(frozen=True)
+class FeedStatus:
+    """A named feed. It is `ready` once a consumer would get rows without waiting."""
+
+    name: str
+    state: FeedState
+    ready: bool
+    rows_queued: int
+    rows_delivered: int
+    consumers: int
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What holds the job back, and what to try."""
+
+    kind: Literal["idle", "input-bound", "compute-bound", "straggler", "exchange-bound", "stalled"]
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class ClusterStatus:
+    """The whole cluster at one moment. `job` is the running job, or else the last one."""
+
+    id: str = ""
+    state: ClusterState = "stopped"
+    time: float = 0.0
+    nodes: tuple[NodeStatus, ...] = ()
+    job: JobStatus | None = None
+    feeds: tuple[FeedStatus, ...] = ()
+    verdict: Verdict = Verdict("idle", "No cluster is running.")
+    error: str = ""
+
+    @property
+    def workers(self) -> tuple[NodeStatus, ...]:
+        return tuple(node for node in self.nodes if node.job == WORKER)
+
+    @property
+    def rows_per_second(self) -> float:
+        return sum(node.rows_per_second for node in self.nodes)
+
+    @property
+    def batches_per_second(self) -> float:
+        return sum(node.batches_per_second for node in self.nodes)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """The number of nodes under each job name."""
+        return {node.job: node.index + 1 for node in self.nodes}
+
+    @property
+    def active(self) -> bool:
+        return self.state not in ("stopped", "failed")
+
+    def __repr__(self) -> str:
+        from dtf_lab.protocol.tables import as_text
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from dtf_lab.protocol.tables import as_html
+
+        return as_html(self)

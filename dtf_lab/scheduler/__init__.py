@@ -1,0 +1,1 @@
+"""What runs in the Dask scheduler: all shared state, and the dashboard. No TensorFlow."""

@@ -1,0 +1,175 @@
+"""The page's charts. Each has a `root` to lay out and an `update` that takes the history."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+from bokeh.models import (
+    ColumnDataSource,
+    Div,
+    FactorRange,
+    HoverTool,
+    NumeralTickFormatter,
+    PrintfTickFormatter,
+)
+from bokeh.plotting import figure
+
+from dtf_lab.protocol import tables
+from dtf_lab.scheduler.dashboard import series
+from dtf_lab.scheduler.dashboard.series import Columns, History
+
+SECONDS_SHOWN = 120
+_MAX_LEGEND = 9
+_MAX_LABELS = 20
+_VERDICT_COLORS = {"idle": "#8fb8de", "compute-bound": "#2e9e6b", "stalled": "#d1383d"}
+_NO_CLUSTER = (
+    "No TensorFlow cluster is running. Start one with <code>%dtf start ps=2 worker=4</code>, with "
+    "<code>dtf_lab.start(client, ps=2, worker=4)</code>, or from the JupyterLab sidebar."
+)
+
+
+def _figure(title: str, tooltips: list[tuple[str, str]], **options: Any) -> Any:
+    plot = figure(
+        title=title,
+        tools=[HoverTool(tooltips=tooltips)],
+        toolbar_location=None,
+        sizing_mode="stretch_both",
+        min_height=190,
+        min_border_left=46,
+        min_border_right=14,
+        outline_line_color=None,
+        **options,
+    )
+    plot.grid.grid_line_color = "#ececec"
+    plot.title.text_font_size = "13px"
+    plot.axis.minor_tick_line_color = None
+    plot.axis.axis_line_color = plot.axis.major_tick_line_color = "#c8c8c8"
+    return plot
+
+
+def _over_time(title: str, tooltips: list[tuple[str, str]], **options: Any) -> Any:
+    plot = _figure(title, tooltips, x_range=(-30, 0), **options)
+    plot.xaxis.formatter = PrintfTickFormatter(format="%d s")
+    plot.xaxis.ticker.desired_num_ticks = 4
+    return plot
+
+
+def _follow(plot: Any, history: History) -> None:
+    """Widen the time axis as history gathers, in steps, so that it does not crawl."""
+    span = history[-1].time - history[0].time
+    plot.x_range.start = -next((step for step in (30, 60) if span < step), SECONDS_SHOWN)
+
+
+def _style_legend(plot: Any, **style: Any) -> None:
+    usual = {"label_text_font_size": "10px", "padding": 3, "spacing": 0, "margin": 2}
+    sizes = {"glyph_height": 12, "label_height": 12, "glyph_width": 14}
+    plot.legend.update(border_line_color=None, background_fill_alpha=0.7, **usual | sizes | style)
+
+
+def _label_nodes(axis: Any, factors: FactorRange, names: list[str]) -> None:
+    if factors.factors != names:
+        factors.factors = names
+        axis.visible = len(names) <= _MAX_LABELS  # Past that, hovering names a node.
+
+
+class Lines:
+    def __init__(
+        self, name: str, title: str, data: Callable[[History], Columns], counts: bool
+    ) -> None:
+        self._data = data
+        self.source = ColumnDataSource(series.columns("name xs ys color width", []), name=name)
+        self.root = _over_time(title, [("", "@name"), ("value", "$snap_y{0,0.[0000]}")])
+        self.root.multi_line(
+            "xs", "ys", color="color", line_width="width", source=self.source, legend_field="name"
+        )
+        if counts:
+            self.root.y_range.start = 0
+            self.root.yaxis.formatter = NumeralTickFormatter(format="0.[0]a")
+        _style_legend(self.root, location="top_left")
+
+    def update(self, history: History) -> None:
+        self.source.data = data = self._data(history)
+        self.root.legend.visible = len(data["name"]) <= _MAX_LEGEND
+        _follow(self.root, history)
+
+
+class Queues:
+    def __init__(self) -> None:
+        self.source = ColumnDataSource(
+            series.columns("name depth bytes capacity color", []), name="queues"
+        )
+        tips = [("", "@name"), ("batches", "@depth"), ("size", "@bytes{0.0 b} of @capacity{0 b}")]
+        self.root = _figure("Queues now, against capacity", tips, y_range=FactorRange())
+        self.root.hbar("name", right="capacity", height=0.7, color="#e9edf2", source=self.source)
+        self.root.hover.renderers = self.root.renderers[:]
+        self.root.hbar("name", right="bytes", height=0.7, color="color", source=self.source)
+        self.root.x_range.start = 0
+        self.root.xaxis.formatter = NumeralTickFormatter(format="0 b")
+        self.root.xaxis.ticker.update(base=2, mantissas=[1], desired_num_ticks=3)
+        self.root.ygrid.visible = False
+
+    def update(self, history: History) -> None:
+        self.source.data = data = series.queues(history[-1])
+        _label_nodes(self.root.yaxis, self.root.y_range, data["name"][::-1])
+
+
+class States:
+    def __init__(self) -> None:
+        self.source = ColumnDataSource(
+            series.columns("name left right state color", []), name="states"
+        )
+        self.root = _over_time(
+            "Server state", [("", "@name"), ("state", "@state")], y_range=FactorRange()
+        )
+        self.root.hbar(
+            "name", 0.8, "right", "left", color="color", source=self.source, legend_field="state"
+        )
+        self.root.ygrid.visible = False
+        _style_legend(self.root, orientation="horizontal", spacing=8, location="top_left")
+        self.root.add_layout(self.root.legend[0], "above")
+
+    def update(self, history: History) -> None:
+        self.source.data = series.states(history)
+        _label_nodes(self.root.yaxis, self.root.y_range, [n.name for n in history[-1].nodes][::-1])
+        _follow(self.root, history)
+
+
+def _div(name: str, **styles: str) -> Div:
+    style = {"font-size": "13px", "overflow": "auto", **styles}
+    sheet = ".bk-clearfix { width: 100% } table { width: 100%; border-collapse: collapse }"
+    return Div(
+        name=name, disable_math=True, sizing_mode="stretch_width", styles=style, stylesheets=[sheet]
+    )
+
+
+class Summary:
+    """The headline, the job's progress and the verdict."""
+
+    def __init__(self) -> None:
+        self.root = _div("summary", margin="8px 14px")
+
+    def update(self, history: History) -> None:
+        status = history[-1]
+        if not status.active:
+            error = f"<p>{escape(status.error)}</p>" if status.error else ""
+            self.root.text = f'<p style="font-size:15px">{_NO_CLUSTER}</p>{error}'
+            return
+        job = status.job
+        bar = tables.bar(job.progress, "100%") if job and job.epochs else ""
+        color = _VERDICT_COLORS.get(status.verdict.kind, "#e8772e")
+        self.root.text = (
+            f'<div style="font-size:18px;font-weight:600">{escape(tables.headline(status))}</div>'
+            f'<div style="margin:4px 0">{escape(str(job or "No job yet."))}</div>{bar}'
+            f'<div style="margin-top:6px;padding:6px 10px;background:#f5f7fa;'
+            f'border-left:4px solid {color}">{escape(status.verdict.text)}</div>'
+        )
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self.root = _div("nodes", margin="0 14px 8px", **{"max-height": "210px"})
+
+    def update(self, history: History) -> None:
+        self.root.text = tables.node_table(history[-1])

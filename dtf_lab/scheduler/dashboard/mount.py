@@ -1,0 +1,66 @@
+"""Add the page to a running Dask dashboard. Every use of Dask's and Bokeh's internals is here."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from tornado.ioloop import IOLoop
+
+from dtf_lab.protocol.records import Page
+from dtf_lab.scheduler.dashboard import page
+from dtf_lab.scheduler.plugin import Controller
+
+_NAME = "tensorflow"
+
+
+def _route(charts: list[str], controller: Controller, whole: bool) -> Callable[..., None]:
+    def make_document(scheduler: Any, extra: dict[str, Any], doc: Any) -> None:
+        from distributed.dashboard.components.scheduler import BOKEH_THEME, env
+
+        page.fill(doc, controller, charts, whole)
+        doc.theme = BOKEH_THEME
+        if whole:
+            doc.template = env.get_template("simple.html")
+            doc.template_variables.update(extra)
+
+    return make_document
+
+
+def _spell_name_in_nav_bar() -> None:
+    """Dask's template title-cases each page's path, which would give "Tensorflow"."""
+    from distributed.dashboard.components.scheduler import env
+
+    title = env.filters["title"]
+    if title(_NAME) != "TensorFlow":
+        env.filters["title"] = lambda text: "TensorFlow" if text == _NAME else title(text)
+
+
+def mount(scheduler: Any, controller: Controller) -> Page:
+    from bokeh.server.tornado import BokehTornado
+    from distributed.dashboard.core import BokehApplication
+
+    with contextlib.suppress(ImportError):
+        from dtf_lab.scheduler.dashboard import prometheus
+
+        prometheus.export(controller)
+    apps = [app for app in scheduler.http_application.applications if isinstance(app, BokehTornado)]
+    if not apps:
+        return Page(problem="the Dask scheduler serves no dashboard")
+    dask_app = apps[0]
+    # All of Dask's pages share this one dict, so extending it changes their nav bar too.
+    variables = dask_app._applications["/status"].application.handlers[0]._func.args[1]
+    routes = {f"/{_NAME}": _route(list(page.CHARTS), controller, True)}
+    routes |= {
+        f"/individual-{_NAME}-{name}": _route([name], controller, False) for name in page.CHARTS
+    }
+    pages = variables["pages"]
+    ours = BokehApplication(routes, scheduler, dask_app.prefix, variables)
+    scheduler.http_application.add_application(ours)
+    ours.initialize(IOLoop.current())
+    # /individual-plots.json lists only the first app's routes. It also cleans up their sessions.
+    dask_app._applications.update(ours._applications)
+    pages.insert(len(pages) - 1, _NAME)
+    _spell_name_in_nav_bar()
+    return Page(scheduler.http_server.port, f"{dask_app.prefix.rstrip('/')}/{_NAME}")

@@ -1,0 +1,69 @@
+"""Lay the charts out in a Bokeh document, and keep them current."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from bokeh.layouts import column, row
+
+from dtf_lab.scheduler.dashboard import series
+from dtf_lab.scheduler.dashboard.charts import SECONDS_SHOWN, Lines, Nodes, Queues, States, Summary
+from dtf_lab.scheduler.plugin import Controller
+
+_REFRESH_MILLISECONDS = 1000
+
+
+def _per_worker(name: str, title: str, field: str, total: bool) -> Callable[[], Lines]:
+    return partial(Lines, name, title, partial(series.per_worker, field=field, total=total), True)
+
+
+CHARTS: dict[str, Callable[[], Any]] = {
+    "progress": Summary,
+    "rows": _per_worker("rows", "Rows per second", "rows_per_second", True),
+    "batches": _per_worker("batches", "Batches per second", "batches_per_second", True),
+    "loss": partial(Lines, "loss", "Loss", partial(series.metrics, losses=True), False),
+    "metrics": partial(Lines, "metrics", "Metrics", partial(series.metrics, losses=False), False),
+    "queues": Queues,
+    "queue-history": _per_worker("depth", "Queue depth in batches", "queue_depth", False),
+    "states": States,
+    "nodes": Nodes,
+}
+_PLOTS = ["rows", "loss", "metrics", "batches", "queues", "queue-history", "states"]
+
+
+def _whole_page(roots: dict[str, Any]) -> tuple[Any, list[Any]]:
+    """The page, and its parts that need a cluster. Plots wrap, so that a narrow tab scrolls."""
+    for name in _PLOTS:
+        roots[name].styles = {"min-width": "0"}
+    roots["states"].styles = {"min-width": "0", "grid-column": "span 2"}
+    wrapping = {
+        "display": "grid",
+        "grid-template-columns": "repeat(auto-fit, minmax(max(22%, min(280px, 48%)), 1fr))",
+        "grid-auto-rows": "minmax(200px, 1fr)",
+        "flex": "1 0 auto",
+    }
+    plots = row([roots[name] for name in _PLOTS], sizing_mode="stretch_width", styles=wrapping)
+    details = [plots, roots["nodes"]]
+    scrolling = {"overflow-y": "auto", "overflow-x": "hidden"}
+    page = column(roots["progress"], *details, sizing_mode="stretch_both", styles=scrolling)
+    return page, details
+
+
+def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> None:
+    charts = {name: CHARTS[name]() for name in names}
+    doc.title = "Dask: TensorFlow"
+    roots = {name: chart.root for name, chart in charts.items()}
+    root, details = _whole_page(roots) if whole else (roots[names[0]], [])
+
+    def update() -> None:
+        history = controller.recent(SECONDS_SHOWN)
+        for chart in charts.values():
+            chart.update(history)
+        for part in details:
+            part.visible = bool(history[-1].nodes)
+
+    update()
+    doc.add_root(root)
+    doc.add_periodic_callback(update, _REFRESH_MILLISECONDS)

@@ -1,0 +1,80 @@
+"""From snapshots to the columns that the charts draw. Time is in seconds before now."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.protocol.tables import STATE_COLORS
+
+History = Sequence[ClusterStatus]
+Columns = dict[str, list[Any]]
+
+PALETTE = ("#3b7dd8", "#e8772e", "#2e9e6b", "#a35fc4", "#d1383d", "#1fa9b8", "#b8952b", "#d467a5")
+_TOTAL = "#30343b"
+
+
+def columns(names: str, rows: Sequence[Sequence[Any]]) -> Columns:
+    return {name: [row[number] for row in rows] for number, name in enumerate(names.split())}
+
+
+def color(number: int) -> str:
+    return PALETTE[number % len(PALETTE)]
+
+
+def _lines(history: History, values: Callable[[ClusterStatus], Mapping[str, float]]) -> Columns:
+    samples = [values(status) for status in history]
+    names = list(dict.fromkeys(name for sample in reversed(samples) for name in sample))
+    xs = np.array([status.time - history[-1].time for status in history], np.float32)
+    rows = []
+    for number, name in enumerate(names):
+        ys = np.array([sample.get(name, math.nan) for sample in samples], np.float32)
+        ys[~np.isfinite(ys)] = math.nan
+        total = name == "total"
+        rows.append((name, xs, ys, _TOTAL if total else color(number), 2.5 if total else 1.5))
+    return columns("name xs ys color width", rows)
+
+
+def per_worker(history: History, field: str, total: bool = False) -> Columns:
+    def values(status: ClusterStatus) -> dict[str, float]:
+        own = {node.name: getattr(node, field) for node in status.workers}
+        return own | {"total": getattr(status, field)} if total and own else own
+
+    return _lines(history, values)
+
+
+def metrics(history: History, losses: bool) -> Columns:
+    def values(status: ClusterStatus) -> dict[str, float]:
+        found = status.job.metrics if status.job else {}
+        return {name: value for name, value in found.items() if ("loss" in name) == losses}
+
+    return _lines(history, values)
+
+
+def queues(status: ClusterStatus) -> Columns:
+    rows = [
+        (n.name, n.queue_depth, n.queue_bytes, n.queue_capacity, color(number))
+        for number, n in enumerate(status.workers)
+    ]
+    return columns("name depth bytes capacity color", rows)
+
+
+def states(history: History) -> Columns:
+    """One bar for each stretch of time that a node spent in one state."""
+    labels = [{node.name: node.label for node in status.nodes} for status in history]
+    times = [status.time - history[-1].time for status in history]
+    rows = []
+    for node in history[-1].nodes:
+        own = [then.get(node.name) for then in labels]
+        for label, run in itertools.groupby(range(len(own)), own.__getitem__):
+            places = list(run)
+            if label:
+                left = times[places[0]] if places[0] < len(times) - 1 else -0.5
+                right = times[min(places[-1] + 1, len(times) - 1)]
+                rows.append((node.name, left, right, label, STATE_COLORS[label]))
+    return columns("name left right state color", rows)

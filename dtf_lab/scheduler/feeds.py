@@ -1,0 +1,214 @@
+"""The scheduler's side of feeds: producers publish tickets and consumers take them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from dtf_lab.data.plan import Ticket
+from dtf_lab.data.streams import NoTicket
+from dtf_lab.protocol.errors import (
+    ClusterError,
+    DeadlineExceeded,
+    DtfError,
+    FeedError,
+    JobCancelled,
+    suggestion,
+)
+from dtf_lab.protocol.records import Layout
+from dtf_lab.protocol.rpc import exposed
+from dtf_lab.protocol.status import WORKER
+from dtf_lab.scheduler.ledger import Ledger
+from dtf_lab.scheduler.supervisor import Supervisor
+
+# Dask keeps a block for as long as some client wants it. This one stands for the queues.
+_HOLDER = "dtf-feeds"
+_POLL_SECONDS = 0.5
+_APPEAR_SECONDS = 5.0
+_ENDED_KEPT = 20
+
+
+class Feeds:
+    def __init__(self, scheduler: Any, supervisor: Supervisor) -> None:
+        self._scheduler, self._supervisor = scheduler, supervisor
+        self.ledgers: dict[str, Ledger] = {}
+        self.running: dict[str, float] = {}  # The nodes inside `run`, and since when.
+        self._changed = asyncio.Event()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), min(left, _POLL_SECONDS))
+
+    def _ledger(self, feed: str) -> Ledger:
+        ledger = self.ledgers.get(feed)
+        if ledger is None:
+            raise JobCancelled("The feed has ended.")
+        if ledger.error:
+            raise ledger.error
+        return ledger
+
+    def _named(self, name: str) -> Ledger | None:
+        return next((one for one in reversed(self.ledgers.values()) if one.name == name), None)
+
+    def _release(self, keys: list[str]) -> None:
+        if keys and _HOLDER in self._scheduler.clients:
+            self._scheduler.client_releases_keys(keys=keys, client=_HOLDER)
+
+    @exposed
+    def open_feed(
+        self, cluster: str, name: str, owner: str, job: str | None, broadcast: bool
+    ) -> tuple[str, list[str], int]:
+        """Return the feed's id, the workers that it fills, and the bytes each may have queued."""
+        self._supervisor.require(cluster)
+        workers = [node.name for node in self._supervisor.nodes.values() if node.job == WORKER]
+        if not workers:
+            raise ClusterError("Feeds go to worker nodes, and this cluster has none. Add worker=2.")
+        if (old := self._named(name)) and old.ended_at is None:
+            if old.consumers:
+                raise FeedError(f"The feed {name!r} is being read. Cancel it or use another name.")
+            self.end_feed(old.id, JobCancelled(f"The feed {name!r} was replaced by a new one."))
+        ended = [one.id for one in self.ledgers.values() if one.ended_at is not None]
+        for feed in ended[:-_ENDED_KEPT]:
+            del self.ledgers[feed]
+        # The other half of a queue's bytes are the two blocks in the node itself.
+        capacity = self._supervisor.queue_bytes() // 2
+        ledger = Ledger(uuid.uuid4().hex, name, owner, job, broadcast, workers, capacity)
+        self.ledgers[ledger.id] = ledger
+        self._wake()
+        return ledger.id, workers, capacity
+
+    @exposed
+    def lay_out(self, layout: Layout) -> None:
+        self._ledger(layout.feed).layout = layout
+        self._wake()
+
+    @exposed
+    async def room(self, feed: str, wanted: int, wait: bool) -> tuple[int, bool] | None:
+        """As `Ledger.room`, or None once nobody wants the feed's rows any more."""
+        ledger = self._ledger(feed)
+
+        def enough() -> bool:
+            free, empty = ledger.room()
+            return free >= wanted or (empty and free > 0)
+
+        ledger.blocked = wait and not enough()
+        await self._until(enough, _POLL_SECONDS if wait else 0)
+        ledger.blocked = wait and not enough()
+        return ledger.room() if self._ledger(feed).ended_at is None else None
+
+    @exposed
+    def publish(self, feed: str, tickets: list[tuple[str, Ticket]], last: bool) -> None:
+        ledger = self._ledger(feed)
+        if ledger.ended_at is None:
+            self._scheduler.client_desires_keys(keys=ledger.publish(tickets), client=_HOLDER)
+            ledger.published_all = last
+            self._wake()
+
+    @exposed
+    def end_feed(self, feed: str, error: DtfError | None) -> bool:
+        ledger = self.ledgers.get(feed)
+        if ledger is None or ledger.ended_at is not None:
+            return False
+        self._release(ledger.end(error))
+        self._wake()
+        return True
+
+    def end_all(self, error: DtfError, where: Callable[[Ledger], bool] = lambda _: True) -> None:
+        for ledger in list(self.ledgers.values()):
+            if where(ledger):
+                self.end_feed(ledger.id, error)
+                if ledger.job:
+                    del self.ledgers[ledger.id]
+
+    @exposed
+    async def attach(
+        self, name: str, consumer: str, job: str | None, timeout: float | None
+    ) -> Layout:
+        since = self.running.get(consumer, 0.0)
+
+        def current() -> Ledger | None:
+            # A feed that had ended before this function began is not the one that it waits for.
+            ledger = self._named(name)
+            return ledger if ledger and (ledger.ended_at or since) >= since else None
+
+        started = time.monotonic()
+        await self._until(current, _APPEAR_SECONDS if timeout is None else timeout)
+        if (ledger := current()) is None:
+            raise self._absent(name, timeout)
+        if ledger.broadcast and consumer not in ledger.queues:
+            raise FeedError(
+                f"The feed {name!r} is broadcast to the workers; only they can read it."
+            )
+        left = float("inf") if timeout is None else timeout - (time.monotonic() - started)
+        await self._until(lambda: ledger.layout or ledger.ended_at, left)
+        if (layout := self._ledger(ledger.id).layout) is None:
+            raise DeadlineExceeded(f"The feed {name!r} was not ready within {timeout} s.")
+        ledger.consumers.add(consumer)
+        self._wake()
+        return layout
+
+    def _absent(self, name: str, timeout: float | None) -> DtfError:
+        kind = FeedError if timeout is None else DeadlineExceeded
+        if old := self._named(name):
+            return old.error or kind(f"The feed {name!r} has been read already. Call feed again.")
+        hint = suggestion(name, [one.name for one in self.ledgers.values() if not one.job])
+        return kind(f"There is no feed named {name!r}.{hint} Call feed(data, name={name!r}) first.")
+
+    @exposed
+    async def take(self, feed: str, consumer: str, hungry: bool) -> Any:
+        """A `NoTicket`, or a ticket and the Dask worker that holds each of its blocks."""
+        answer: Ticket | NoTicket = NoTicket.AGAIN
+        attachment = self.running.get(consumer)
+
+        def decided() -> bool:
+            nonlocal answer
+            ledger = self._ledger(feed)
+            # A poll left over from a consumer that has gone must not swallow a ticket.
+            gone = consumer not in ledger.consumers or self.running.get(consumer) != attachment
+            now = time.monotonic()
+            answer = NoTicket.END if gone else ledger.take(consumer, hungry, self.running, now)
+            return answer is not NoTicket.AGAIN
+
+        await self._until(decided, _POLL_SECONDS)
+        if isinstance(answer, NoTicket):
+            return answer
+        self._wake()
+        return answer, self.holders(feed, [part.key for part in answer.parts])
+
+    @exposed
+    def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
+        name = self._ledger(feed).name
+        return {key: self._holder(name, key) for key in keys}
+
+    def _holder(self, name: str, key: str) -> str | None:
+        task = self._scheduler.tasks.get(key)
+        if task is None or task.state in ("erred", "forgotten", "released"):
+            cause = getattr(getattr(task, "exception_blame", None), "exception_text", "")
+            raise FeedError(f"A block of the feed {name!r} was lost for good. {cause}".strip())
+        return min((held.address for held in task.who_has or ()), default=None)
+
+    @exposed
+    def fetched(self, feed: str, ticket: Ticket) -> None:
+        self._release(self._ledger(feed).fetched(ticket))
+
+    @exposed
+    def detach(self, consumer: str) -> None:
+        """A feed ends once its consumers have all left, even if that leaves rows unread."""
+        self.running.pop(consumer, None)
+        for ledger in list(self.ledgers.values()):
+            if consumer in ledger.consumers:
+                self._release(ledger.leave(consumer))
+            awaited = any(node in ledger.queues for node in self.running.keys() - ledger.left)
+            if ledger.left and not ledger.consumers and not awaited and not ledger.job:
+                self.end_feed(ledger.id, None)
+        self._wake()

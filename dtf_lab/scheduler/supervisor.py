@@ -1,0 +1,313 @@
+"""The scheduler's side of the cluster's life: start nodes, replace lost ones, stop them all."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import pickle
+import uuid
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from dtf_lab.dask_worker.agent import Agent
+from dtf_lab.protocol import network, rpc
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, JobCancelled, NodeLost
+from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
+from dtf_lab.protocol.rpc import exposed
+from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.protocol.status import WORKER, ClusterState, NodeState
+from dtf_lab.scheduler import placement
+
+_LAUNCH_ATTEMPTS = 4
+_STOP_SECONDS = 15.0
+
+
+@dataclass
+class NodeRecord:
+    job: str
+    index: int
+    state: NodeState = "starting"
+    home: Host | None = None
+    spec: NodeSpec | None = None
+    pid: int = 0
+    port: int = 0
+    spare_port: int = 0
+    confined: bool = True
+    restarts: int = 0
+    error: str = ""
+    report: NodeReport = field(default_factory=NodeReport)
+
+    @property
+    def name(self) -> str:
+        return f"{self.job}/{self.index}"
+
+    @property
+    def dask_worker(self) -> str:
+        return self.home.dask_worker if self.home else ""
+
+    @property
+    def host(self) -> str:
+        return self.spec.host if self.spec else ""
+
+
+class Supervisor:
+    """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost."""
+
+    settings: ClusterSettings
+
+    def __init__(
+        self, scheduler: Any, interrupt: Callable[[DtfError, Collection[str] | None], None]
+    ) -> None:
+        self._scheduler, self._interrupt = scheduler, interrupt
+        self.id = ""
+        self.state: ClusterState = "stopped"
+        self.error = ""
+        self.nodes: dict[str, NodeRecord] = {}
+        self._launching: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._hosts: dict[str, Host] = {}
+        self._calls: dict[asyncio.Future[Any], str] = {}
+
+    def require(self, cluster: str) -> None:
+        if cluster != self.id or self.state in ("stopped", "stopping"):
+            raise ClusterError("The TensorFlow cluster has stopped. Start a new one.")
+        if self.state == "failed":
+            raise ClusterError(f"The TensorFlow cluster has failed; start a new one. {self.error}")
+
+    def addresses(self, spare: bool = False) -> dict[str, str]:
+        return {
+            name: network.address(node.host, node.spare_port if spare else node.port)
+            for name, node in self.nodes.items()
+        }
+
+    def queue_bytes(self) -> int:
+        """The bytes per queue: as set, or less where that would crowd a Dask worker's memory."""
+        limits = [worker.memory_limit for worker in self._scheduler.workers.values()]
+        queues = max(sum(node.job == WORKER for node in self.nodes.values()), 1)
+        affordable = sum(limits) // (3 * queues) if limits and all(limits) else float("inf")
+        return int(min(self.settings.queue_bytes, affordable))
+
+    async def ask(self, dask_worker: str, method: str, *args: Any) -> Any:
+        """Call a Dask worker's agent. The call ends at once if the scheduler drops that worker."""
+        if dask_worker not in self._scheduler.workers:
+            raise NodeLost(f"The Dask worker {dask_worker} has gone.")
+        calling = asyncio.ensure_future(rpc.call(self._scheduler.rpc(dask_worker), method, *args))
+        self._calls[calling] = dask_worker
+        try:
+            await asyncio.wait([calling])
+            if calling.cancelled() or isinstance(calling.exception(), OSError):
+                raise NodeLost(f"The Dask worker {dask_worker} has gone.")
+            return calling.result()
+        finally:
+            calling.cancel()
+            del self._calls[calling]
+
+    async def ask_node(self, node: NodeRecord, method: str, *args: Any) -> Any:
+        return await self.ask(node.dask_worker, "call_node", node.name, method, *args)
+
+    async def start(
+        self, counts: dict[str, int], settings: ClusterSettings, exclusive: bool
+    ) -> str:
+        if self.state not in ("stopped", "failed"):
+            raise ClusterError(
+                f"A TensorFlow cluster is already {self.state} on this scheduler. Use "
+                "dtf_lab.connect() to attach to it, or stop it first."
+            )
+        available = len(self._scheduler.workers)
+        counts = counts or {WORKER: available}
+        if exclusive and sum(counts.values()) > available:
+            raise ArgumentError(
+                f"{sum(counts.values())} nodes need as many Dask workers; there are {available}."
+            )
+        if not available:
+            raise ClusterError("The Dask cluster has no workers. Start some, then try again.")
+        self.id, self.state, self.error, self.settings = uuid.uuid4().hex, "starting", "", settings
+        records = [
+            NodeRecord(job, index) for job, count in counts.items() for index in range(count)
+        ]
+        self.nodes, self._hosts = {node.name: node for node in records}, {}
+        self._launching = asyncio.create_task(self._launch())
+        cluster = self.id
+        await self.settled(cluster)
+        return cluster
+
+    @exposed
+    async def settled(self, cluster: str) -> None:
+        """Wait until no node is being started."""
+        was = self.state
+        while self._launching and not self._launching.done():
+            await asyncio.wait([self._launching])
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+        if was == "starting" and self.state != "running":
+            raise ClusterError(self.error or "The cluster was stopped while it started.")
+        self.require(cluster)
+
+    def relaunch(self, names: Collection[str], state: ClusterState = "recovering") -> None:
+        """Give these nodes new processes."""
+        if self.state not in ("starting", "running", "recovering"):
+            return
+        for name in names:
+            if self.nodes[name].state != "lost":
+                self.nodes[name].state = "starting"
+        if self._launching is None or self._launching.done():
+            self.state = state
+            self._launching = asyncio.create_task(self._launch())
+
+    def lose(self, node: NodeRecord, cause: str) -> None:
+        if node.state in ("running", "unresponsive"):
+            node.state, node.error = "lost", cause
+            node.restarts += 1
+            self._interrupt(NodeLost(cause), [node.name])
+            self.relaunch([node.name])
+
+    @exposed
+    def node_exited(self, life: str, cause: str) -> None:
+        for node in self.nodes.values():
+            if node.spec and node.spec.life == life:
+                node.spec = NodeSpec(**{**vars(node.spec), "life": ""})
+                self.lose(node, cause)
+
+    def dask_worker_left(self, address: str, how: str) -> None:
+        self._hosts.pop(address, None)
+        for node in self.nodes.values():
+            if node.dask_worker == address:
+                self.lose(node, f"{node.name} was lost: its Dask worker {address} {how}.")
+        for calling, callee in self._calls.items():
+            if callee == address:
+                calling.cancel()
+
+    async def _launch(self) -> None:
+        first, failures = not any(node.pid for node in self.nodes.values()), 0
+        try:
+            async with asyncio.timeout(self.settings.start_timeout):
+                if first:
+                    await self._scheduler.register_worker_plugin(
+                        None, pickle.dumps(Agent()), rpc.PLUGIN, idempotent=False
+                    )
+                while pending := [
+                    n for n in self.nodes.values() if n.state in ("starting", "lost")
+                ]:
+                    try:
+                        await self._place(first)
+                        await self._bring_up(pending)
+                    except DtfError as error:
+                        failures += 1
+                        if failures >= _LAUNCH_ATTEMPTS or (
+                            first and not isinstance(error, NodeLost)
+                        ):
+                            raise
+                        await asyncio.sleep(0.2 * failures)
+            self.state = "running"
+        except Exception as error:
+            self.error = str(error) or (
+                f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
+                "Dask workers, or raise the setting dtf.start-timeout."
+            )
+            self._begin_stop(ClusterError(self.error), "stopped" if first else "failed")
+
+    async def _place(self, first: bool) -> None:
+        def usable() -> list[str]:
+            workers = self._scheduler.workers.items()
+            return [address for address, one in workers if one.status.name in ("running", "paused")]
+
+        while not usable():
+            await asyncio.sleep(0.1)
+        unknown = [address for address in usable() if address not in self._hosts]
+        asking = [self.ask(address, "describe", self.settings.interface) for address in unknown]
+        self._hosts.update(zip(unknown, await rpc.all_or_first_error(list(asking)), strict=True))
+        hosts = [self._hosts[address] for address in usable() if address in self._hosts]
+        if not hosts:
+            raise NodeLost("The Dask workers have gone.")
+        kept = {
+            n.name: n.home for n in self.nodes.values() if n.home and n.dask_worker in self._hosts
+        }
+        placed = placement.place([name for name in self.nodes if name not in kept], hosts, kept)
+        if first:
+            placement.require_memory(placed, self.settings.min_memory)
+        for name, home in placed.items():
+            self.nodes[name].home = home
+
+    async def _bring_up(self, pending: list[NodeRecord]) -> None:
+        homes = {name: node.home for name, node in self.nodes.items() if node.home}
+        shares = placement.share(homes)
+        one_host = len({home.ip for home in homes.values()}) == 1
+        before = self.addresses()
+
+        async def spawn(node: NodeRecord) -> None:
+            home, (threads, gpus) = homes[node.name], shares[node.name]
+            host = network.LOOPBACK if one_host else home.ip
+            threads = self.settings.threads or threads
+            life = uuid.uuid4().hex
+            spec = node.spec = NodeSpec(
+                node.job, node.index, life, host, node.port, threads, gpus, self.settings
+            )
+            node.report = NodeReport()
+            answer = await self.ask(home.dask_worker, "spawn", spec, bool(home.gpus))
+            node.pid, node.port, node.spare_port = answer
+
+        await _all([spawn(node) for node in pending])
+        others = [n for n in self.nodes.values() if not any(n is p for p in pending)]
+        if others and self.addresses() != before:
+            # Every server holds the addresses of all, so when one moves, all start anew.
+            moved = NodeLost(f"{pending[0].name} moved to another address, so all nodes restarted.")
+            self._interrupt(moved, list(self.nodes))
+            for node in others:
+                node.state = "starting"
+            await _all([spawn(node) for node in others])
+            pending = list(self.nodes.values())
+        tf_spec: dict[str, list[str]] = {}
+        for name, address in self.addresses().items():
+            tf_spec.setdefault(placement.job_of(name), []).append(address)
+        confined = await _all([self.ask_node(node, "serve", tf_spec) for node in pending])
+        if not one_host:
+            one_each = {node.host: node for node in self.nodes.values()}.values()
+            pairs = [(a, b) for a in one_each for b in one_each if a is not b]
+            await _all([self.ask_node(a, "reach", b.name, b.host, b.port) for a, b in pairs])
+        for node, is_confined in zip(pending, confined, strict=True):
+            alive = node.spec and node.spec.life and node.dask_worker in self._hosts
+            node.state, node.confined = "running" if alive else "lost", is_confined
+
+    def check_silence(self, quiet: Callable[[str], float]) -> list[str]:
+        """Mark the nodes that have gone quiet; return the Dask workers to give up on."""
+        for node in self.nodes.values():
+            if node.state in ("running", "unresponsive"):
+                silent = node.report.silent or quiet(node.dask_worker) > 3
+                node.state = "unresponsive" if silent else "running"
+        hosting = Counter(node.dask_worker for node in self.nodes.values() if node.home)
+        return [address for address in hosting if quiet(address) > self.settings.node_timeout]
+
+    def _begin_stop(self, reason: DtfError, final: ClusterState) -> None:
+        if self.state in ("starting", "running", "recovering"):
+            self.state = "stopping"
+            self._interrupt(reason, None)
+            self._stopping = asyncio.create_task(self._stop(final))
+
+    async def stop(self, why: str = "The cluster was stopped.") -> None:
+        self._begin_stop(JobCancelled(why), "stopped")
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+        self.state = "stopped" if self.state == "failed" else self.state
+
+    async def _stop(self, final: ClusterState) -> None:
+        if self._launching:
+            self._launching.cancel()
+            await asyncio.wait([self._launching])
+        # Removing the plugin ends each Dask worker's nodes and launcher.
+        with contextlib.suppress(Exception):
+            removing = self._scheduler.unregister_worker_plugin(None, rpc.PLUGIN)
+            await asyncio.wait_for(removing, _STOP_SECONDS)
+        for node in self.nodes.values():
+            node.state, node.report = "stopped", NodeReport(rows=node.report.rows)
+        self.state = final
+
+
+async def _all(calls: list[Any]) -> list[Any]:
+    """Let every call finish, so that none is still at work when a retry begins."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

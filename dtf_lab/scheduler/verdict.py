@@ -1,0 +1,65 @@
+"""Say what holds a job back, from where each worker's time goes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from statistics import mean, median
+
+from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
+
+_WAITING = 0.25
+_SLOWER = 2.0
+_EXCHANGING = 0.6
+
+
+def _straggler(workers: Sequence[NodeStatus]) -> Verdict | None:
+    costs = {w.name: w.compute_share / w.rows_per_second for w in workers if w.rows_per_second}
+    if len(costs) < 2:
+        return None
+    slowest = max(costs, key=lambda name: costs[name])
+    usual = median(cost for name, cost in costs.items() if name != slowest)
+    share = next(worker.compute_share for worker in workers if worker.name == slowest)
+    if not usual or costs[slowest] < _SLOWER * usual or share < 0.6:
+        return None
+    return Verdict(
+        "straggler",
+        f"Straggler: {slowest} takes {costs[slowest] / usual:.1f}× as long per row as the others. "
+        "Check the load on its host, or restart without that Dask worker.",
+    )
+
+
+def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float) -> Verdict:
+    """`stalled_for` is the time since any node last used a row."""
+    if troubled := [node for node in nodes if node.state in ("lost", "unresponsive")]:
+        return Verdict("stalled", f"Waiting for {troubled[0].name}, which is {troubled[0].state}.")
+    if job is None or job.state != "running":
+        return Verdict("idle", "Idle: no job is running.")
+    workers = [n for n in nodes if n.job == "worker" and n.wait_share + n.compute_share > 0]
+    if not workers:
+        return Verdict("idle", f"Working: {job.note or 'measuring'}.")
+    waiting = mean(worker.wait_share for worker in workers)
+    computing = mean(worker.compute_share for worker in workers)
+    if stalled_for > 10 and waiting < _WAITING:
+        busiest = max(workers, key=lambda worker: worker.compute_share)
+        what = f"{busiest.name} to finish a step" if busiest.compute_share > 0.5 else "the ps nodes"
+        return Verdict("stalled", f"No rows used for {stalled_for:.0f} s: waiting for {what}.")
+    if straggler := _straggler(workers):
+        return straggler
+    if waiting >= _WAITING:
+        stall = f" No partition has arrived for {stalled_for:.0f} s." if stalled_for > 10 else ""
+        return Verdict(
+            "input-bound",
+            f"Input-bound: workers wait for data {waiting:.0%} of the time.{stall} Add Dask "
+            "workers, lighten the transform, or persist the dataframe.",
+        )
+    if 1 - waiting - computing >= _EXCHANGING:
+        return Verdict(
+            "exchange-bound",
+            f"Exchange-bound: workers spend {1 - waiting - computing:.0%} of the time swapping "
+            "gradients or waiting their turn. Raise batch_size, or use fewer nodes per core.",
+        )
+    return Verdict(
+        "compute-bound",
+        f"Compute-bound: workers wait for data {waiting:.0%} of the time. For more speed, "
+        "add workers on more cores or raise batch_size.",
+    )

@@ -1,0 +1,104 @@
+import sys
+from types import SimpleNamespace
+
+import pytest
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+
+from dtf_lab import Cluster, DtfError, TrainedModel
+from dtf_lab.notebook import words
+from dtf_lab.notebook.magic import Magic
+from dtf_lab.notebook.panel import Panel
+from tests.support import learnable, small_model, until
+
+
+@pytest.fixture
+def shell(cluster, monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])  # IPython replaces it.
+    shell = InteractiveShell.instance()
+    shell.run_line_magic("load_ext", "dtf_lab")
+    shell.reset()
+    shell.user_ns.update(client=cluster.client, df=learnable().rename(columns={"a": "a, b"}))
+    shell.run_line_magic("dtf", "connect client=client")
+    return shell
+
+
+def test_the_same_start_keeps_the_cluster_and_spares_the_users_variable(shell, cluster, capsys):
+    shell.user_ns["dtf"] = "mine"
+    shell.run_line_magic("dtf", "start ps=2 worker=3 chief=1 evaluator=1")
+    assert "Kept the cluster" in (said := capsys.readouterr().out) and "left alone" in said
+    assert shell.user_ns["dtf"] == "mine" and isinstance(shell.user_ns["dtf_2"], Cluster)
+    assert shell.user_ns["dtf_2"].status().id == cluster.status().id
+
+
+def test_feed_and_run_stream_labelled_output(shell, capsys):
+    shell.user_ns["size"] = 50
+    shell.run_cell("""%dtf feed df label=y features="a, b",c batch_size=$size""").raise_error()
+    shell.run_cell("%%dtf run job=worker\nprint(next(iter(node.dataset()))[0].shape)").raise_error()
+    printed = capsys.readouterr().out
+    assert all(f"[worker/{index}] (50, 2)" in printed for index in range(3))
+    with pytest.raises(DtfError, match=r"(?s)chief/0 raised ZeroDivisionError.*1 / 0"):
+        shell.run_cell_magic("dtf", "run job=chief", "1 / 0")
+
+
+def test_fit_binds_its_result(shell):
+    shell.user_ns.update(model=small_model(), columns=["a, b", "b", "c"])
+    line = "%dtf fit model df label=y features={columns} epochs=2 validation_data=df into=best"
+    shell.run_cell(line).raise_error()
+    assert (
+        isinstance(best := shell.user_ns["best"], TrainedModel) and len(best.history.val_loss) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("strat", "Did you mean 'start'"),
+        ("start workers=4", "Did you mean 'worker'"),
+        ("start worker=four", "whole number"),
+        ("start worker = 4", "no spaces"),
+        ("start worker=9", "%dtf stop first"),
+        ("feed dff", "Did you mean 'df'"),
+        ("feed df lable=y", "Did you mean 'label'"),
+        ("feed df label='y", "quote is not closed"),
+        ("feed df label=yy", "Did you mean 'y'"),
+        ("fit df", "Usage: %dtf fit MODEL DATA"),
+        ("run", "%%dtf run"),
+    ],
+)
+def test_a_mistake_gives_one_line(shell, line, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        shell.run_line_magic("dtf", line)
+    assert "\n" not in str(caught.value)
+
+
+def test_values_are_never_evaluated():
+    assert words.value("__import__('os').getpid()") == "__import__('os').getpid()"
+
+
+def test_tab_completes_commands_variables_and_keys(shell):
+    assert "restart" in shell.complete("re", "%dtf re")[1]
+    assert "batch_size=" in shell.complete("ba", "%dtf feed df ba")[1]
+    complete = Magic(shell.dtf_session).complete
+    assert complete(shell, SimpleNamespace(line="%dtf feed ")) == ["df"]
+    assert "y" in complete(shell, SimpleNamespace(line="%dtf feed df label="))
+
+
+def test_plain_ipython_shows_tables_and_links(shell, cluster, capsys):
+    for line in ("", "dashboard", "help", "cancel", "logs worker/0"):
+        shell.run_line_magic("dtf", line)
+    printed = capsys.readouterr().out
+    assert "evaluator/0  idle" in printed and cluster.dashboard_link in printed
+    assert "%%dtf run" in printed
+
+
+def test_a_closed_panel_stops_polling(shell):
+    import threading
+
+    def polling():
+        return any(thread.name == "dtf-panel" for thread in threading.enumerate())
+
+    panel = Panel(shell.dtf_session)
+    assert polling()
+    panel.close()
+    until(lambda: not polling(), 5)

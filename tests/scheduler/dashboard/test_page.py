@@ -1,0 +1,143 @@
+import dataclasses
+import json
+import re
+import time
+from urllib.request import urlopen
+
+import dask
+import pytest
+from bokeh.document import Document
+from distributed import Client
+
+import dtf_lab
+from dtf_lab import DtfError
+from dtf_lab.client import startup
+from dtf_lab.driver.link import Link
+from dtf_lab.protocol.status import ClusterStatus, NodeStatus
+from dtf_lab.scheduler import preload
+from dtf_lab.scheduler.dashboard import mount
+from dtf_lab.scheduler.dashboard import page as dashboard
+from tests.support import (
+    dask_client,
+    learnable,
+    partitioned,
+    shell_dask,
+    sleeper,
+    small_model,
+    until,
+)
+
+LAST = """name => {
+    const data = Bokeh.documents[0].get_model_by_name(name).data
+    return Object.fromEntries(data.name.map((key, i) => [key, data.ys[i].at(-1)]))
+}"""
+
+
+def visit(page, link):
+    page.goto(link)
+    page.wait_for_function("window.Bokeh?.documents[0]?.roots().length")
+
+
+def test_the_charts_follow_real_training_and_match_the_status(cluster, page):
+    model = small_model(sleeper(0.02), metrics=["accuracy"])
+    job = cluster.fit(model, learnable(30_000), label="y", epochs=999, batch_size=64, wait=False)
+    until(lambda: cluster.status().rows_per_second and cluster.status().job.metrics)
+    time.sleep(2)
+    visit(page, cluster.dashboard_link)
+    samples = "Bokeh.documents[0].get_model_by_name('rows').data.xs[0].length"
+    assert page.evaluate(samples) > 2, "a late visitor sees history"
+    loss = page.evaluate(LAST, "loss")["loss"]
+    until(lambda: page.evaluate(LAST, "loss")["loss"] < loss)
+
+    def charts_match_status():
+        status = cluster.status()
+        rates = {node.name: node.rows_per_second for node in status.workers}
+        rates["total"] = status.rows_per_second
+        depths = {node.name: node.queue_depth for node in status.workers}
+        return (
+            page.evaluate(LAST, "rows") == pytest.approx(rates, rel=0.1)
+            and page.evaluate(LAST, "batches")["total"]
+            == pytest.approx(rates["total"] / 64, rel=0.1)
+            and page.evaluate(LAST, "depth") == pytest.approx(depths, abs=40)
+        )
+
+    until(charts_match_status)
+    for node in cluster.status().nodes:
+        page.get_by_text(f"{node.host}:{node.port}").wait_for()
+    page.get_by_text(re.compile(r"fit running · epoch \d+ of 999")).wait_for()
+    job.cancel()
+
+
+def test_html_in_an_error_stays_text(cluster, page):
+    with pytest.raises(DtfError):
+        cluster.run(lambda node: {}["<img id=evil src=x>"])
+    visit(page, cluster.dashboard_link)
+    page.get_by_text("KeyError: '<img id=evil src=x>'").wait_for()
+    assert page.locator("#evil").count() == 0
+
+
+def test_the_page_is_in_the_nav_bar_the_plot_list_and_the_metrics(cluster, page):
+    base = cluster.dashboard_link.removesuffix("/tensorflow")
+    page.goto(f"{base}/status")
+    page.get_by_role("link", name="TensorFlow", exact=True).click()
+    page.wait_for_url(cluster.dashboard_link)
+    plots = json.load(urlopen(f"{base}/individual-plots.json")).values()
+    assert sum("individual-tensorflow" in path for path in plots) == len(dashboard.CHARTS)
+    visit(page, f"{base}/individual-tensorflow-rows")
+    assert "total" in page.evaluate(LAST, "rows")
+    exported = urlopen(f"{base}/metrics").read().decode()
+    rows = re.search(r'dtf_node_rows_total{node="worker/0"} (.*)', exported)[1]
+    assert float(rows) == cluster.status().workers[0].rows
+
+
+@pytest.mark.parametrize(
+    ("layer", "transform", "verdict"),
+    [
+        (None, lambda partition: time.sleep(0.4) or partition, "Input-bound"),
+        ((0.03, None), None, "Compute-bound"),
+        ((0.05, 1), None, "Straggler: worker/1"),
+    ],
+)
+def test_the_verdict_names_the_bottleneck(cluster, mode, layer, transform, verdict):
+    model = small_model(*([sleeper(*layer)] if layer else []))
+    data = partitioned(learnable(60_000), [7500] * 8)
+    options = {"label": "y", "epochs": 999, "shuffle": False, "transform": transform}
+    job = cluster.fit(model, data, mode=mode, wait=False, **options)
+    until(lambda: cluster.status().job.rows > 7500)
+    until(lambda: cluster.status().verdict.text.startswith(verdict), 10)
+    job.cancel()
+
+
+def test_a_preloaded_page_under_a_prefix_says_how_to_start(page):
+    options = "--preload", "dtf_lab", "--dashboard-prefix", "lab/a"
+    with shell_dask(*options) as (address, *_), Client(address, set_as_default=False) as client:
+        handle = dtf_lab.Cluster(Link(client), owned=False)
+        assert handle.dashboard_link.endswith("/lab/a/tensorflow")
+        visit(page, handle.dashboard_link)
+        page.get_by_text("%dtf start ps=2 worker=4").wait_for()
+        with dask.config.set({"distributed.dashboard.link": "/user/x/proxy/{port}/status"}):
+            assert re.fullmatch(r"/user/x/proxy/\d+/lab/a/tensorflow", handle.dashboard_link)
+
+
+def test_moved_internals_cost_only_the_page(monkeypatch):
+    monkeypatch.setattr(mount, "mount", lambda *_: preload.moved)
+    with dask_client(0) as client:
+        link = Link(client)
+        link.wait(startup.prepare_scheduler(client, check_workers=False))
+        assert "AttributeError" in link.call("dashboard").problem
+        assert link.call("status").state == "stopped"
+
+
+def test_with_64_nodes_legends_and_labels_give_way_to_hovering():
+    nodes = tuple(NodeStatus(f"worker/{n}", "worker", n, "running") for n in range(64))
+    status = ClusterStatus("id", "running", nodes=nodes)
+
+    class Recorded:
+        def recent(self, seconds):
+            return [dataclasses.replace(status, time=second) for second in range(seconds)]
+
+    doc = Document()
+    dashboard.fill(doc, Recorded(), list(dashboard.CHARTS), whole=True)
+    assert len(doc.get_model_by_name("states").data["name"]) == 64
+    rows, *_ = doc.roots[0].children[1].children
+    assert not rows.legend[0].visible
