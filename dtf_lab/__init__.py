@@ -6,6 +6,7 @@ The names in `__all__` are the public interface; every submodule is private.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from dtf_lab.protocol import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
@@ -62,6 +63,7 @@ def load_ipython_extension(shell: Any) -> None:
     """Called by `%load_ext dtf_lab`."""
     from dtf_lab.notebook import magic
 
+    _offer_panel()
     magic.register(shell)
 
 
@@ -73,6 +75,22 @@ async def dask_setup(server: Any) -> None:
 
     if isinstance(server, Scheduler):
         preload.install(server)
+
+
+def _show_panel(cluster: Cluster) -> dict[str, Any]:
+    from dtf_lab.notebook.display import bundle
+
+    return bundle(cluster)
+
+
+def _offer_panel() -> None:
+    """Have IPython show a cluster as the panel, which the client's own code cannot import."""
+    if "IPython" in sys.modules and (shell := sys.modules["IPython"].get_ipython()):
+        formatter = shell.display_formatter.mimebundle_formatter
+        formatter.for_type_by_name("dtf_lab.client.cluster", "Cluster", _show_panel)
+
+
+_offer_panel()
 
 
 def _jupyter_labextension_paths() -> list[dict[str, str]]:

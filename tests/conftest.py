@@ -39,7 +39,7 @@ def cluster(shared_cluster):
     shared_cluster._cancel()
 
 
-@pytest.fixture(params=["sync", "ps"])
+@pytest.fixture(params=["sync", "ps", "local"])
 def mode(request):
     return request.param
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
+import dask.dataframe as dd
 from distributed import Client
 
 from dtf_lab.client import datasets, discovery, scoring
@@ -14,17 +15,34 @@ from dtf_lab.client.job import Job
 from dtf_lab.client.progress import Progress
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.engines import DaskEngine
-from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.options import FeedKeywords, FeedOptions, ScoreKeywords
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.data.sources import as_source
 from dtf_lab.driver.link import Link
+from dtf_lab.driver.options import FitKeywords, FitOptions
 from dtf_lab.driver.producer import Producer
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol import links, network, parcels
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, JobCancelled
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Step
+from dtf_lab.protocol.signatures import spelled_out
 from dtf_lab.protocol.status import ClusterStatus, FeedStatus
-from dtf_lab.readers import read
+from dtf_lab.protocol.to_hosts import RunFunction
+from dtf_lab.protocol.to_scheduler import (
+    CancelAll,
+    DashboardPage,
+    Logs,
+    RestartCluster,
+    Status,
+    StopCluster,
+)
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+T = TypeVar("T")
 
 
 def tf_spec_of(status: ClusterStatus) -> dict[str, list[str]]:
@@ -53,10 +71,8 @@ class Cluster:
     def __repr__(self) -> str:
         return repr(self.status())
 
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
-        from dtf_lab.notebook.display import bundle
-
-        return bundle(self)
+    def _repr_html_(self) -> str:
+        return self.status()._repr_html_()
 
     @property
     def client(self) -> Client:
@@ -76,12 +92,12 @@ class Cluster:
     @property
     def dashboard_link(self) -> str | None:
         """The address of the TensorFlow page, or None if Dask serves no dashboard."""
-        return links.page_link(self.client, self._link.call("dashboard"))
+        return links.page_link(self.client, self._link.call(DashboardPage()))
 
     def status(self) -> ClusterStatus:
         """A frozen snapshot of the nodes, the job, the feeds and the verdict."""
-        with contextlib.suppress(ClusterError):
-            status: ClusterStatus = self._link.call("status")
+        with contextlib.suppress(ClusterError):  # With no scheduler, there is no cluster.
+            status = self._link.call(Status())
             if status.id == self._link.cluster:
                 return status
         return ClusterStatus(self._link.cluster)
@@ -92,38 +108,48 @@ class Cluster:
         if not status.active:
             raise ClusterError("The TensorFlow cluster has stopped, and its logs with it.")
         names = [one.name for one in status.nodes if node in (None, one.job)] or [str(node)]
-        logs = self._link.call("logs", dict.fromkeys(names, 0))
+        logs = self._link.call(Logs(dict.fromkeys(names, 0)))
         label = "{line}" if node in logs else "[{name}] {line}"
         return "\n".join(label.format(name=n, line=line) for n in logs for line in logs[n][0])
 
     def restart(self) -> None:
         """Give every node a new process. Running jobs and feeds are cancelled."""
-        self._link.long_call("restart_cluster", self._link.cluster)
+        self._link.long_call(RestartCluster(self._link.cluster))
 
     def stop(self) -> None:
         """End all nodes. The Dask cluster is closed only if `start` made it."""
-        with contextlib.suppress(ClusterError):
-            self._link.long_call("stop_cluster", self._link.cluster)
+        with tolerating("stop the nodes", ClusterError):
+            self._link.long_call(StopCluster(self._link.cluster))
         if self._owned:
             self._owned = False
             self.client.close()
             discovery.withdraw_closed()
 
     def _cancel(self) -> int:
-        return int(self._link.long_call("cancel"))
+        return self._link.long_call(CancelAll())
 
+    @spelled_out(FeedOptions)
     def feed(
-        self, data: Any, name: str = "default", *, broadcast: bool = False, **feed_options: Any
+        self,
+        data: Any,
+        name: str = "default",
+        *,
+        broadcast: bool = False,
+        **feed_options: Unpack[FeedKeywords],
     ) -> Job[int]:
         """Stream `data` into the workers' queues, for `node.dataset(name)` to read.
 
-        The rows are divided among the consumers, or with `broadcast` go to every worker. The
-        job's result is the number of rows, and comes once all of them have been queued.
+        The job's result is the number of rows, and comes once all of them have been queued.
+
+        Args:
+            data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
+            name: What consumers ask for.
+            broadcast: Whether every worker gets all rows. Otherwise they are divided.
         """
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"A feed's name must be text, not {name!r}.")
         options, stop = FeedOptions.parse(feed_options), threading.Event()
-        pipeline = Pipeline(as_source(data, read), options, DaskEngine(self.client), stop)
+        pipeline = Pipeline(as_source(data), options, DaskEngine(self.client), stop)
         producer = Producer(self._link, name, broadcast=broadcast)
 
         def produce() -> int:
@@ -132,80 +158,97 @@ class Cluster:
                 return producer.produce(pipeline, Position(), options.epochs, stop)
 
         cancelled = JobCancelled(f"The feed {name!r} was cancelled.")
-        return Job("feed", produce, stop, lambda: producer.end(cancelled))
+        return Job("feed", produce, stop, lambda: producer.end(cancelled))._start()
 
     def feeds(self) -> dict[str, FeedStatus]:
         """The named feeds. Each has `.state`, `.ready`, `.rows_queued` and `.consumers`."""
         return {feed.name: feed for feed in self.status().feeds}
 
-    def dataset(self, name: str = "default", timeout: float | None = None) -> Any:
+    def dataset(self, name: str = "default", timeout: float | None = None) -> tf.data.Dataset:
         """Read a named feed in this process, as a `tf.data.Dataset`; wait `timeout` s for it."""
         return datasets.shared_dataset(self._link, name, timeout)
 
+    def _on_nodes(self, step: Step[T], jobs: Sequence[str]) -> tuple[Job[list[T]], RemoteJob]:
+        parcel, remote = parcels.pack(step), RemoteJob(self._link, "run", list(jobs))
+
+        def call() -> list[T]:
+            with remote:
+                return remote.perform_packed(remote.allocation.nodes, parcel, own_code=True)
+
+        return Job("run", call, remote.stop), remote
+
+    @overload
     def run(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., T],
+        *args: Any,
+        job: str | Sequence[str] = ...,
+        wait: Literal[True] = ...,
+    ) -> list[T]: ...
+    @overload
+    def run(
+        self, fn: Callable[..., T], *args: Any, job: str | Sequence[str] = ..., wait: Literal[False]
+    ) -> Job[list[T]]: ...
+    def run(
+        self,
+        fn: Callable[..., T],
         *args: Any,
         job: str | Sequence[str] = "worker",
         wait: bool = True,
-    ) -> Any:
-        """Call `fn(node, *args)` on each node of a job, or of several; return the results."""
+    ) -> list[T] | Job[list[T]]:
+        """Call `fn(node, *args)` on each node of a job name, or of several; return the results.
+
+        With `wait=False`, return a `Job` at once.
+        """
         if not callable(fn):
             raise ArgumentError(f"run needs a function of the node, not {type(fn).__name__}.")
-        parcel = parcels.pack((fn, args))
-        remote = RemoteJob(self._link, "run", [job] if isinstance(job, str) else list(job))
+        running, remote = self._on_nodes(
+            RunFunction(fn, args), [job] if isinstance(job, str) else job
+        )
+        return running._block() if wait else running._start(remote.begun)
 
-        def call() -> list[Any]:
-            with remote:
-                return remote.perform_packed(remote.nodes, "run", parcel)
-
-        running = Job("run", call, remote.stop)
-        return running._block() if wait else running
-
+    @overload
     def fit(
-        self,
-        model: Any,
-        data: Any,
-        *,
-        mode: str | None = None,
-        validation_data: Any = None,
-        callbacks: Sequence[Any] | None = None,
-        class_weight: Mapping[Any, float] | None = None,
-        checkpoint_dir: Any = None,
-        storage_options: Mapping[str, Any] | None = None,
-        wait: bool = True,
-        **feed_options: Any,
-    ) -> Any:
+        self, model: Any, data: Any, *, wait: Literal[True] = ..., **options: Unpack[FitKeywords]
+    ) -> TrainedModel: ...
+    @overload
+    def fit(
+        self, model: Any, data: Any, *, wait: Literal[False], **options: Unpack[FitKeywords]
+    ) -> Job[TrainedModel]: ...
+    @spelled_out(FeedOptions, FitOptions)
+    def fit(
+        self, model: Any, data: Any, *, wait: bool = True, **options: Unpack[FitKeywords]
+    ) -> TrainedModel | Job[TrainedModel]:
         """Train a copy of `model` on `data` and return it as a `TrainedModel`.
 
-        `model` is a compiled Keras 3 model, a function that returns one, or a `TrainedModel`
-        to continue from. `mode` is "ps", the default when there are ps nodes, or "sync".
+        Args:
+            model: A compiled Keras 3 model, a function that returns one, or a `TrainedModel`.
+            data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
+            wait: False returns a `Job` at once.
         """
+        from dtf_lab.client import fitting
         from dtf_lab.driver.fit import Fit
-        from dtf_lab.driver.request import FitRequest
 
-        request = FitRequest.checked(
-            model,
-            data,
-            mode=mode,
-            validation_data=validation_data,
-            callbacks=callbacks,
-            class_weight=class_weight,
-            checkpoint_dir=checkpoint_dir,
-            storage_options=storage_options,
-            feed_options=feed_options,
-        )
+        request = fitting.request_for(model, data, options)
         fit = Fit(self._link, request, self.status().counts)
-        running = Job("fit", fit.run, fit.remote.stop)
+        running = fitting.job_for(fit)._start(fit.remote.begun)
         if not wait:
             return running
-        with Progress(self.status) as progress:
-            return running._block(progress.update)
+        with running._ending_on_interrupt(), Progress(self.status, request.fit.verbose != 0) as bar:
+            return running._block(bar.update)
 
-    def evaluate(self, trained: TrainedModel, data: Any, **feed_options: Any) -> dict[str, Any]:
-        """The model's loss and metrics on `data`, computed on the workers."""
+    @spelled_out(FeedOptions, only=ScoreKeywords.__optional_keys__, batch_size=1024)
+    def evaluate(
+        self, trained: TrainedModel, data: Any, **feed_options: Unpack[ScoreKeywords]
+    ) -> dict[str, Any]:
+        """The model's loss and metrics on `data`, computed on the workers.
+
+        Args:
+            trained: What `fit` or `load` returned.
+            data: Anything that `fit` takes, with the same columns.
+        """
         return scoring.evaluate(self._link, trained, data, feed_options)
 
-    def predict(self, trained: TrainedModel, data: Any) -> Any:
+    def predict(self, trained: TrainedModel, data: Any) -> dd.DataFrame:
         """A lazy Dask DataFrame with the index of `data` and a column per output unit."""
         return scoring.predict(self._link, trained, data)

@@ -12,13 +12,14 @@ from distributed import Client
 from dtf_lab.client import discovery, startup
 from dtf_lab.client.cluster import dask_spec_of, tf_spec_of
 from dtf_lab.protocol import rpc
+from dtf_lab.protocol.to_scheduler import InstallLegacy, Status
 
 
 async def _start(client: Client, jobs: dict[str, int]) -> tuple[Any, dict[str, list[str]]]:
     _, cautions = await startup.launch(client, jobs, exclusive=True)
-    status = await rpc.call(client.scheduler, "status")
+    status = await rpc.call(client.scheduler, Status())
     tf_spec, dask_spec = tf_spec_of(status), dask_spec_of(status)
-    await rpc.call(client.scheduler, "install_legacy", tf_spec, dask_spec)
+    await rpc.call(client.scheduler, InstallLegacy(tf_spec, dask_spec))
     for caution in cautions:
         warnings.warn(caution, stacklevel=2)
     discovery.announce(client)

@@ -9,20 +9,25 @@ import uuid
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from dtf_lab.dask_worker.transfer import Courier
 from dtf_lab.data import engines
 from dtf_lab.data.blocks import Cursor, Mixture, Tensors, chunks
-from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.messages import Attach, Detach
+from dtf_lab.data.options import FeedKeywords, FeedOptions
 from dtf_lab.data.pipeline import Group, Pipeline
-from dtf_lab.data.sources import MemorySource, Source, as_source
+from dtf_lab.data.source import Source
+from dtf_lab.data.sources import MemorySource, as_source
 from dtf_lab.data.streams import Stream
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol.errors import DtfError
-from dtf_lab.protocol.records import Layout
+from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import size
-from dtf_lab.readers import read
+from dtf_lab.protocol.signatures import spelled_out
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 Reader = Callable[[int], Tensors | None]
 
@@ -53,16 +58,20 @@ def _mixtures(pipeline: Pipeline, epoch: int) -> Iterator[Mixture]:
         del mixture
 
 
-def to_dataset(data: Any, **feed_options: Any) -> Any:
+@spelled_out(FeedOptions)
+def to_dataset(data: Any, **feed_options: Unpack[FeedKeywords]) -> tf.data.Dataset:
     """Stream `data` into this process as a `tf.data.Dataset` of batches.
 
     Partitions are computed as they are needed, on the current Dask client if there is one and
     otherwise on threads. Each iteration covers `epochs` passes and is shuffled afresh.
+
+    Args:
+        data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
     """
     from dtf_lab.model import tensors
 
     options = FeedOptions.parse(feed_options)
-    source = as_source(data, read)
+    source = as_source(data)
     engine = _engine(source)
     pipeline = Pipeline(source, options, engine, threading.Event())
     epochs = itertools.count()
@@ -88,7 +97,7 @@ def _close(source: Source, engine: engines.Engine) -> None:
         engine.close()
 
     # Garbage may be collected on the Dask client's own thread, which must not wait for itself.
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError):  # Python is shutting down.
         threading.Thread(target=close, daemon=True).start()
 
 
@@ -99,11 +108,11 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
     client = link.client
     courier = Courier(client.scheduler, client.rpc)
     consumer = f"{client.id}/{uuid.uuid4().hex}"
-    layout: Layout = link.long_call("attach", name, consumer, None, timeout)
+    layout = link.long_call(Attach(name, consumer, timeout))
 
     def detach() -> None:
-        with contextlib.suppress(DtfError):
-            link.call("detach", consumer)
+        with tolerating("leave a feed", DtfError):
+            link.call(Detach(consumer))
 
     @contextlib.contextmanager
     def reader() -> Iterator[Reader]:

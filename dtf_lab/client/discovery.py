@@ -21,6 +21,7 @@ from typing import Any
 import psutil
 
 from dtf_lab.protocol.links import scheduler_host
+from dtf_lab.protocol.logs import tolerating
 
 _TLS_FIELDS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
 _written: set[Path] = set()
@@ -77,7 +78,7 @@ def announce(client: Any) -> None:
     address = client.scheduler.address
     if "ipykernel" not in sys.modules or address.startswith("inproc"):
         return
-    with contextlib.suppress(ImportError, OSError):
+    with tolerating("announce the cluster to the sidebar", ImportError, OSError):
         started = psutil.Process().create_time()
         entry = Entry(address, scheduler_host(client), os.getpid(), started, _kernel_id())
         stem = folder() / f"{entry.id}-{entry.pid}"
@@ -97,7 +98,7 @@ def withdraw_closed() -> None:
     for cluster, clients in list(_clients.items()):
         if all(client.status == "closed" for client in list(clients)):
             _clients.pop(cluster, None)
-            with contextlib.suppress(OSError):
+            with tolerating("withdraw the cluster from the sidebar", OSError):
                 forget(cluster, os.getpid())
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Callable, Generator
-from typing import Any, Generic, TypeVar
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Generic, Self, TypeVar
 
 from dtf_lab.protocol.errors import DeadlineExceeded, JobCancelled
 
@@ -28,7 +29,27 @@ class Job(Generic[T]):
         self._kind, self._stop, self._withdraw = kind, stop, withdraw
         self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()
-        threading.Thread(target=self._do, args=(work,), name=f"dtf-{kind}", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._do, args=(work,), name=f"dtf-{kind}", daemon=True
+        )
+
+    def _start(self, begun: threading.Event | None = None) -> Self:
+        """Wait for `begun`, so that a refusal is raised here and not by `result`."""
+        with self._ending_on_interrupt():
+            self._thread.start()
+            while begun and not begun.wait(0.01):
+                if self.done() and not begun.is_set():
+                    self._future.result()
+        return self
+
+    @contextlib.contextmanager
+    def _ending_on_interrupt(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if not self.done():
+                self.cancel()
+            raise
 
     def _do(self, work: Callable[[], T]) -> None:
         try:
@@ -60,7 +81,8 @@ class Job(Generic[T]):
         running = not self.done()
         self._stop.set()
         withdrawn = self._withdraw()
-        concurrent.futures.wait([self._future], _CANCEL_SECONDS)
+        if self._thread.ident:
+            concurrent.futures.wait([self._future], _CANCEL_SECONDS)
         return running or withdrawn
 
     def __await__(self) -> Generator[Any, None, T]:
@@ -75,10 +97,9 @@ class Job(Generic[T]):
 
     def _block(self, tick: Callable[[], None] = lambda: None) -> T:
         """Wait in the foreground, where an interrupt means that the job should end too."""
-        try:
+        with self._ending_on_interrupt():
+            if not self._thread.ident:
+                self._thread.start()
             while not concurrent.futures.wait([self._future], 0.25).done:
                 tick()
-        except BaseException:
-            self.cancel()
-            raise
         return self._future.result()

@@ -9,13 +9,13 @@ from dtf_lab.protocol.status import ClusterStatus
 
 
 class Progress:
-    def __init__(self, status: Callable[[], ClusterStatus]) -> None:
+    def __init__(self, status: Callable[[], ClusterStatus], wanted: bool = True) -> None:
         from tqdm.auto import tqdm
 
         self._status = status
         self._rate = ""
         layout = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
-        shown = settings.flag("progress")
+        shown = wanted and settings.flag("progress")
         self._bar = tqdm(total=1000, desc="preparing", bar_format=layout, disable=not shown)
 
     def __enter__(self) -> Progress:

@@ -9,6 +9,7 @@ import uuid
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import dask
@@ -25,20 +26,20 @@ from dtf_lab.data.blocks import Block
 from dtf_lab.data.columns import as_table
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.engines import DaskEngine
-from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.messages import Predict
+from dtf_lab.data.options import FeedOptions, ScoreKeywords
 from dtf_lab.data.pipeline import Pipeline
-from dtf_lab.data.plan import Position
 from dtf_lab.data.schema import require_columns
 from dtf_lab.data.sources import as_source
 from dtf_lab.data.tasks import Table, to_block
+from dtf_lab.driver import evaluation
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.model.state import Tally
 from dtf_lab.protocol import parcels
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost
+from dtf_lab.protocol.errors import ArgumentError, ClusterError, NodeLost
 from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.status import WORKER
-from dtf_lab.readers import read
+from dtf_lab.protocol.to_scheduler import CallWorker, Settled
 
 _ATTEMPTS = 5
 _LINKS: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()
@@ -58,27 +59,12 @@ def evaluate(
     from dtf_lab.driver.request import require_same_columns
 
     blueprint, encoding = _blueprint(trained), trained._encoding
-    allowed = ("batch_size", "transform", "seed", "label", "weight", "features")
+    allowed = tuple(ScoreKeywords.__annotations__)
     options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
     require_same_columns(options, encoding)
-    source = as_source(data, read)
     remote = RemoteJob(link, "evaluate", [WORKER])
-
-    def score() -> dict[str, Any]:
-        with remote:
-            pipeline = Pipeline(source, options, DaskEngine(link.client), remote.stop, encoding)
-            with contextlib.closing(pipeline):
-                producer = remote.producer("evaluate")
-                pipeline.prepare(producer.group_bytes)
-                remote.feed(producer, pipeline, Position(), 1)
-                remote.hand_out(remote.nodes, "open_scorer", blueprint, encoding)
-                remote.update(epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows)
-                tally = sum(remote.perform(remote.nodes, "score", producer.name), Tally())
-            if not tally.rows:
-                raise DataError("There are no rows to evaluate.")
-            return remote.perform(remote.nodes[:1], "results", tally)[0]
-
-    return Job("evaluate", score, remote.stop)._block()
+    work = partial(evaluation.evaluate, remote, blueprint, encoding, as_source(data), options)
+    return Job("evaluate", work, remote.stop)._block()
 
 
 class _Packed:
@@ -94,14 +80,14 @@ class _Packed:
 
 
 def _ask_node(model: _Packed, turn: int, content: Parcel | None, block: Block) -> Any:
-    request = "predict", model.id, content, block
+    request = Predict(model.id, content, block)
     try:
         dask_worker = get_worker()
     except ValueError:  # The frame is being computed on the client's own threads.
         if (link := _LINKS.get(model.cluster)) is None:
             raise ClusterError("Compute predictions on the cluster's Dask client.") from None
-        return link.long_call("call_worker", model.cluster, turn, *request)
-    return agent_of(dask_worker).call_any_worker(*request, turn=turn)
+        return link.long_call(CallWorker(model.cluster, turn, request))
+    return agent_of(dask_worker).call_any_worker(request, turn)
 
 
 def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
@@ -133,12 +119,12 @@ def _rows(partition: Any) -> int:
 
 
 def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
-    link.long_call("settled", link.cluster)
+    link.long_call(Settled(link.cluster))
     blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
     columns = trained._predictor().columns
     parcel = _Packed(link, parcels.pack((blueprint, encoding)), encoding, columns)
     model = dask.delayed(parcel, name=f"dtf-model-{parcel.id}")
-    source = as_source(data, read)
+    source = as_source(data)
     frame = getattr(source, "frame", None)
     if isinstance(source.meta, pd.DataFrame):
         require_columns(encoding.column_names, source.meta.columns)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import pickle
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,11 +13,15 @@ from distributed import Client
 import dtf_lab
 from dtf_lab.client import discovery
 from dtf_lab.client.cluster import Cluster
+from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol import network, rpc, settings
+from dtf_lab.protocol.checks import checked_counts
+from dtf_lab.protocol.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError
+from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import ClusterSettings
-from dtf_lab.scheduler import placement
+from dtf_lab.protocol.to_scheduler import DashboardPage, StartCluster, Status, StopCluster
 
 _CONNECT_SECONDS = 10
 
@@ -50,14 +54,14 @@ def _install(dask_scheduler: Any) -> None:
 async def prepare_scheduler(client: Client, check_workers: bool) -> None:
     """Check that the Dask cluster can run nodes, and install the scheduler's plugin."""
     check, version = _checker(), dtf_lab.__version__
-    found = {"the Dask scheduler": await client._run_on_scheduler(check, version, False)}
+    found = {"the Dask scheduler": await run_on_scheduler(client, check, version, False)}
     if check_workers:
-        answers = await client._run(check, version, True, on_error="ignore")
+        answers = await run_on_workers(client, check, version, True)
         found |= {f"the Dask worker {address}": answer for address, answer in answers.items()}
     for place, problem in found.items():
         if problem:
             raise ClusterError(f"{problem} on {place}. Install dtf_lab {version} there with pip.")
-    await client._run_on_scheduler(_install)
+    await run_on_scheduler(client, _install)
 
 
 async def launch(
@@ -65,22 +69,23 @@ async def launch(
 ) -> tuple[str, list[str]]:
     """Start the nodes; return the cluster's id and what the user should be warned of."""
     chosen = ClusterSettings.current()
-    counts = placement.checked_counts(jobs, chosen.max_nodes)
+    counts = checked_counts(jobs, chosen.max_nodes)
     await prepare_scheduler(client, check_workers=True)
-    cluster, exposed = await rpc.call(client.scheduler, "start_cluster", counts, chosen, exclusive)
+    request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
+    cluster, exposed = await rpc.call(client.scheduler, request)
     cautions = []
     if exposed:
         cautions.append(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
             "confine it, and any peer that reaches it can run code. Use a firewall."
         )
-    status = await rpc.call(client.scheduler, "status")
+    status = await rpc.call(client.scheduler, Status())
     if any(node.host != network.LOOPBACK for node in status.nodes):
         cautions.append(
             "The nodes span several hosts. TensorFlow's servers have no authentication, so the "
             "network between the hosts must be trusted."
         )
-    if problem := (await rpc.call(client.scheduler, "dashboard")).problem:
+    if problem := (await rpc.call(client.scheduler, DashboardPage())).problem:
         cautions.append(
             f"There is no TensorFlow dashboard page ({problem}). Training works without."
         )
@@ -131,7 +136,7 @@ def start(client: Any = None, **jobs: int) -> Cluster:
     used, or else a local Dask cluster is made, which `stop` then closes. Without jobs, there is
     one `worker` node per Dask worker.
     """
-    placement.checked_counts(jobs, ClusterSettings.current().max_nodes)
+    checked_counts(jobs, ClusterSettings.current().max_nodes)
     client, made = _client_for(client)
     return start_on(client or local_client(), made or client is None, jobs)
 
@@ -142,9 +147,9 @@ def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
         link.cluster, cautions = link.wait(launch(client, jobs))
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
-            with contextlib.suppress(DtfError):
-                if (status := link.call("status")).state == "starting":
-                    link.call("stop_cluster", status.id)
+            with tolerating("stop an interrupted start", DtfError):
+                if (status := link.call(Status())).state == "starting":
+                    link.call(StopCluster(status.id))
         if owned:
             client.close()
         raise
@@ -162,7 +167,7 @@ def connect(client: Any = None) -> Cluster:
     try:
         link = Link(client)
         link.wait(prepare_scheduler(client, check_workers=False), 60)
-        status = link.call("status")
+        status = link.call(Status())
         if not status.active:
             why = f" The last one failed: {status.error}" if status.state == "failed" else ""
             raise ClusterError(f"No TensorFlow cluster is running there. Start one first.{why}")

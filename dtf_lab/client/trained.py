@@ -11,6 +11,7 @@ import pandas as pd
 from dtf_lab.data.columns import as_table
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.tasks import to_block
+from dtf_lab.driver.outcome import Outcome
 from dtf_lab.protocol.errors import ArgumentError
 
 
@@ -79,6 +80,13 @@ class TrainedModel:
         from dtf_lab.model import saving
 
         saving.save(self.model, self._encoding, self.history, path, storage_options)
+
+
+def trained_from(outcome: Outcome, model: Any = None) -> TrainedModel:
+    """`model` is one that holds the outcome's state already."""
+    history = history_frame(outcome.history)
+    model = outcome.model() if model is None else model
+    return TrainedModel(model, outcome.encoding, history, outcome.blueprint.function)
 
 
 def load(

@@ -13,7 +13,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import WorkerPlugin
 
@@ -23,8 +23,23 @@ from dtf_lab.dask_worker.monitor import Monitor
 from dtf_lab.protocol import rpc
 from dtf_lab.protocol.channel import Channel, ChannelClosed
 from dtf_lab.protocol.errors import ClusterError, NodeLost
-from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
-from dtf_lab.protocol.rpc import exposed
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Message, ToNode, ToScheduler, dispatch, handles
+from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+from dtf_lab.protocol.to_hosts import (
+    CallAndReport,
+    CallNode,
+    Describe,
+    Heartbeat,
+    KeepOnly,
+    ReadLog,
+    Reserve,
+    Serve,
+    Spawn,
+)
+from dtf_lab.protocol.to_scheduler import NodeExited, PickWorker
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass
@@ -104,21 +119,20 @@ class Agent(WorkerPlugin):
                 node.cause = f"{node.spec.name} {node.cause or cause}."
                 node.cause += f"\nIts last lines:\n{tail}" if tail else ""
                 node.exited.set()
-                self._background(self._tell("node_exited", node.spec.life, node.cause))
+                self._background(self._tell(NodeExited(node.spec.life, node.cause)))
 
-    async def _tell(self, method: str, *args: Any) -> None:
-        with contextlib.suppress(OSError):
-            await rpc.call(self._worker.scheduler, method, *args)
+    async def _tell(self, message: ToScheduler[None]) -> None:
+        with tolerating("tell the scheduler of a node's exit", OSError):
+            await rpc.call(self._worker.scheduler, message)
 
-    @exposed
+    @handles(Describe)
     async def describe(self, interface: str | None) -> Host:
         return await asyncio.to_thread(
             hosts.describe, self._worker.address, self._worker.ip, interface
         )
 
-    @exposed
+    @handles(Spawn)
     async def spawn(self, spec: NodeSpec, has_gpus: bool) -> tuple[int, int, int]:
-        """Start a node in place of any by that name; return its pid, port and spare port."""
         await self.remove(spec.name)
         if self._launcher is None or not self._launcher.alive:
             # Neither macOS's system libraries nor CUDA survive a fork.
@@ -138,14 +152,19 @@ class Agent(WorkerPlugin):
             os.close(log)
         monitor = Monitor(spec.life, pid)
         channel = Channel(
-            ours, lambda *call: self._from_node(spec.name, monitor, *call), lambda: None
+            ours, lambda message: self._from_node(spec.name, monitor, message), lambda: None
         )
         self._nodes[spec.name] = _Node(spec, pid, channel, monitor, asyncio.Event())
         channel.start()
-        port, spare = await self.call_node(spec.name, "reserve", spec)
+        port, spare = await self.call_node(spec.name, Reserve(spec))
         return pid, port, spare
 
-    @exposed
+    @handles(KeepOnly)
+    async def keep_only(self, lives: list[str]) -> None:
+        for name, node in list(self._nodes.items()):
+            if node.spec.life not in lives:
+                await self.remove(name)
+
     async def remove(self, name: str) -> None:
         if (node := self._nodes.get(name)) is not None:
             node.spec = dataclasses.replace(node.spec, life="")  # Its exit is no news.
@@ -155,61 +174,58 @@ class Agent(WorkerPlugin):
                     await asyncio.wait_for(node.exited.wait(), 5)
             self._nodes.pop(name, None)
 
-    @exposed
-    async def call_node(self, name: str, method: str, *args: Any) -> Any:
+    @handles(CallNode)
+    async def call_node(self, name: str, message: ToNode[T]) -> T:
         if (node := self._nodes.get(name)) is None:
             raise NodeLost(f"{name} is not running on {self._worker.address}.")
-        node.serving |= method == "serve"
+        node.serving |= isinstance(message, Serve)
         try:
-            return await asyncio.wrap_future(node.channel.call(method, *args))
+            return await asyncio.wrap_future(node.channel.call(message))
         except ChannelClosed:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(node.exited.wait(), 2)
             raise NodeLost(node.cause or f"{name} has gone.") from None
 
-    @exposed
-    async def call_and_report(self, name: str, method: str, *args: Any) -> tuple[Any, NodeReport]:
-        """For the node's methods that return a result and a beat."""
+    @handles(CallAndReport)
+    async def call_and_report(
+        self, name: str, message: ToNode[tuple[T, Beat]]
+    ) -> tuple[T, NodeReport]:
         node = self._nodes.get(name)
-        result, beat = await self.call_node(name, method, *args)
+        result, beat = await self.call_node(name, message)
         assert node is not None
         node.monitor.heard(beat)
         return result, node.monitor.report()
 
-    @exposed
+    @handles(ReadLog)
     def log(self, name: str, seen: int) -> tuple[list[str], int]:
         return self._logs[name].since(seen)
 
-    def _from_node(
-        self, name: str, monitor: Monitor, method: str, args: tuple[Any, ...]
-    ) -> Future[Any] | None:
-        if method == "beat":
-            self._loop.call_soon_threadsafe(monitor.heard, *args)
+    def _from_node(self, name: str, monitor: Monitor, message: Message[Any]) -> Future[Any] | None:
+        if isinstance(message, Heartbeat):
+            self._loop.call_soon_threadsafe(monitor.heard, message.beat)
             return None
-        return asyncio.run_coroutine_threadsafe(self._relay(name, method, args), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._relay(name, message), self._loop)
 
-    async def _relay(self, name: str, method: str, args: tuple[Any, ...]) -> Any:
+    async def _relay(self, name: str, message: Message[Any]) -> Any:
         try:
-            if method == "take":
-                return await self._courier.take(args[0], name, args[1])
-            if method == "attach":
-                args = (args[0], name, *args[1:])
-            return await rpc.call(self._worker.scheduler, method, *args)
+            if isinstance(message, ToScheduler):
+                return await rpc.call(self._worker.scheduler, message)
+            return await dispatch(message, self._courier)
         except OSError as error:
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
 
-    def call_any_worker(self, method: str, *args: Any, turn: int = 0) -> Any:
+    def call_any_worker(self, message: ToNode[T], turn: int) -> T:
         """From a Dask task's thread: call a worker node, on this Dask worker if it has one."""
 
-        async def call() -> Any:
+        async def call() -> T:
             here = [
                 n for n, node in self._nodes.items() if node.spec.job == "worker" and not node.cause
             ]
             if here:
-                return await self.call_node(here[turn % len(here)], method, *args)
-            name, address = await rpc.call(self._worker.scheduler, "pick_worker", turn)
+                return await self.call_node(here[turn % len(here)], message)
+            name, address = await rpc.call(self._worker.scheduler, PickWorker(turn))
             try:
-                return await rpc.call(self._worker.rpc(address), "call_node", name, method, *args)
+                return await rpc.call(self._worker.rpc(address), CallNode(name, message))
             except OSError as error:
                 raise NodeLost(f"Cannot reach {name}: {error}") from None
 

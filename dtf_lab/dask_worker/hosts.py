@@ -6,6 +6,8 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 from dask.system import CPU_COUNT
@@ -43,4 +45,10 @@ def describe(dask_worker: str, ip: str, interface: str | None) -> Host:
             )
         ip = addresses[0]
     memory = min(psutil.virtual_memory().available, MEMORY_LIMIT)
-    return Host(dask_worker, ip, CPU_COUNT, memory, visible_gpus())
+    if sys.platform != "linux":
+        return Host(dask_worker, ip, CPU_COUNT, memory, visible_gpus())
+    cpus = tuple(sorted(os.sched_getaffinity(0)))
+    # Services and logins have cgroups too. Only one that limits the cores sets a job apart.
+    limited = (os.cpu_count() or 1) > CPU_COUNT
+    cgroup = Path("/proc/self/cgroup").read_text() if limited else ""
+    return Host(dask_worker, ip, min(CPU_COUNT, len(cpus)), memory, visible_gpus(), cgroup, cpus)

@@ -15,8 +15,9 @@ import cloudpickle
 from dask.sizeof import sizeof
 
 from dtf_lab.protocol import rpc
+from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.records import NodeReport
-from dtf_lab.protocol.rpc import exposed
+from dtf_lab.protocol.to_hosts import LegacyInstall, LegacyPut
 
 
 class ServerHandle:
@@ -72,7 +73,7 @@ class ForwardingQueue(queue.Queue[Any]):
         self._trainers = itertools.cycle(trainers)
 
     def put(self, item: Any, block: bool = True, timeout: float | None = None) -> None:
-        sending = rpc.call(self._pool(next(self._trainers)), "legacy_put", cloudpickle.dumps(item))
+        sending = rpc.call(self._pool(next(self._trainers)), LegacyPut(cloudpickle.dumps(item)))
         sent = asyncio.run_coroutine_threadsafe(sending, self._loop)
         try:
             asyncio.get_running_loop()  # Under `client.run`, waiting would block the sender itself.
@@ -85,7 +86,7 @@ class Legacy:
         self._worker = dask_worker
         self._history: deque[tuple[float, int, int]] = deque(maxlen=7)
 
-    @exposed
+    @handles(LegacyInstall)
     def legacy_install(
         self, tf_spec: dict[str, list[str]], dask_spec: dict[str, list[str]]
     ) -> None:
@@ -100,7 +101,7 @@ class Legacy:
         keeps = worker.address in trainers
         worker.tensorflow_queue = CountingQueue() if keeps else ForwardingQueue(worker, trainers)
 
-    @exposed
+    @handles(LegacyPut)
     def legacy_put(self, pickled: bytes) -> None:
         self._worker.tensorflow_queue.put(cloudpickle.loads(pickled))
 

@@ -14,8 +14,8 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from dtf_lab.node.launcher import REQUEST_BYTES
 from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.protocol.records import LAUNCH_REQUEST_BYTES
 
 _LOG_LINES = 1000
 _LINE_LENGTH = 2000
@@ -165,7 +165,9 @@ class Launcher:
             if not self.alive:
                 raise self._failure()
             forked = self._forking[life] = asyncio.get_running_loop().create_future()
-            request = json.dumps({"life": life, "environment": environment}).ljust(REQUEST_BYTES)
+            request = json.dumps({"life": life, "environment": environment}).ljust(
+                LAUNCH_REQUEST_BYTES
+            )
             with contextlib.suppress(OSError):  # `_listen` reports a dead launcher.
                 socket.send_fds(self._control, [request.encode()], [channel, log])
             return await forked

@@ -10,9 +10,11 @@ import numpy as np
 from distributed.protocol import to_serialize
 
 from dtf_lab.data.blocks import Block
+from dtf_lab.data.messages import Fetched, FindHolders, TakeRows, TakeTicket
 from dtf_lab.data.plan import Part, Ticket
 from dtf_lab.data.streams import Delivery, NoTicket
 from dtf_lab.protocol import rpc
+from dtf_lab.protocol.messages import handles
 
 HANDLER = "dtf_rows"
 
@@ -46,14 +48,15 @@ class Courier:
     def __init__(self, scheduler: Any, pool: Any, dask_worker: Any = None) -> None:
         self._scheduler, self._pool, self._dask_worker = scheduler, pool, dask_worker
 
+    @handles(TakeRows)
     async def take(self, feed: str, consumer: str, hungry: bool) -> Delivery | NoTicket:
-        answer = await rpc.call(self._scheduler, "take", feed, consumer, hungry)
+        answer = await rpc.call(self._scheduler, TakeTicket(feed, consumer, hungry))
         if isinstance(answer, NoTicket):
             return answer
         ticket: Ticket = answer[0]
         blocks = await self._fetch(feed, ticket.parts, answer[1])
         if ticket.parts:
-            await rpc.call(self._scheduler, "fetched", feed, ticket)
+            await rpc.call(self._scheduler, Fetched(feed, ticket))
         return Delivery(ticket, blocks)
 
     async def _fetch(
@@ -74,7 +77,7 @@ class Courier:
             if not (missing := [part.key for part in parts if part not in found]):
                 return [found[part] for part in parts]
             await asyncio.sleep(0.1)
-            holders = await rpc.call(self._scheduler, "holders", feed, missing)
+            holders = await rpc.call(self._scheduler, FindHolders(feed, missing))
 
     async def _ask(self, feed: str, holder: str, parts: list[Part]) -> dict[Part, Block]:
         """Those of the parts that the holder still has."""
@@ -82,7 +85,7 @@ class Courier:
         asking = asyncio.ensure_future(method(parts=[(p.key, p.start, p.stop) for p in parts]))
         try:
             while not (await asyncio.wait([asking], timeout=_RECHECK_SECONDS))[0]:
-                now = await rpc.call(self._scheduler, "holders", feed, [p.key for p in parts])
+                now = await rpc.call(self._scheduler, FindHolders(feed, [p.key for p in parts]))
                 if holder not in now.values():
                     return {}
             answers = zip(parts, asking.result(), strict=True)

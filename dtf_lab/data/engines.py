@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import concurrent.futures
 import threading
-import uuid
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import dask.config
 import dask.threaded
-from dask._expr import LLGExpr
-from dask._task_spec import DataNode
 from dask.system import CPU_COUNT
 from distributed import Client
 
 from dtf_lab.data.graphs import Graph, cull
+from dtf_lab.protocol.dask_internals import DataNode, named_graph
 from dtf_lab.protocol.errors import JobCancelled
 
 _SUBMITTING = threading.Lock()
@@ -77,8 +75,7 @@ class DaskEngine:
         # In-memory data travels in the graph, a group at a time, so that Dask can compute a lost
         # block again. Dask's warning about large graphs would only advise against that.
         quiet = {"distributed.admin.large-graph-warning-threshold": "1TB"}
-        # Left to name the graph itself, Dask would pickle and hash every task twice.
-        named = LLGExpr(graph, _determ_token=uuid.uuid4().hex)
+        named = named_graph(graph)
         with _SUBMITTING, dask.config.set(quiet):
             # Dask ranks newer graphs last only after a pause; groups are wanted strictly in order.
             return list(self.client.get(named, list(keys), sync=False, fifo_timeout=0))

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dask._task_spec import convert_legacy_graph
 from dask.core import toposort
+
+from dtf_lab.protocol.dask_internals import convert_legacy_graph
 
 Graph = dict[Any, Any]
 

@@ -5,18 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, TypedDict
 
-from dtf_lab.protocol.errors import ArgumentError, listing, suggestion
+from dtf_lab.protocol.checks import whole_number
+from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.protocol.signatures import option, require_known
 
 Name = str | int
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}.")
-    return int(value)
 
 
 def _selection(option: str, value: Any, nested: bool = False) -> Any:
@@ -45,28 +41,49 @@ def names_in(selection: Selection | None) -> list[Name]:
     return list(selection) if isinstance(selection, list) else [selection]
 
 
+class ScoreKeywords(TypedDict, total=False):
+    label: Selection | None
+    weight: Name | None
+    features: Selection | None
+    batch_size: int
+    seed: int | None
+    transform: Callable[..., Any] | None
+
+
+class FeedKeywords(ScoreKeywords, total=False):
+    epochs: int
+    shuffle: bool
+    normalize: bool
+    window: int | None
+
+
 @dataclass(frozen=True)
 class FeedOptions:
-    label: Selection | None = None
-    weight: Name | None = None
-    features: Selection | None = None
-    batch_size: int = 256
-    epochs: int = 1
-    shuffle: bool = True
-    seed: int | None = None
-    normalize: bool = False
-    transform: Callable[..., Any] | None = None
-    window: int | None = None
+    label: Selection | None = option(
+        None, "The column to predict, a list of them, or a dict of output name → column."
+    )
+    weight: Name | None = option(None, "The column of sample weights.")
+    features: Selection | None = option(
+        None, "A list of columns, or a dict of input name → columns. The default is all the others."
+    )
+    batch_size: int = option(256, "Rows for each worker in each step.")
+    epochs: int = option(1, "Passes over the data.")
+    shuffle: bool = option(True, "Whether each epoch has a new order.")
+    seed: int | None = option(None, "Makes the order, the transform and new weights repeatable.")
+    normalize: bool = option(False, "Whether to standardise the numeric features.")
+    transform: Callable[..., Any] | None = option(
+        None, "A function from partition to partition, run on Dask in each epoch."
+    )
+    window: int | None = option(
+        None, "Feed sliding windows of this many rows, labelled by their last row."
+    )
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], allowed: tuple[str, ...] = ()) -> FeedOptions:
         """Check `given`; `allowed` narrows the options to those that the caller can honour."""
-        known = allowed or tuple(field.name for field in fields(cls))
+        require_known(given, allowed or [field.name for field in fields(cls)])
         values = dict(given)
         for key, value in given.items():
-            if key not in known:
-                hint = suggestion(key, known) or f" The options are {listing(known)}."
-                raise ArgumentError(f"Unknown option {key!r}.{hint}")
             if key in ("batch_size", "epochs") or (key == "window" and value is not None):
                 values[key] = whole_number(key, value, 1)
             elif key in ("shuffle", "normalize") and not isinstance(value, bool):

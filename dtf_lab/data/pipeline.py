@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
-from dask._task_spec import Task, TaskRef
 from dask.dataframe.utils import has_known_categories
 
 from dtf_lab.data import engines, plan, schema, tasks
@@ -25,9 +24,10 @@ from dtf_lab.data.columns import Type, as_table, declared_kind, plain_value, row
 from dtf_lab.data.encoder import MeanNeeded
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.options import FeedOptions, Name
-from dtf_lab.data.sources import Source
+from dtf_lab.data.source import Source
 from dtf_lab.data.statistics import Moments, Summary, check_vocabulary, common_type
 from dtf_lab.protocol import settings
+from dtf_lab.protocol.dask_internals import Task, TaskRef
 from dtf_lab.protocol.errors import DataError, DtfError, FeedError
 
 _GROUPS, _MIX = 3, 4
@@ -107,11 +107,15 @@ class Pipeline:
         self._partition_bytes = 4.0 * stored * max(self.partition_rows.values())
         self.group_size = plan.group_size(self._partition_bytes, group_bytes, self.options.shuffle)
 
-    def close(self) -> None:
-        # A notebook keeps the last traceback, and with it every future that its frames held.
+    def forget(self) -> None:
+        """Let go of all that Dask holds for this feed. It may lie on a Dask worker that is mute."""
         for group in list(self._groups):
             group.blocks, group.described = [], None
         self._probed.clear()
+
+    def close(self) -> None:
+        # A notebook keeps the last traceback, and with it every future that its frames held.
+        self.forget()
         self.source.close()
 
     @contextlib.contextmanager

@@ -7,14 +7,13 @@ import itertools
 import math
 import os
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
-from dask._task_spec import DataNode, Task, TaskRef
 from dask.core import flatten
 
 from dtf_lab.data import graphs
@@ -22,32 +21,13 @@ from dtf_lab.data.columns import as_table
 from dtf_lab.data.engines import Engine
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name
+from dtf_lab.data.source import Source
+from dtf_lab.data.spark import SparkSource
+from dtf_lab.protocol.dask_internals import DataNode, Task, TaskRef, empty_partition
 from dtf_lab.protocol.errors import ArgumentError, DataError
+from dtf_lab.readers import read
 
 _PARTITION_BYTES = 16 * 1024 * 1024
-
-
-class Source:
-    """`meta` is an empty partition, where one is known without computing."""
-
-    partitions: int
-    meta: Any = None
-    frame: Any = None  # The Dask DataFrame that it is, if it is one.
-    has_index = False
-
-    def select(self, columns: list[Name]) -> Source:
-        """A source that need not read any other columns."""
-        return self
-
-    def open(self, engine: Engine) -> None:
-        pass
-
-    def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
-        """A task graph and the key of each wanted partition in it."""
-        raise NotImplementedError
-
-    def close(self) -> None:
-        pass
 
 
 class MemorySource(Source):
@@ -94,7 +74,7 @@ class DaskSource(Source):
         self._is_frame = isinstance(collections[0], dd.DataFrame)
         if self._is_frame:
             self.frame, self.has_index = collections[0], True
-            self.meta = collections[0]._meta
+            self.meta = empty_partition(collections[0])
         else:
             self.meta = _pair(*(np.empty((0, *a.shape[1:]), a.dtype) for a in collections))
         self._graph: Graph = {}
@@ -206,8 +186,7 @@ def _is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def as_source(data: Any, read: Callable[[Any], Any]) -> Source:
-    """`read` turns a path, or a list of them, into a Dask DataFrame."""
+def as_source(data: Any) -> Source:
     if _is_path(data) or (isinstance(data, list) and data and all(map(_is_path, data))):
         data = read(data)
     if isinstance(data, pd.Series | dd.Series):
@@ -217,11 +196,9 @@ def as_source(data: Any, read: Callable[[Any], Any]) -> Source:
     if isinstance(data, dd.DataFrame):
         return DaskSource(data)
     if is_spark(data):
-        from dtf_lab.data.spark import SparkSource
-
         return SparkSource(data)
     if isinstance(data, list) and data:
-        return ListSource([as_source(item, read) for item in data])
+        return ListSource([as_source(item) for item in data])
     arrays = data if isinstance(data, tuple) else (data,)
     local, lazy = np.ndarray | pd.Series | pd.DataFrame, da.Array | dd.Series | dd.DataFrame
     if 1 <= len(arrays) <= 3 and all(isinstance(a, local | lazy) and a.ndim for a in arrays):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +12,9 @@ from dtf_lab.data import inbox
 from dtf_lab.data.engines import Engine
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name
-from dtf_lab.data.sources import Source
+from dtf_lab.data.source import Source
 from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import ClusterSettings
 
 Address = tuple[str, int, bytes]
@@ -109,5 +109,7 @@ class SparkSource(Source):
     def close(self) -> None:
         while self._inboxes:
             place, token = self._inboxes.pop()
-            with contextlib.suppress(Exception):  # The Dask worker or the client may be gone.
+            with tolerating(
+                "close an inbox", Exception
+            ):  # The Dask worker or the client may be gone.
                 self._engine.call(place, inbox.close_inbox, token)

@@ -10,9 +10,18 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from dtf_lab.data.blocks import Block, Mixture, Tensors, chunks
+from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.plan import Mark, Ticket
 from dtf_lab.protocol.errors import JobCancelled
-from dtf_lab.protocol.records import Layout
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a consumer must know to turn a feed's blocks into batches."""
+
+    feed: str
+    encoding: Encoding
+    batch_size: int
 
 
 class NoTicket(enum.Enum):

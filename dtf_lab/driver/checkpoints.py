@@ -6,11 +6,12 @@ import contextlib
 import io
 import json
 import re
-import warnings
+import time
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,8 +19,11 @@ from dtf_lab.data.plan import Position
 from dtf_lab.model.state import Tally, Values
 from dtf_lab.protocol import settings, storage
 from dtf_lab.protocol.errors import DataError
+from dtf_lab.protocol.logs import caution, tolerating
 
-FORMAT = 1
+FORMAT = 2
+_RETRY_SECONDS = (0.2, 1.0)
+T = TypeVar("T")
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")
 
 
@@ -39,6 +43,8 @@ class Checkpoint:
     tally: Tally = field(default_factory=Tally)
     history: list[dict[str, Any]] = field(default_factory=list)
     stopped: bool = False
+    settings: dict[str, str] | None = None  # Format 1 has none.
+    origin: str = ""  # The file that it was read from.
 
     def to_bytes(self) -> bytes:
         header = {
@@ -51,6 +57,7 @@ class Checkpoint:
             "rows": self.tally.rows,
             "history": self.history,
             "stopped": self.stopped,
+            "settings": self.settings,
         }
         arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
         for prefix, values in (("state", self.state), ("tally", self.tally.values)):
@@ -87,7 +94,18 @@ class Checkpoint:
                 Tally(header["rows"], values("tally")),
                 header["history"],
                 header["stopped"],
+                header.get("settings"),
+                name,
             )
+
+
+def _persisting(action: Callable[[], T]) -> T:
+    """Each store raises errors of its own, and most of them are no `OSError`."""
+    for seconds in _RETRY_SECONDS:
+        with tolerating("reach the checkpoints", Exception):
+            return action()
+        time.sleep(seconds)
+    return action()
 
 
 class Checkpoints:
@@ -98,8 +116,8 @@ class Checkpoints:
         self.shown = storage.redacted(url)
         self._keep = settings.count("recovery.keep-checkpoints", 1)
         try:
-            self._store.makedirs(self._folder, exist_ok=True)
-        except OSError as error:
+            storage.make_folder(self._store, self._folder)
+        except Exception as error:
             raise DataError(f"Cannot write checkpoints to {self.shown}: {error}") from error
 
     def _paths(self) -> list[str]:
@@ -112,29 +130,40 @@ class Checkpoints:
         found = [(_NAME.fullmatch(path.rsplit("/", 1)[-1]), path) for path in self._paths()]
         return sorted((int(match[1]), path) for match, path in found if match)
 
+    def _read(self, action: Callable[[], T]) -> T:
+        try:
+            return _persisting(action)
+        except Exception as error:  # Starting afresh would pass over the work that is there.
+            raise DataError(f"Cannot read the checkpoints in {self.shown}: {error}") from error
+
     def latest(self) -> Checkpoint | None:
-        numbered = self._numbered()
+        numbered = self._read(self._numbered)
         for _, path in reversed(numbered):
             name = f"{self.shown}/{path.rsplit('/', 1)[-1]}"
             try:
-                return Checkpoint.from_bytes(self._store.cat_file(path), name)
+                return Checkpoint.from_bytes(self._read(partial(self._store.cat_file, path)), name)
             except DataError:
                 raise
             except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
-                warnings.warn(f"{name} is damaged ({error}); trying the one before.", stacklevel=2)
+                caution(f"{name} is damaged ({error}); trying the one before.")
         if numbered:
             raise DataError(f"Every checkpoint in {self.shown} is damaged. Use another folder.")
         return None
 
-    def write(self, checkpoint: Checkpoint) -> None:
+    def write(self, checkpoint: Checkpoint) -> bool:
         """A failure costs only this checkpoint: it warns, and training goes on."""
         try:
-            numbered = self._numbered()
-            number = numbered[-1][0] + 1 if numbered else 1
-            path = f"{self._folder}/checkpoint-{number:06}.npz"
-            storage.write(self._store, path, checkpoint.to_bytes())
+            _persisting(partial(self._write, checkpoint.to_bytes()))
+        except Exception as error:
+            caution(f"Could not write a checkpoint to {self.shown}, and training goes on: {error}")
+            return False
+        return True
+
+    def _write(self, content: bytes) -> None:
+        numbered = self._numbered()
+        number = numbered[-1][0] + 1 if numbered else 1
+        storage.write(self._store, f"{self._folder}/checkpoint-{number:06}.npz", content)
+        with tolerating("remove old checkpoints", Exception):
             stale = [p for p in self._paths() if _NAME.search(p) and p.endswith(storage.PARTIAL)]
             for old in stale + [p for _, p in numbered[: max(len(numbered) + 1 - self._keep, 0)]]:
-                self._store.rm(old)
-        except OSError as error:
-            warnings.warn(f"Could not write a checkpoint to {self.shown}: {error}", stacklevel=2)
+                storage.remove(self._store, old)

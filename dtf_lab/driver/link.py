@@ -13,6 +13,7 @@ from distributed import Client, default_client
 
 from dtf_lab.protocol import rpc
 from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded, JobCancelled
+from dtf_lab.protocol.messages import ToScheduler
 
 T = TypeVar("T")
 
@@ -66,10 +67,10 @@ class Link:
         finally:
             pending.cancel()
 
-    def call(self, method: str, *args: Any) -> Any:
-        """A call that the scheduler answers at once."""
-        return self.wait(rpc.call(self.client.scheduler, method, *args), _QUICK_SECONDS)
+    def call(self, message: ToScheduler[T]) -> T:
+        """Send a message that the scheduler answers at once."""
+        return self.wait(rpc.call(self.client.scheduler, message), _QUICK_SECONDS)
 
-    def long_call(self, method: str, *args: Any, stop: threading.Event | None = None) -> Any:
-        """A call that lasts as long as the work it asks for."""
-        return self.wait(rpc.call(self.client.scheduler, method, *args), None, stop)
+    def long_call(self, message: ToScheduler[T], stop: threading.Event | None = None) -> T:
+        """Send a message whose answer takes as long as the work that it asks for."""
+        return self.wait(rpc.call(self.client.scheduler, message), None, stop)

@@ -8,22 +8,25 @@ from collections import deque
 from collections.abc import Iterator
 
 from dtf_lab.data import plan
+from dtf_lab.data.messages import EndFeed, LayOut, OpenFeed, Publish, Room
 from dtf_lab.data.pipeline import Group, Pipeline
 from dtf_lab.data.plan import Mark, Part, Position, Ticket
+from dtf_lab.data.streams import Layout
 from dtf_lab.data.tasks import BlockInfo
 from dtf_lab.driver.link import Link
 from dtf_lab.protocol.errors import DtfError, FeedError, JobCancelled
-from dtf_lab.protocol.records import Layout
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Attempt
 
 Step = tuple[int, int, list[int] | None]  # Epoch, group and its partitions; None ends the epoch.
 
 
 class Producer:
     def __init__(
-        self, link: Link, name: str, job: str | None = None, broadcast: bool = False
+        self, link: Link, name: str, attempt: Attempt | None = None, broadcast: bool = False
     ) -> None:
         self._link, self.name, self._broadcast = link, name, broadcast
-        opened = link.call("open_feed", link.cluster, name, link.client.id, job, broadcast)
+        opened = link.call(OpenFeed(link.cluster, name, link.client.id, attempt, broadcast))
         self.feed, self._workers, self._capacity = opened
         self._slots = 1 if broadcast else len(self._workers)
         self.rows = 0
@@ -36,8 +39,8 @@ class Producer:
         return int(self._capacity * self._slots // 2)
 
     def end(self, error: DtfError | None) -> bool:
-        with contextlib.suppress(DtfError):  # The client may have closed.
-            return bool(self._link.call("end_feed", self.feed, error))
+        with tolerating("end a feed", DtfError):  # The client may have closed.
+            return self._link.call(EndFeed(self.feed, error))
         return False
 
     @contextlib.contextmanager
@@ -88,7 +91,7 @@ class Producer:
     ) -> int:
         """Return the number of rows queued, once all are or once nobody wants more."""
         link = self._link
-        link.call("lay_out", Layout(self.feed, pipeline.encoding, pipeline.options.batch_size))
+        link.call(LayOut(Layout(self.feed, pipeline.encoding, pipeline.options.batch_size)))
         steps = self._steps(pipeline, start, epochs)
         upcoming = next(steps, None)
         begun = start.begun()
@@ -105,7 +108,7 @@ class Producer:
             if upcoming and upcoming[2] and groups < pipeline.lookahead:
                 if upcoming[0] > self.last_epoch:
                     stop.wait(0 if running else 0.02)
-                elif (room := link.call("room", self.feed, each, not running)) is None:
+                elif (room := link.call(Room(self.feed, each, not running))) is None:
                     return self.rows
                 elif room[0] >= (groups + 1) * each or (room[1] and room[0] > 0 and not groups):
                     running.append(pipeline.start(upcoming[0], upcoming[1], upcoming[2]))
@@ -113,7 +116,7 @@ class Producer:
                     continue
             if running:
                 self._publish(pipeline, running.popleft(), start.epoch, begun)
-        link.call("publish", self.feed, [], True)
+        link.call(Publish(self.feed, [], True))
         return self.rows
 
     def _publish(
@@ -125,4 +128,4 @@ class Producer:
             tickets = self._tickets(pipeline, item, infos, marks)
         else:
             tickets = [(worker, Ticket(item)) for worker in self._workers]
-        self._link.call("publish", self.feed, tickets, False)
+        self._link.call(Publish(self.feed, tickets, False))

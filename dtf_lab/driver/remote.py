@@ -1,11 +1,12 @@
-"""A job on the scheduler, as its driver in the client sees it."""
+"""A job on the scheduler, as its driver sees it."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
+import uuid
+from collections.abc import Sequence
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
@@ -13,32 +14,62 @@ from dtf_lab.driver.link import Link
 from dtf_lab.driver.producer import Producer
 from dtf_lab.protocol import parcels
 from dtf_lab.protocol.errors import DtfError, JobCancelled
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Attempt, Step
 from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.records import Allocation
+from dtf_lab.protocol.to_scheduler import (
+    AwaitEnd,
+    AwaitNodes,
+    BeginJob,
+    FinishJob,
+    Perform,
+    RetryJob,
+)
 
 _RELAYED_BYTES = 512 * 2**20
 
 
-class RemoteJob:
-    """Reserves its nodes at once, and frees them when the `with` block ends."""
+T = TypeVar("T")
 
-    def __init__(self, link: Link, kind: str, jobs: list[str]) -> None:
-        self.link = link
-        self.stop = threading.Event()
-        self.id, self.nodes = link.long_call("begin_job", link.cluster, kind, link.client.id, jobs)
+
+class RemoteJob:
+    """Holds its nodes for the length of the `with` block. `begun` is set once it has asked."""
+
+    def __init__(self, link: Link, kind: str, groups: list[str]) -> None:
+        self.link, self.kind, self._groups = link, kind, groups
+        self.attempt = Attempt(uuid.uuid4().hex)
+        self.allocation = Allocation()
+        self.stop, self.begun = threading.Event(), threading.Event()
         self._ended_by: DtfError | None = None
         self._feeding: list[tuple[threading.Event, threading.Thread]] = []
         self._feed_error: BaseException | None = None
         self._finished = threading.Event()
 
     def __enter__(self) -> RemoteJob:
-        threading.Thread(target=self._watch, name="dtf-watch", daemon=True).start()
+        link = self.link
+        link.call(BeginJob(self.attempt, link.cluster, self.kind, link.client.id, self._groups))
+        self.begun.set()
+        try:
+            threading.Thread(target=self._watch, name="dtf-watch", daemon=True).start()
+            self.allocation = link.long_call(AwaitNodes(self.attempt), self.stop)
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
         return self
+
+    def retry(self, cause: str) -> None:
+        """End this attempt, and wait until the next one can begin."""
+        self.stop_feeding()
+        self.link.long_call(RetryJob(self.attempt, cause), self.stop)
+        self.attempt = self.attempt.next()
+        self.allocation = self.link.long_call(AwaitNodes(self.attempt), self.stop)
 
     def _watch(self) -> None:
         """Notice a cancellation from elsewhere, even while the driver waits for something else."""
         while not self._finished.is_set():
             try:
-                self._ended_by = self.link.long_call("ending", self.id, stop=self._finished)
+                self._ended_by = self.link.long_call(AwaitEnd(self.attempt.job), self._finished)
             except DtfError as error:
                 self._ended_by = None if self._finished.is_set() else error
             if self._ended_by and not self._finished.is_set():
@@ -56,34 +87,35 @@ class RemoteJob:
             reported = type(error)(str(error))
         elif error is not None:
             reported = DtfError(f"{type(error).__name__}: {error}")
-        with contextlib.suppress(DtfError):
-            self.link.long_call("finish_job", self.id, reported)
+        with tolerating("report the end of a job", DtfError):
+            self.link.long_call(FinishJob(self.attempt.job, reported))
         self.stop_feeding()
         if instead is not None and instead is not error:
             raise instead from instead.__cause__
 
-    def perform_packed(self, nodes: list[str], method: str, parcel: Parcel) -> list[Any]:
-        answers = self.link.long_call("perform", self.id, nodes, method, parcel, stop=self.stop)
+    def perform_packed(
+        self, nodes: Sequence[str], parcel: Parcel, own_code: bool = False
+    ) -> list[Any]:
+        answers = self.link.long_call(
+            Perform(self.attempt, list(nodes), parcel, own_code), self.stop
+        )
         return [parcels.unpack(answer) for answer in answers]
 
-    def perform(self, nodes: list[str], method: str, *args: Any) -> list[Any]:
-        return self.perform_packed(nodes, method, parcels.pack(args))
+    def perform(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
+        return self.perform_packed(nodes, parcels.pack(step))
 
-    def hand_out(self, nodes: list[str], method: str, *args: Any) -> list[Any]:
-        """As `perform`, for calls that carry a model and do not wait for each other.
+    def hand_out(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
+        """As `perform`, for steps that carry a model and do not wait for each other.
 
         The scheduler holds a copy per call under way, so large ones go to a few nodes at a time.
         """
-        parcel = parcels.pack(args)
+        parcel = parcels.pack(step)
         at_once = max(_RELAYED_BYTES // len(parcel), 1)
         turns = (nodes[start : start + at_once] for start in range(0, len(nodes), at_once))
-        return [answer for turn in turns for answer in self.perform_packed(turn, method, parcel)]
-
-    def update(self, **changes: Any) -> None:
-        self.link.call("update_job", self.id, changes)
+        return [answer for turn in turns for answer in self.perform_packed(turn, parcel)]
 
     def producer(self, purpose: str) -> Producer:
-        return Producer(self.link, f"{purpose}-{self.id[:8]}", self.id)
+        return Producer(self.link, f"{purpose}-{self.attempt.job[:8]}", self.attempt)
 
     def feed(self, producer: Producer, pipeline: Pipeline, start: Position, epochs: int) -> None:
         """Produce in the background. A failure reaches the driver by way of the nodes that read."""

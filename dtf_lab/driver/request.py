@@ -3,34 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any
 
 import keras
 
-from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.options import FeedOptions, names_in
-from dtf_lab.data.sources import Source, as_source
+from dtf_lab.data.source import Source
+from dtf_lab.data.sources import as_source
 from dtf_lab.driver.callbacks import unsupported
 from dtf_lab.driver.checkpoints import Checkpoints
+from dtf_lab.driver.options import FitOptions
+from dtf_lab.model import keras_internals
 from dtf_lab.model.blueprint import Blueprint
-from dtf_lab.protocol import parcels
+from dtf_lab.protocol import parcels, settings
 from dtf_lab.protocol.errors import ArgumentError, listing
-from dtf_lab.readers import read
 
 _REFUSED_CALLBACKS = {
     "BackupAndRestore": "Use checkpoint_dir=, which also restores the position in the data.",
     "ProgbarLogger": "fit shows its own progress bar.",
-}
-_KERAS_ARGUMENTS = {
-    "validation_split": "Split the data first, and pass validation_data=.",
-    "sample_weight": "Name a column with weight=.",
-    "steps_per_epoch": "An epoch is always one pass over the data.",
-    "initial_epoch": "Pass a TrainedModel to continue from it.",
-    "verbose": "The setting dtf.progress turns the progress bar off.",
 }
 
 
@@ -54,71 +48,64 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
 
 
 @dataclass(frozen=True)
+class Earlier:
+    """What a fit takes over from the trained model that it continues."""
+
+    encoding: Encoding
+    history: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
 class FitRequest:
+    """All that a driver needs, the caller's settings included."""
+
     blueprint: Blueprint
-    earlier: TrainedModel | None
+    earlier: Earlier | None
     source: Source
     validation: Source | None
     options: FeedOptions
-    mode: str | None
+    fit: FitOptions
     callbacks: list[Any]
-    class_weight: Mapping[Any, float] | None
     checkpoints: Checkpoints | None
+    interval: float = field(
+        default_factory=lambda: settings.seconds("recovery.checkpoint-interval")
+    )
+    max_restarts: int = field(default_factory=lambda: settings.count("recovery.max-restarts"))
+    xla: bool = field(default_factory=lambda: settings.flag("node.xla"))
 
     @classmethod
     def checked(
         cls,
-        model: Any,
+        blueprint: Blueprint,
+        earlier: Earlier | None,
         data: Any,
-        *,
-        mode: str | None,
-        validation_data: Any,
-        callbacks: Sequence[Any] | None,
-        class_weight: Mapping[Any, float] | None,
-        checkpoint_dir: Any,
-        storage_options: Mapping[str, Any] | None,
-        feed_options: Mapping[str, Any],
+        fit: FitOptions,
+        options: FeedOptions,
     ) -> FitRequest:
-        for name in _KERAS_ARGUMENTS.keys() & feed_options.keys():
-            raise ArgumentError(f"fit has no {name}. {_KERAS_ARGUMENTS[name]}")
-        options = FeedOptions.parse(feed_options)
-        if mode not in (None, "ps", "sync"):
-            raise ArgumentError(f"mode must be 'ps' or 'sync', not {mode!r}.")
-        earlier = model if isinstance(model, TrainedModel) else None
         if earlier:
-            require_same_columns(options, earlier._encoding)
-        blueprint = (
-            Blueprint.of(earlier.model, earlier._function) if earlier else Blueprint.of(model)
-        )
+            require_same_columns(options, earlier.encoding)
         parcels.pack(options.transform)
-        checkpoints = None
-        if checkpoint_dir is not None:
-            checkpoints = Checkpoints(checkpoint_dir, storage_options)
+        folder, validation = fit.checkpoint_dir, fit.validation_data
         return cls(
             blueprint,
             earlier,
-            as_source(data, read),
-            None if validation_data is None else as_source(validation_data, read),
+            as_source(data),
+            None if validation is None else as_source(validation),
             options,
-            mode,
-            _checked_callbacks(callbacks),
-            class_weight,
-            checkpoints,
+            replace(fit, validation_data=None, callbacks=None),
+            _checked_callbacks(fit.callbacks),
+            None if folder is None else Checkpoints(folder, fit.storage_options),
         )
-
-    @property
-    def validation_options(self) -> FeedOptions:
-        return replace(self.options, shuffle=False)
 
     def class_weights(self, encoding: Encoding) -> dict[int, float] | None:
         """The class weights by class number. A text label's may be given by its values."""
-        if not self.class_weight:
+        if not self.fit.class_weight:
             return None
         labels, classes = encoding.role("y"), encoding.classes or []
-        if len(labels) != 1 or not isinstance(self.class_weight, Mapping):
+        if len(labels) != 1 or not isinstance(self.fit.class_weight, Mapping):
             raise ArgumentError("class_weight must be a dict, and needs exactly one label.")
         weights: dict[int, float] = {}
-        for key, weight in self.class_weight.items():
+        for key, weight in self.fit.class_weight.items():
             number = list(classes).index(key) if key in classes else key
             if not isinstance(number, Integral) or (
                 classes and int(number) not in range(len(classes))
@@ -138,7 +125,7 @@ def _checked_callbacks(callbacks: Any) -> list[Any]:
             raise ArgumentError(f"callbacks must be Keras 3 callbacks, not {callback!r}.")
         if remedy := _REFUSED_CALLBACKS.get(type(callback).__name__):
             raise ArgumentError(f"fit cannot use {type(callback).__name__}. {remedy}")
-        if isinstance(callback, keras.callbacks.TensorBoard) and callback._stop_batch:
+        if isinstance(callback, keras.callbacks.TensorBoard) and keras_internals.profiles(callback):
             raise ArgumentError("TensorBoard's profile_batch would profile the client, not a node.")
         if unsupported(callback):
             raise ArgumentError(

@@ -9,7 +9,7 @@ import importlib
 import math
 import os
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, TypeVar
 
 from distributed import Client, LocalCluster, Security
 from distributed.core import rpc as connect
@@ -18,8 +18,19 @@ from dtf_lab.client import discovery
 from dtf_lab.client.discovery import Entry
 from dtf_lab.protocol import network, rpc
 from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded
-from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.protocol.messages import ToScheduler
+from dtf_lab.protocol.records import Page
+from dtf_lab.protocol.to_scheduler import (
+    CancelAll,
+    DashboardPage,
+    Logs,
+    Recent,
+    RestartCluster,
+    Status,
+    StopCluster,
+)
 
+T = TypeVar("T")
 QUICK_SECONDS = 3.0
 SLOW_SECONDS = 240.0
 _SPARKLINE_SECONDS = 40
@@ -54,11 +65,11 @@ async def _deadline(entry: Entry, seconds: float) -> AsyncIterator[None]:
         raise Unreachable(f"The Dask scheduler at {entry.address} {what}.") from None
 
 
-async def ask(entry: Entry, method: str, *args: Any, seconds: float = QUICK_SECONDS) -> Any:
+async def ask(entry: Entry, message: ToScheduler[T], seconds: float = QUICK_SECONDS) -> T:
     async with _deadline(entry, seconds):
         how = _security(entry).get_connection_args("client")
         async with connect(entry.address, timeout=QUICK_SECONDS, connection_args=how) as scheduler:
-            return await rpc.call(scheduler, method, *args)
+            return await rpc.call(scheduler, message)
 
 
 async def start(entry: Entry, jobs: dict[str, Any]) -> None:
@@ -80,7 +91,7 @@ def _finite(value: Any) -> Any:
 
 
 async def snapshot(entry: Entry) -> dict[str, Any]:
-    history: list[ClusterStatus] = await ask(entry, "recent", _SPARKLINE_SECONDS)
+    history = await ask(entry, Recent(_SPARKLINE_SECONDS))
     status = history[-1]
     shown = dataclasses.asdict(status)
     shown["rows_per_second"] = status.rows_per_second
@@ -93,6 +104,24 @@ async def snapshot(entry: Entry) -> dict[str, Any]:
         own["rate_history"] = [round(then.rows_per_second) for then in line]
         own["depth_history"] = [then.queue_depth for then in line]
     return _finite(shown)
+
+
+async def dashboard_page(entry: Entry) -> Page:
+    return await ask(entry, DashboardPage())
+
+
+async def steer(entry: Entry, action: str) -> None:
+    cluster = (await ask(entry, Status())).id
+    messages: dict[str, ToScheduler[Any]] = {
+        "cancel": CancelAll(),
+        "restart": RestartCluster(cluster),
+        "stop": StopCluster(cluster),
+    }
+    await ask(entry, messages[action], SLOW_SECONDS)
+
+
+async def log_lines(entry: Entry, node: str) -> dict[str, list[str]]:
+    return {"lines": (await ask(entry, Logs({node: 0}), seconds=8))[node][0]}
 
 
 class Registry:

@@ -7,7 +7,7 @@ to reach anything that the user's own kernels do not.
 from __future__ import annotations
 
 import asyncio
-import importlib
+import importlib.util
 import json
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
@@ -89,8 +89,10 @@ class Cluster(_Handler):
 
         extensions = self.serverapp.extension_manager.extensions if self.serverapp else {}
         proxy = extensions.get("jupyter_server_proxy")
-        if not page.problem and proxy and proxy.enabled and entry.host in (LOOPBACK, "localhost"):
-            return url_path_join(self.base_url, "proxy", str(page.port), page.path)
+        if not page.problem and proxy and proxy.enabled:
+            local = entry.host in (LOOPBACK, "localhost")
+            route = f"proxy/{page.port}" if local else f"dtf/dashboards/{entry.id}"
+            return url_path_join(self.base_url, route, page.path)
         return link_at(entry.host, page)
 
     @web.authenticated
@@ -98,9 +100,7 @@ class Cluster(_Handler):
     async def get(self, cluster: str) -> None:
         entry, calls = self.entry(cluster), self.calls
         try:
-            status, page = await asyncio.gather(
-                calls.snapshot(entry), calls.ask(entry, "dashboard")
-            )
+            status, page = await asyncio.gather(calls.snapshot(entry), calls.dashboard_page(entry))
             status["dashboard"] = self._dashboard(entry, page)
         except DtfError as error:
             status = {"state": "unreachable", "error": str(error), "nodes": [], "job": None}
@@ -134,9 +134,7 @@ class Action(_Handler):
             ):
                 raise ArgumentError('Send {"jobs": {"ps": 2, "worker": 4}} and nothing else.')
             return await calls.start(entry, body["jobs"])
-        status = await calls.ask(entry, "status")
-        request = ["cancel"] if action == "cancel" else [f"{action}_cluster", status.id]
-        await calls.ask(entry, *request, seconds=calls.SLOW_SECONDS)
+        await calls.steer(entry, action)
 
 
 class Logs(_Handler):
@@ -145,10 +143,7 @@ class Logs(_Handler):
     async def get(self, cluster: str) -> None:
         node, entry = self.get_query_argument("node"), self.entry(cluster)
 
-        async def lines() -> dict[str, list[str]]:
-            return {"lines": (await self.calls.ask(entry, "logs", {node: 0}, seconds=8))[node][0]}
-
-        await self.answer(lines())
+        await self.answer(self.calls.log_lines(entry, node))
 
 
 class Extension(ExtensionApp):
@@ -161,6 +156,11 @@ class Extension(ExtensionApp):
             (r"/dtf/clusters/(\w+)/(start|restart|stop|cancel)", Action),
             (r"/dtf/clusters/(\w+)/logs", Logs),
         ]
+        if importlib.util.find_spec("jupyter_server_proxy") and self.serverapp:
+            from dtf_lab.lab_server.proxy import Dashboard
+
+            route = url_path_join(self.serverapp.base_url, r"/dtf/dashboards/(\w+)(/.*)")
+            self.serverapp.web_app.add_handlers(".*", [(route, Dashboard)])
 
     async def stop_extension(self) -> None:
         if self.serverapp and (registry := self.serverapp.web_app.settings.get("dtf_registry")):

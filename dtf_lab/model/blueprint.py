@@ -17,6 +17,9 @@ from typing import Any
 import keras
 import numpy as np
 
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.model import keras_internals, optimizers, tensors
+from dtf_lab.model.defaults import KerasDefaults
 from dtf_lab.protocol.errors import ArgumentError
 
 Path = tuple[int, ...]
@@ -33,7 +36,7 @@ def custom_objects(model: Any) -> list[Any]:
     """The user's own classes and functions that the model refers to."""
     found: dict[int, Any] = {}
     seen: dict[int, Any] = {}
-    pending = [model, getattr(getattr(model, "_compile_config", None), "config", None)]
+    pending = [model, keras_internals.compile_arguments(model)]
     while pending:
         item = pending.pop()
         if id(item) in seen:
@@ -92,13 +95,11 @@ def tolerant(thing: Any) -> Any:
 
 def _layers(layer: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     yield path, layer
-    children = [c for c in layer._layers if not isinstance(c, keras.layers.InputLayer)]
-    for number, child in enumerate(children):
+    children = keras_internals.children(layer)
+    for number, child in enumerate(
+        c for c in children if not isinstance(c, keras.layers.InputLayer)
+    ):
         yield from _layers(child, (*path, number))
-
-
-def _own_variables(layer: Any) -> list[Any]:
-    return [*layer._trainable_variables, *layer._non_trainable_variables]
 
 
 @dataclass(frozen=True)
@@ -106,21 +107,22 @@ class _LayerState:
     """What a layer's config leaves out."""
 
     trainable: bool
-    values: list[tuple[bool, Any]]
+    values: list[tuple[bool, str, Any]]
     vocabulary: dict[str, Any]
 
     @classmethod
     def of(cls, layer: Any) -> _LayerState:
         vocabulary = {}
-        adapted = hasattr(layer, "lookup_table") and not layer._has_input_vocabulary
-        if adapted and int(layer.lookup_table.size()):
+        if keras_internals.learns_vocabulary(layer) and int(layer.lookup_table.size()):
             vocabulary["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
             if layer.output_mode == "tf_idf":
                 vocabulary = {
                     "vocabulary": layer.get_vocabulary(),
                     "idf_weights": layer.idf_weights.numpy(),
                 }
-        values = [(v.trainable, np.array(v.numpy())) for v in _own_variables(layer)]
+        values = [
+            (v.trainable, v.path, np.array(v.numpy())) for v in keras_internals.own_variables(layer)
+        ]
         return cls(layer.trainable, values, vocabulary)
 
 
@@ -132,12 +134,13 @@ class Blueprint:
     objects: dict[str, Any] = field(default_factory=dict)
     layers: dict[Path, _LayerState] = field(default_factory=dict)
     optimizer_values: list[Any] = field(default_factory=list)
-    undecayed: list[int] = field(default_factory=list)
-    undecayed_pattern: Any = None
+    undecayed: list[tuple[list[int], Any]] = field(default_factory=list)
+    defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
 
     @classmethod
     def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
         """`function` is what made the model, to fall back on if Keras cannot copy it."""
+        require_tensorflow()
         if function is not None and isinstance(model, keras.Model):
             layers = {path: _LayerState.of(layer) for path, layer in _layers(model)}
             values = [v.numpy() for v in model.optimizer.variables]
@@ -174,7 +177,6 @@ class Blueprint:
                 f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
             ) from error
         optimizer = model.optimizer
-        excluded = getattr(optimizer, "_exclude_from_weight_decay", ())
         return cls(
             config=config,
             compile_config=compile_config,
@@ -182,20 +184,22 @@ class Blueprint:
             layers={path: _LayerState.of(layer) for path, layer in _layers(model)},
             optimizer_values=[v.numpy() for v in optimizer.variables] if optimizer.built else [],
             undecayed=[
-                number
-                for number, variable in enumerate(model.weights if optimizer else [])
-                if optimizer._var_key(variable) in excluded
+                keras_internals.decay_exclusions(leaf, model.weights)
+                for leaf in optimizers.leaves(optimizer)
             ],
-            undecayed_pattern=getattr(optimizer, "_exclude_from_weight_decay_pattern", None),
         )
 
-    def instantiate(self, input_spec: Any) -> Any:
+    def instantiate(self, encoding: Encoding | None) -> Any:
         """A compiled model, perhaps not yet built. Call `fill` once it is."""
         if self.function is not None:
             parameters = inspect.signature(self.function).parameters.values()
             positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
             wants_spec = any(p.default is p.empty or "spec" in p.name for p in positional[:1])
-            model = self.function(input_spec) if wants_spec else self.function()
+            assert encoding is not None
+            inputs = encoding.only("x")
+            model = (
+                self.function(inputs.pack(tensors.specs(inputs))) if wants_spec else self.function()
+            )
             if not isinstance(model, keras.Model):
                 raise ArgumentError(
                     f"The model function returned {type(model).__name__}, not a Keras 3 model."
@@ -231,11 +235,12 @@ class Blueprint:
     def fill(self, model: Any) -> None:
         """Copy the weights and the frozen flags into whatever layers are built."""
         for layer, state in self._matched(model):
-            layer._trainable = state.trainable
-            variables = _own_variables(layer)
-            for variable, (trainable, value) in zip(variables, state.values, strict=False):
+            keras_internals.flag_trainable(layer, state.trainable)
+            variables = keras_internals.own_variables(layer)
+            for variable, (trainable, path, value) in zip(variables, state.values, strict=False):
                 variable.trainable = trainable
                 variable.assign(value)
+                keras_internals.set_path(variable, path)  # Some optimizers choose by it.
             if variables and state.values and isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
 
@@ -243,13 +248,26 @@ class Blueprint:
         optimizer = model.optimizer
         if optimizer is None or optimizer.built:
             return
-        if self.undecayed or self.undecayed_pattern:
-            optimizer.exclude_from_weight_decay([model.weights[i] for i in self.undecayed])
-            optimizer._exclude_from_weight_decay_pattern = self.undecayed_pattern
+        for leaf, (places, pattern) in zip(
+            optimizers.leaves(optimizer), self.undecayed, strict=False
+        ):
+            if places or pattern:
+                names = [pattern.pattern] if pattern else None
+                leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
         optimizer.build(model.trainable_variables)
         shapes = [tuple(variable.shape) for variable in optimizer.variables]
         if shapes == [np.shape(value) for value in self.optimizer_values]:
-            optimizer.set_weights(self.optimizer_values)
+            # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
+            for variable, value in zip(optimizer.variables, self.optimizer_values, strict=True):
+                variable.assign(value)
+
+
+def require_tensorflow() -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ArgumentError(
+            f"dtf_lab needs Keras's TensorFlow backend, and this process uses {backend}. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )
 
 
 def require_compiled(model: Any) -> None:

@@ -64,12 +64,12 @@ def save(
     text = json.dumps(manifest, indent=1).encode()
     staged = f"{folder}/{_STAGED.format(checksum[:16])}"
     try:
-        store.makedirs(folder, exist_ok=True)
+        storage.make_folder(store, folder)
         storage.write(store, staged, archive)
         storage.write(store, f"{folder}/{_MANIFEST}", text)
         storage.write(store, f"{folder}/{_MODEL}", archive)
-        store.rm(staged)
-    except OSError as error:
+        storage.remove(store, staged)
+    except Exception as error:  # Each store raises errors of its own.
         raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
 
 

@@ -17,7 +17,7 @@ class Weight:
     dtype: str
     role: Literal["dense", "written", "table"]
     divisible: bool
-    decays: bool = True
+    decays: tuple[bool, ...] = (True,)
     constraint: Any = None
 
     @property
@@ -59,6 +59,9 @@ class ShardPlan:
     first_optimizer_index: int
     dtype: str
     token: bytes
+    servers: list[str]
+    undivided: bool
+    compiled_steps: int
 
 
 def spread(weights: list[Weight], servers: int) -> list[list[Piece]]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.plan import Mark
+from dtf_lab.protocol.records import Allocation
 
 Values = list[NDArray[Any]]
 
@@ -58,14 +59,25 @@ class Tally:
 
 @dataclass(frozen=True)
 class FitPlan:
+    """`epoch_steps` is about how many steps a worker makes in an epoch."""
+
     blueprint: Any
     encoding: Encoding
     mode: str
     seed: int
     class_weight: dict[int, float] | None
-    workers: int
-    servers: int
+    allocation: Allocation
     token: bytes
+    batch_size: int
+    epoch_steps: int
+    epochs: int
+    local_steps: int | None
+    xla: bool
+
+    @property
+    def compiled_steps(self) -> int:
+        """The steps from which XLA could win back the time that it takes to compile."""
+        return self.epoch_steps * self.epochs if self.xla else 0
 
 
 @dataclass(frozen=True)
@@ -76,6 +88,7 @@ class Opened:
     port: int
     signature: str = ""
     steps_per_execution: int = 1
+    settings: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

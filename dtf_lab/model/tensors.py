@@ -7,24 +7,19 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding import Encoding
+from dtf_lab.model import keras_internals, tf_internals
 
 _SECONDS_PER_HANDOVER = 0.05
 
 
-def view(tensor: Any) -> NDArray[Any]:
-    """A tensor's values, without the copy that `numpy` makes."""
-    return np.asarray(tensor._numpy())
-
-
 def current(variable: Any) -> NDArray[Any]:
     """A view of a Keras variable's values. Do not write to it; `assign` will not either."""
-    return view(tf.convert_to_tensor(variable.value))
+    return tf_internals.view(tf.convert_to_tensor(variable.value))
 
 
 def specs(encoding: Encoding) -> list[Any]:
@@ -36,12 +31,12 @@ def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
     """Pack a batch, in the structure that the model's inputs and outputs ask for."""
     batch = encoding.pack(tensors)
     x, *rest = batch if isinstance(batch, tuple) else (batch,)
-    inputs = getattr(model, "_inputs_struct", None)
+    inputs = keras_internals.input_structure(model)
     if isinstance(x, dict) and inputs is not None and not isinstance(inputs, dict):
         names = [tensor.name for tensor in model.inputs]
         if set(names) == set(x):
             x = tf.nest.pack_sequence_as(inputs, [x[name] for name in names])
-    outputs = getattr(model, "_outputs_struct", None)
+    outputs = keras_internals.output_structure(model)
     if rest and isinstance(outputs, list | tuple) and len(outputs) > 1:
         y, labels = rest[0], encoding.role("y")[0]
         if isinstance(y, dict) and set(y) == set(model.output_names):

@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.model import tensors
+from dtf_lab.model import embeddings, tensors
 from dtf_lab.model.blueprint import Blueprint
+from dtf_lab.model.embeddings import Lookup
 from dtf_lab.protocol.errors import ArgumentError
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
@@ -22,11 +23,13 @@ _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Shadow a method on one object, unseen by Keras's attribute tracking."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
     vars(owner)[name] = value
     try:
         yield
     finally:
         del vars(owner)[name]
+        vars(owner).update(before)
 
 
 def _written_handles(function: Any) -> set[int]:
@@ -51,6 +54,8 @@ class Trace:
 
     `graded` are the variables that get a gradient. `written` are the weights that the step changes
     by itself, such as BatchNormalization's moving mean. Plain logs are those that no metric tracks.
+    `tables` are the graded variables that only their own Embedding layer reads; they are looked
+    for if there is a `lookup`.
     """
 
     def __init__(
@@ -59,14 +64,20 @@ class Trace:
         encoding: Encoding,
         training: bool,
         class_weight: dict[int, float] | None = None,
+        lookup: Lookup | None = None,
     ) -> None:
         self.model = model
         self.graded: list[Any] = []
         self._encoding, self._training, self._class_weight = encoding, training, class_weight
         self.specs = tensors.specs(encoding)
         jit = bool(model.jit_compile) and all(spec.dtype != tf.string for spec in self.specs)
+        jit &= lookup is None or lookup.fetch is None
         step = tf.function(self._step, autograph=False, jit_compile=jit)
-        self.function = step.get_concrete_function(*self.specs)
+        with contextlib.ExitStack() as shadowing:
+            for layer in embeddings.layers_of(model) if lookup else ():
+                assert lookup
+                shadowing.enter_context(replaced(layer, "call", partial(lookup.rows, layer)))
+            self.function = step.get_concrete_function(*self.specs)
         self._keep = step  # A concrete function holds its parent only weakly.
         handles = _written_handles(self.function)
 
@@ -76,7 +87,9 @@ class Trace:
         self.written = [variable for variable in model.weights if changes(variable)]
         self.metrics = [m for m in model.metrics if any(map(changes, m.variables))]
         gradients, logs = self.function.structured_outputs
-        self.sparse = [isinstance(g, tf.IndexedSlices | tf.IndexedSlicesSpec) for g in gradients]
+        self.tables = (
+            embeddings.tables_among(self.graded, gradients, self.function) if lookup else []
+        )
         tracked = self.metric_results()
         self.plain_logs = [name for name in logs if name not in tracked]
 
@@ -136,12 +149,6 @@ class Trace:
         return [gradients[id(variable)] for variable in self.graded], scalars
 
 
-@dataclass
-class Built:
-    model: Any
-    trace: Trace
-
-
 def _refuse_unsupported(model: Any) -> None:
     if model.run_eagerly:
         raise ArgumentError(
@@ -164,39 +171,45 @@ def build(
     seed: int,
     training: bool = True,
     class_weight: dict[int, float] | None = None,
-) -> Built:
+    lookup: Lookup | None = None,
+) -> Trace:
     """Make the model, with every variable created and, for training, its optimizer built."""
-    if keras.backend.backend() != "tensorflow":
+    with blueprint.defaults.in_force(), _initializers_seeded(seed):
+        model = blueprint.instantiate(encoding)
+        if training:
+            _refuse_unsupported(model)
+        traced = partial(Trace, model, encoding, training, class_weight, lookup)
+        weights = len(model.weights)
+        trace = traced()
+        outdated = False
+        if len(model.weights) > weights:
+            flags = [variable.trainable for variable in model.weights]
+            blueprint.fill(model)
+            outdated = flags != [variable.trainable for variable in model.weights]
+        if training:
+            blueprint.build_optimizer(model)
+            # Until it is built, it scales the loss by a constant in place of its variable.
+            outdated |= isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        trace = traced() if outdated else trace
+    if training and not trace.graded and not trace.written:
         raise ArgumentError(
-            "dtf_lab needs Keras's TensorFlow backend: set KERAS_BACKEND=tensorflow."
+            "No weight of the model gets a gradient. Check that it has a loss, a label and "
+            "trainable layers."
         )
-    # Keras's initializers draw their seeds from the random module.
+    return trace
+
+
+@contextlib.contextmanager
+def _initializers_seeded(seed: int) -> Iterator[None]:
+    """Keras's initializers draw their seeds from the random module."""
     before = random.getstate()
     random.seed(seed)
     try:
-        inputs = encoding.only("x")
-        model = blueprint.instantiate(inputs.pack(tensors.specs(inputs)))
-        if training:
-            _refuse_unsupported(model)
-        flags = [variable.trainable for variable in model.weights]
-        trace = Trace(model, encoding, training, class_weight)
-        if len(model.weights) > len(flags):
-            flags = [variable.trainable for variable in model.weights]
-            blueprint.fill(model)
-            if flags != [variable.trainable for variable in model.weights]:
-                trace = Trace(model, encoding, training, class_weight)
+        yield
     finally:
         random.setstate(before)
-    if training:
-        if not trace.graded and not trace.written:
-            raise ArgumentError(
-                "No weight of the model gets a gradient. Check that it has a loss, a label and "
-                "trainable layers."
-            )
-        blueprint.build_optimizer(model)
-    return Built(model, trace)
 
 
 def state_variables(model: Any) -> list[Any]:
-    """Everything that training changes, in the order that snapshots keep."""
+    """Everything that training changes, in the order that checkpoints keep."""
     return [*model.weights, *model.optimizer.variables]

@@ -1,4 +1,4 @@
-"""A notebook cell on a node. This imports little, since every node that runs a cell loads it."""
+"""A notebook cell on a node."""
 
 from __future__ import annotations
 

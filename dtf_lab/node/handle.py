@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from dtf_lab.data.blocks import Cursor, Tensors
+from dtf_lab.data.messages import FillQueues
 from dtf_lab.model import tensors
 from dtf_lab.node import remote_queues
 from dtf_lab.node.native import Strategies
@@ -49,7 +50,7 @@ class Node:
         """
         work = self._work
         if self._strategies.coordinating and not tf.executing_eagerly():
-            return remote_queues.reader(work.ask("fill_queues", name, work.job, timeout))
+            return remote_queues.reader(work.ask(FillQueues(work.attempt, name, timeout)))
         stream = work.stream(name, timeout)
         layout = stream.layout
         # One cursor per feed: a second iteration goes on where the first stopped.

@@ -18,7 +18,8 @@ import sys
 import traceback
 from typing import NoReturn
 
-REQUEST_BYTES = 4096
+from dtf_lab.protocol.records import LAUNCH_REQUEST_BYTES
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -76,7 +77,7 @@ def main(descriptor: int, parent: int, fork: bool) -> None:
     try:
         while True:
             if select.select([control], [], [], 0.05)[0]:
-                data, descriptors, _, _ = socket.recv_fds(control, REQUEST_BYTES, 2)
+                data, descriptors, _, _ = socket.recv_fds(control, LAUNCH_REQUEST_BYTES, 2)
                 if not data:
                     return
                 request, launcher = json.loads(data), os.getpid()

@@ -23,6 +23,10 @@ class Meter:
         self._seconds[self._phase] += now - self._since
         self._phase, self._since = phase, now
 
+    def seconds(self, phase: int) -> float:
+        running = time.perf_counter() - self._since if phase == self._phase else 0.0
+        return self._seconds[phase] + running
+
     def beat(self, busy: bool, held_rows: int, held_bytes: int) -> Beat:
         seconds, now = list(self._seconds), time.perf_counter()
         seconds[self._phase] += max(now - self._since, 0)

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dtf_lab.data.streams import Layout
 from dtf_lab.model import tensors
 from dtf_lab.node.work import Work
-from dtf_lab.protocol.errors import JobCancelled
-from dtf_lab.protocol.records import Layout
+from dtf_lab.protocol.errors import DtfError, FeedError, JobCancelled
+from dtf_lab.protocol.to_scheduler import Fail
 
 
 def _queue(layout: Layout) -> tuple[Any, list[Any]]:
@@ -77,7 +78,11 @@ def fill(work: Work, name: str, target: str) -> None:
                 put(False, *nothing)
         except (JobCancelled, tf.errors.CancelledError):
             pass
+        except DtfError as error:
+            work.ask(Fail(work.attempt, error))
         except Exception as error:
-            work.ask("fail", work.job, error)
+            work.ask(
+                Fail(work.attempt, FeedError(f"{work.spec.name} cannot fill its queue: {error}"))
+            )
 
     threading.Thread(target=pump, name="dtf-remote-queue", daemon=True).start()

@@ -18,23 +18,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.data.blocks import Block
-from dtf_lab.model import tensors, tracing
+from dtf_lab.data.messages import Predict
 from dtf_lab.model.inference import Predictor
-from dtf_lab.model.sharding import ShardPlan
-from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import native, remote_queues, server
-from dtf_lab.node.exchange.ps_server import ParameterServer
-from dtf_lab.node.exchange.ps_worker import PsTrainer
-from dtf_lab.node.exchange.sync import SyncTrainer
-from dtf_lab.node.handle import Node
-from dtf_lab.node.meter import COMPUTING, IDLE, Meter
-from dtf_lab.node.trainer import Scorer, seed_everything
+from dtf_lab.node import native, server
+from dtf_lab.node.meter import IDLE, Meter
+from dtf_lab.node.opener import Opener
 from dtf_lab.node.work import Work
 from dtf_lab.protocol import memory, network, parcels
 from dtf_lab.protocol.channel import Channel
-from dtf_lab.protocol.errors import ClusterError, DtfError, NodeError
+from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled, NodeError
+from dtf_lab.protocol.messages import Attempt, Attempts, Message, dispatch, handles
 from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.records import Beat, NodeSpec
+from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Reach, Reserve, Serve
 
 BEAT_SECONDS = 0.25
 _END_SECONDS = 1.5
@@ -45,28 +41,35 @@ class Runtime:
     def __init__(self, descriptor: int) -> None:
         self.channel = Channel(socket.socket(fileno=descriptor), self._handle, lambda: os._exit(0))
         self._meter = Meter()
-        self._works: dict[str, Work] = {}
+        self._works: dict[Attempt, Work] = {}
+        self._attempts = Attempts()
         self._predictors: OrderedDict[str, Predictor] = OrderedDict()
         self._loading = threading.Lock()
         self._name = "A node"
 
-    def _handle(self, method: str, args: tuple[Any, ...]) -> Future[Any]:
+    def _handle(self, message: Message[Any]) -> Future[Any]:
         answer: Future[Any] = Future()
 
         def call() -> None:
             try:
-                answer.set_result(getattr(self, method)(*args))
+                answer.set_result(dispatch(message, self))
             except BaseException as error:
                 answer.set_exception(self._portable(error))
 
-        thread = threading.Thread(target=call, name=f"dtf-{method}", daemon=True)
-        if method == "perform":
-            # Noted before the thread runs, so that an `end` right behind this call finds it.
-            if args[0] not in self._works:
-                self._works[args[0]] = Work(args[0], self._spec, self.channel, self._meter)
+        thread = threading.Thread(target=call, name=f"dtf-{type(message).__name__}", daemon=True)
+        # This is done in the order of arrival, so that a step and its job's end cannot cross.
+        try:
+            self._attempts.admit(message)
+        except JobCancelled as late:
+            answer.set_exception(late)
+            return answer
+        if isinstance(message, End):
+            self._attempts.close(message.ending)
+        elif isinstance(message, DoStep):
+            if (attempt := message.attempt) not in self._works:
+                self._works[attempt] = Work(attempt, self._spec, self.channel, self._meter)
                 self._meter.metrics = {}
-            self._works[args[0]].calls.add(thread)
-            args = (self._works[args[0]], *args[1:])
+            self._works[attempt].calls.add(thread)
         thread.start()
         return answer
 
@@ -87,16 +90,16 @@ class Runtime:
         held = [stream.held for work in works for stream in list(work.streams.values())]
         return self._meter.beat(bool(works), sum(h[0] for h in held), sum(h[1] for h in held))
 
+    @handles(Reserve)
     def reserve(self, spec: NodeSpec) -> tuple[int, int]:
-        """Hold a port for the server and a spare one, until all nodes know each other's."""
         self._spec, self._name = spec, spec.name
         native.set_threads(spec.threads)
         self._reserved = network.bind(spec.host, spec.settings.ports, spec.port)
         self._strategies = native.Strategies(spec)
         return self._reserved.getsockname()[1], self._strategies.spare_port
 
+    @handles(Serve)
     def serve(self, tf_spec: dict[str, list[str]]) -> bool:
-        """Start the server; return whether it is confined to its interface."""
         self._tf_spec = tf_spec
         task = {"type": self._spec.job, "index": self._spec.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": tf_spec, "task": task})
@@ -105,6 +108,7 @@ class Runtime:
         self._server, confined = server.start(self._spec, port, tf_spec)
         return confined
 
+    @handles(Reach)
     def reach(self, name: str, host: str, port: int) -> None:
         try:
             socket.create_connection((host, port), self._spec.settings.connect_timeout).close()
@@ -115,53 +119,27 @@ class Runtime:
                 "between the hosts, or choose another dtf.network.interface."
             ) from None
 
-    def perform(self, work: Work, method: str, parcel: Parcel, spares: dict[str, str]) -> Any:
-        """Do one step of a job; return its pickled result and a fresh beat."""
+    @handles(DoStep)
+    def do_step(
+        self, attempt: Attempt, parcel: Parcel, spares: dict[str, str]
+    ) -> tuple[Parcel, Beat]:
+        if (work := self._works.get(attempt)) is None:
+            raise JobCancelled("The job has ended.")
         self._strategies.spare_addresses = spares
+        opener, session = Opener(work, self._server, self._tf_spec, self._strategies), work.session
         try:
-            args = parcels.unpack(parcel)
-            opener = getattr(self, f"_{method}", None)
-            result = opener(work, *args) if opener else getattr(work.session, method)(*args)
-            if opener:
+            result = dispatch(parcels.unpack(parcel), session, opener)
+            if work.session is not session:
                 memory.give_back()  # Tracing, and TensorFlow's first op, leave megabytes of holes.
         finally:
             self._meter.enter(IDLE)
             work.calls.discard(threading.current_thread())
         return parcels.pack(result), self.beat()
 
-    def _run(self, work: Work, function: Any, args: tuple[Any, ...]) -> Any:
-        node = Node(work, self._server, self._tf_spec, self._strategies)
-        self._meter.enter(COMPUTING)
-        try:
-            return function(node, *args)
-        except Exception:
-            if node._feed_error:
-                raise node._feed_error from None
-            raise
-        finally:
-            for name in node._cursors:
-                work.close_stream(name)
-
-    def _fill_queue(self, work: Work, name: str) -> None:
-        if name not in work.streams:
-            remote_queues.fill(work, name, self._server.target)
-
-    def _open_trainer(self, work: Work, plan: FitPlan) -> Opened:
-        seed_everything(plan.seed, self._spec.index)
-        work.session = (PsTrainer if plan.mode == "ps" else SyncTrainer)(work, plan)
-        return work.session.opened()
-
-    def _open_server(self, work: Work, plan: ShardPlan) -> Opened:
-        work.session = ParameterServer(work, plan)
-        return work.session.opened()
-
-    def _open_scorer(self, work: Work, blueprint: Any, encoding: Any) -> None:
-        work.session = Scorer(work, tracing.build(blueprint, encoding, 0, training=False).trace)
-
-    def end(self, job: str) -> tuple[tuple[bool, bool], Beat]:
-        """End a job here. Return whether it is stuck, whether a strategy has spent this process."""
+    @handles(End)
+    def end(self, ending: Attempt) -> tuple[tuple[bool, bool], Beat]:
         stuck = False
-        if work := self._works.pop(job, None):
+        if work := self._works.pop(ending, None):
             work.end()
             deadline = time.monotonic() + _END_SECONDS
             for thread in list(work.calls):
@@ -169,8 +147,10 @@ class Runtime:
                 stuck |= thread.is_alive()
         return (stuck, self._strategies.spent and work is not None), self.beat()
 
-    def predict(self, model: str, parcel: Parcel | None, block: Block) -> NDArray[Any] | None:
-        """Return None if the model is not here yet and was not sent along."""
+    @handles(Predict)
+    def predict(
+        self, model: str, parcel: Parcel | None, block: Block
+    ) -> NDArray[np.float32] | None:
         with self._loading:
             if model not in self._predictors:
                 if parcel is None:
@@ -186,7 +166,7 @@ class Runtime:
 
 
 def _predictor(blueprint: Any, encoding: Any) -> Predictor:
-    model = blueprint.instantiate(encoding.pack(tensors.specs(encoding)))
+    model = blueprint.instantiate(encoding)
     Predictor(model, encoding)  # Tracing builds whatever layers the config could not.
     blueprint.fill(model)
     return Predictor(model, encoding)
@@ -200,7 +180,7 @@ def main(descriptor: int) -> None:
     runtime = Runtime(descriptor)
     runtime.channel.start()
     while True:
-        runtime.channel.notify("beat", runtime.beat())
+        runtime.channel.notify(Heartbeat(runtime.beat()))
         time.sleep(BEAT_SECONDS)
 
 

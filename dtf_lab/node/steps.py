@@ -1,49 +1,25 @@
-"""Parts shared by both modes' steps: cheap calls, flat vectors and metric totals."""
+"""Parts that every mode's step is made of: flat vectors and metric totals."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import context
 
 from dtf_lab.model.state import Patch, Tally
 from dtf_lab.model.tracing import Trace
 
 
-def _is_plain(concrete: Any) -> bool:
-    """Whether a function runs on the CPU alone, and has no loop or branch."""
-    graph = concrete.graph.as_graph_def()
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    branches = any(node.op.endswith(("If", "While", "Case")) for node in nodes)
-    return not branches and not tf.config.list_logical_devices("GPU")
-
-
-def compiled(function: Callable[..., Any], specs: Sequence[Any]) -> Callable[..., Any]:
-    """Trace once; call with NumPy arrays, skipping `tf.function`'s checks on every step."""
-    traced = tf.function(function, autograph=False)
-    concrete = traced.get_concrete_function(*specs)
-    captured = concrete.captured_inputs
-    dtypes = [spec.dtype for spec in specs]
-
-    # With one thread, running ops in the caller saves a hand-over to the thread pool for each.
-    alone = tf.config.threading.get_intra_op_parallelism_threads() == 1
-    executor = "SINGLE_THREADED_EXECUTOR" if alone and _is_plain(concrete) else None
-
-    def call(*arrays: Any) -> Any:
-        inputs = [tf.constant(array, dtype) for array, dtype in zip(arrays, dtypes, strict=True)]
-        with context.function_executor_type(executor):
-            return concrete._call_flat(inputs, captured)
-
-    call.traced = traced  # type: ignore[attr-defined]  # It owns the graph.
-    return call
-
-
 def size_of(variable: Any) -> int:
     return math.prod(variable.shape)
+
+
+def is_counter(variable: Any) -> bool:
+    """Whether the workers' changes to a weight add up, where others' are averaged."""
+    return bool(variable.aggregation == "sum" or "float" not in variable.dtype)
 
 
 def wire_dtype(variables: Sequence[Any]) -> str:
@@ -79,18 +55,23 @@ class Tallier:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
         self._variables = [v for metric in trace.metrics for v in metric.variables] + [self._plain]
-        results = tf.function(trace.metric_results, autograph=False)
-        self._results = results
+        self._results = tf.function(trace.metric_results, autograph=False)
         self._reset = tf.function(self._reset_now, autograph=False)
 
-    def step(self, batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Return the gradients, and by how much the step moved each weight that it writes."""
+    def run(self, batch: Sequence[Any]) -> list[Any]:
+        """Return the gradients."""
         trace = self.trace
-        before = [tf.identity(variable.value) for variable in trace.written]
         gradients, logs = trace.function(*batch)
         if trace.plain_logs:
             rows = tf.cast(tf.shape(batch[0])[0], tf.float64)
             self._plain.assign_add(tf.stack([logs[name] for name in trace.plain_logs]) * rows)
+        return list(gradients)
+
+    def step(self, batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Return the gradients, and by how much the step would move each weight that it writes."""
+        trace = self.trace
+        before = [tf.identity(variable.value) for variable in trace.written]
+        gradients = self.run(batch)
         changes = [v.value - old for v, old in zip(trace.written, before, strict=True)]
         for variable, old in zip(trace.written, before, strict=True):
             variable.value.assign(old)  # The change comes back once it is shared.

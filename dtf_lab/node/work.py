@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
+from dtf_lab.data.messages import Attach, TakeRows
 from dtf_lab.data.streams import Stream
 from dtf_lab.node.meter import COMPUTING, WAITING, Meter
 from dtf_lab.protocol.channel import Channel
 from dtf_lab.protocol.errors import JobCancelled
-from dtf_lab.protocol.records import Layout, NodeSpec
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Attempt, ToAgent, ToScheduler
+from dtf_lab.protocol.records import NodeSpec
+
+T = TypeVar("T")
 
 
 class Work:
-    def __init__(self, job: str, spec: NodeSpec, channel: Channel, meter: Meter) -> None:
-        self.job, self.spec, self.meter = job, spec, meter
+    def __init__(self, attempt: Attempt, spec: NodeSpec, channel: Channel, meter: Meter) -> None:
+        self.attempt, self.spec, self.meter = attempt, spec, meter
         self.ended = threading.Event()
         self.calls: set[threading.Thread] = set()
         self.streams: dict[str, Stream] = {}
@@ -24,10 +28,10 @@ class Work:
         self._channel = channel
         self._closers: list[Callable[[], None]] = []
 
-    def ask(self, method: str, *args: Any) -> Any:
-        """Call the Dask worker."""
+    def ask(self, message: ToAgent[T] | ToScheduler[T]) -> T:
+        """Send a message to the Dask worker, which passes on those for the scheduler."""
         self.check()
-        return self._channel.call(method, *args).result()
+        return self._channel.call(message).result()
 
     def check(self) -> None:
         if self.ended.is_set():
@@ -41,10 +45,10 @@ class Work:
     def stream(self, name: str, timeout: float | None = None) -> Stream:
         """This node's end of a feed, opened on first use."""
         if name not in self.streams:
-            layout: Layout = self.ask("attach", name, self.job, timeout)
+            layout = self.ask(Attach(name, self.spec.name, timeout))
             stream = self.streams[name] = Stream(
                 layout,
-                lambda hungry: self.ask("take", layout.feed, hungry),
+                lambda hungry: self.ask(TakeRows(layout.feed, self.spec.name, hungry)),
                 lambda waiting: self.meter.enter(WAITING if waiting else COMPUTING),
             )
             self.on_end(stream.close)
@@ -58,7 +62,7 @@ class Work:
     def end(self) -> None:
         self.ended.set()
         while self._closers:
-            with contextlib.suppress(Exception):
+            with tolerating("close a part of a job", Exception):
                 self._closers.pop()()
         self.streams.clear()
         self.session = None

@@ -11,13 +11,14 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from dtf_lab.data.options import FeedOptions
+from dtf_lab.driver.options import FitOptions
 from dtf_lab.notebook import cells, words
 from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
 
 _FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
-_FIT_KEYS = ("mode", "validation_data", "callbacks", "class_weight", "checkpoint_dir", "into")
+_FIT_KEYS = (*(field.name for field in fields(FitOptions)), "into")
 _NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
 
 

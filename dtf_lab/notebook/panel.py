@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 from collections.abc import Callable
 from html import escape
@@ -13,6 +12,7 @@ import ipywidgets as widgets
 from dtf_lab.notebook.session import NEW_LOCAL, Session
 from dtf_lab.protocol import tables
 from dtf_lab.protocol.errors import ArgumentError, DtfError, JobCancelled
+from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.status import ClusterStatus
 
 _POLL_SECONDS = 1.0
@@ -40,7 +40,7 @@ class Panel(widgets.VBox):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._closed = threading.Event()
-        self._changing = self._was_seen = False
+        self._changing = False
         self._links: dict[str, str | None] = {}
         clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
         self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
@@ -86,20 +86,27 @@ class Panel(widgets.VBox):
         self.add_class("dtf-panel")
         self.client.observe(self._client_chosen, "value")
         self.data.observe(self._data_chosen, "value")
+        self._polling = threading.Lock()
+        self.observe(self._viewed, "_view_count")
         self.refresh()
-        threading.Thread(target=self._poll, name="dtf-panel", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
         super().close()
 
+    def _viewed(self, _: object) -> None:
+        """A panel that was never shown, or whose output was cleared, has no thread."""
+        if self._view_count:
+            threading.Thread(target=self._poll, name="dtf-panel", daemon=True).start()
+
     def _poll(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS) and self.comm is not None:
-            # Clearing a cell's output leaves the widget open, but with no view to draw in.
-            self._was_seen |= bool(self._view_count)
-            if self._view_count or not self._was_seen:
-                with contextlib.suppress(DtfError):
+        while self._view_count and not self._closed.is_set() and self._polling.acquire(False):
+            try:
+                with tolerating("refresh the panel", DtfError):
                     self.refresh()
+                self._closed.wait(_POLL_SECONDS)
+            finally:
+                self._polling.release()
 
     def _button(self, name: str, action: Callable[[], str], style: str = "") -> Any:
         def act() -> None:
@@ -111,7 +118,7 @@ class Panel(widgets.VBox):
                 self._say(str(error) or repr(error), "var(--jp-error-color1, #d1383d)")
             finally:
                 self._changing = False
-            with contextlib.suppress(DtfError):
+            with tolerating("refresh the panel", DtfError):
                 self.refresh()
 
         def clicked(_: object) -> None:

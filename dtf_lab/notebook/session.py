@@ -17,9 +17,10 @@ from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.sources import is_spark
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol import tables
+from dtf_lab.protocol.checks import checked_counts
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, suggestion
+from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import count
-from dtf_lab.scheduler.placement import checked_counts
 
 NEW_LOCAL = "local"
 
@@ -34,7 +35,7 @@ class Session:
         """The cluster in use: this session's own, or one started elsewhere on its Dask client."""
         if self.cluster and self.cluster.status().active:
             return self.cluster
-        with contextlib.suppress(DtfError):
+        with contextlib.suppress(DtfError):  # No cluster is running.
             own = self.cluster.client if self.cluster and self.cluster._link.open else None
             return self._adopt(startup.connect(own))
         return None
@@ -126,6 +127,6 @@ class Session:
         client = current_client()
         if client and client.id != self._announced and not client.asynchronous:
             self._announced = client.id
-            with contextlib.suppress(DtfError):
+            with tolerating("prepare the scheduler for the sidebar", DtfError):
                 Link(client).wait(startup.prepare_scheduler(client, check_workers=False), 20)
                 discovery.announce(client)

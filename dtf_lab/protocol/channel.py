@@ -14,13 +14,15 @@ import struct
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from dtf_lab.protocol import memory, network
+from dtf_lab.protocol.messages import Message
 
-Handler = Callable[[str, tuple[Any, ...]], "Future[Any] | None"]
+T = TypeVar("T")
+Handler = Callable[[Message[Any]], "Future[Any] | None"]
 
 
 class ChannelClosed(ConnectionError):
@@ -42,19 +44,19 @@ class Channel:
         for target in (self._read, self._write):
             threading.Thread(target=target, name="dtf-channel", daemon=True).start()
 
-    def call(self, method: str, *args: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def call(self, message: Message[T]) -> Future[T]:
+        future: Future[T] = Future()
         with self._lock:
             if self._waiting is None:
                 future.set_exception(ChannelClosed())
                 return future
             number = next(self._numbers)
             self._waiting[number] = future
-        self._send(("call", number, method, args))
+        self._send(("call", number, message, None))
         return future
 
-    def notify(self, method: str, *args: Any) -> None:
-        self._send(("call", 0, method, args))
+    def notify(self, message: Message[None]) -> None:
+        self._send(("call", 0, message, None))
 
     def _send(self, message: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -96,7 +98,7 @@ class Channel:
         if kind == "reply":
             assert self._waiting is not None
             _settle(self._waiting.pop(number), first, second)
-        elif (answer := self._handle(first, second)) is not None and number:
+        elif (answer := self._handle(first)) is not None and number:
             answer.add_done_callback(lambda done: self._reply(number, done))
 
     def _reply(self, number: int, done: Future[Any]) -> None:

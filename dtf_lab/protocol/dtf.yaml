@@ -8,13 +8,16 @@ dtf:
     min-memory: 128MiB
     start-method: null
     threads: null
+    xla: true
   network:
     interface: null
     ports: null
     connect-timeout: 10s
   feed:
     queue-bytes: 128MiB
+    cache-bytes: 512MiB
     max-categories: 1000
+    max-ids: 10000000
   read:
     max-record-bytes: 16MiB
   recovery:
@@ -22,4 +25,6 @@ dtf:
     checkpoint-interval: 30s
     keep-checkpoints: 2
     node-timeout: 20s
+  runs:
+    kept-bytes: 256MiB
   progress: true

@@ -27,6 +27,10 @@ class NodeLost(ClusterError):
     """A node died or fell silent. `fit` retries this error and no other."""
 
 
+class NodeRetired(NodeLost):
+    """A node's Dask worker was taken away on purpose. This never counts as a fault."""
+
+
 class NodeError(DtfError):
     """The user's code raised on a node. The message holds the node's traceback."""
 

@@ -16,13 +16,20 @@ def scheduler_host(client: Client) -> str:
 
 
 def page_link(client: Client, page: Page) -> str | None:
-    return link_at(scheduler_host(client), page)
+    """A cluster manager knows the way to its dashboard, through a gateway or a forwarded port."""
+    if page.problem:
+        return None
+    known = getattr(client.cluster, "dashboard_link", None)
+    return _beside(known, page) if known else link_at(scheduler_host(client), page)
 
 
 def link_at(host: str, page: Page) -> str | None:
-    """Dask's link template, with the page's path in place of `/status`."""
-    if page.problem:
-        return None
-    base = format_dashboard_link(host, page.port).removesuffix("/status").rstrip("/")
+    return None if page.problem else _beside(format_dashboard_link(host, page.port), page)
+
+
+def _beside(status_link: str, page: Page) -> str:
+    """Dask's link, with the page's path in place of `/status`."""
+    link, mark, query = status_link.partition("?")
+    base = link.removesuffix("/status").rstrip("/")
     prefix, name = page.path.rsplit("/", 1)
-    return f"{base.removesuffix(prefix)}{prefix}/{name}"
+    return f"{base.removesuffix(prefix)}{prefix}/{name}{mark}{query}"

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from dtf_lab.data.encoding import Encoding
+from dtf_lab.protocol.checks import job_of
 from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.protocol.status import PS, WORKER
 
 
 @dataclass(frozen=True)
 class Host:
-    """What a Dask worker says about its machine."""
+    """What a Dask worker says about its machine.
+
+    A batch system gives each of its jobs on a machine a `cgroup`, or a set of `cpus`, of its own.
+    """
 
     dask_worker: str
     ip: str
     cores: int
     memory: int
     gpus: tuple[str, ...] = ()
+    cgroup: str = ""
+    cpus: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,12 +82,24 @@ class NodeReport:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """What a consumer must know to turn a feed's blocks into batches."""
+class Allocation:
+    """The nodes that one job holds. A node's rank is its place among those of its job name."""
 
-    feed: str
-    encoding: Encoding
-    batch_size: int
+    nodes: tuple[str, ...] = ()
+
+    def named(self, job: str) -> list[str]:
+        return [name for name in self.nodes if job_of(name) == job]
+
+    @property
+    def workers(self) -> list[str]:
+        return self.named(WORKER)
+
+    @property
+    def servers(self) -> list[str]:
+        return self.named(PS)
+
+    def rank(self, name: str) -> int:
+        return self.named(job_of(name)).index(name)
 
 
 @dataclass(frozen=True)
@@ -91,3 +109,7 @@ class Page:
     port: int = 0
     path: str = ""
     problem: str = ""
+
+
+# A request to the launcher is JSON, padded to this size.
+LAUNCH_REQUEST_BYTES = 4096

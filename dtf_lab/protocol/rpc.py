@@ -13,23 +13,18 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from distributed.protocol import Serialize, Serialized, decompress, to_serialize
-from distributed.protocol.serialize import merge_and_deserialize
+from distributed.protocol import Serialize, Serialized, to_serialize
 
+from dtf_lab.protocol.dask_internals import opened_frame
 from dtf_lab.protocol.errors import ClusterError, DtfError
+from dtf_lab.protocol.messages import Attempts, ToAgent, ToScheduler, dispatch
 
 HANDLER = "dtf_call"
 PLUGIN = "dtf"
 
 _OWN_FRAME_BYTES = 256 * 1024
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
-
-
-def exposed(method: F) -> F:
-    method.exposed = True  # type: ignore[attr-defined]
-    return method
 
 
 def _dumps(value: Any) -> list[Any]:
@@ -48,26 +43,24 @@ def _dumps(value: Any) -> list[Any]:
 
 def _loads(message: Sequence[Any]) -> Any:
     def opened(frame: Any) -> Any:
-        if isinstance(frame, Serialized):  # The scheduler leaves frames as they came.
-            return merge_and_deserialize(frame.header, decompress(frame.header, frame.frames))
+        if isinstance(frame, Serialized):
+            return opened_frame(frame)
         return frame.data if isinstance(frame, Serialize) else frame
 
     return pickle.loads(message[0], buffers=map(opened, message[1:]))
 
 
-def handler(*services: object) -> Callable[..., Awaitable[list[Any]]]:
-    """A Dask handler for the services' exposed methods."""
-    methods = {
-        name: getattr(service, name)
-        for service in services
-        for name, member in inspect.getmembers(type(service))
-        if getattr(member, "exposed", False)
-    }
+def handler(
+    *services: object, attempts: Attempts | None = None
+) -> Callable[..., Awaitable[list[Any]]]:
+    """A Dask handler for the messages that these services handle."""
 
     async def handle(request: Sequence[Any]) -> list[Any]:
-        method, args = _loads(request)
+        message = _loads(request)
         try:
-            result = methods[method](*args)
+            if attempts:
+                attempts.admit(message)
+            result = dispatch(message, *services)
             answer = True, await result if inspect.isawaitable(result) else result
         except DtfError as error:
             # Returned, not raised: Dask would log an expected error as a crash.
@@ -77,8 +70,8 @@ def handler(*services: object) -> Callable[..., Awaitable[list[Any]]]:
     return handle
 
 
-async def call(remote: Any, method: str, *args: Any) -> Any:
-    answer = await getattr(remote, HANDLER)(request=_dumps((method, args)))
+async def call(remote: Any, message: ToScheduler[T] | ToAgent[T]) -> T:
+    answer = await getattr(remote, HANDLER)(request=_dumps(message))
     if answer is None:  # Dask's answer when it has no such handler.
         raise ClusterError("No TensorFlow cluster is running there.")
     succeeded, value = _loads(answer)

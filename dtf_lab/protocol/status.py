@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dtf_lab.protocol.tables import as_html, as_text
+
 ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
 NodeState = Literal["starting", "running", "unresponsive", "lost", "stopped"]
 JobState = Literal["running", "finished", "failed", "cancelled"]
@@ -68,6 +70,7 @@ class JobStatus:
     restarts: int = 0
     note: str = ""
     error: str = ""
+    mode: str = ""
 
     @property
     def progress(self) -> float:
@@ -149,11 +152,7 @@ class ClusterStatus:
         return self.state not in ("stopped", "failed")
 
     def __repr__(self) -> str:
-        from dtf_lab.protocol.tables import as_text
-
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from dtf_lab.protocol.tables import as_html
-
         return as_html(self)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
 import uuid
@@ -13,6 +12,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from dtf_lab.protocol.errors import ArgumentError, DtfError
+from dtf_lab.protocol.logs import tolerating
 
 PARTIAL = ".partial"
 
@@ -49,8 +49,31 @@ def filesystem(url: Any, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     return store, path.rstrip("/") or "/"
 
 
+def _holds_objects(store: Any) -> bool:
+    """Object stores have no folders, and show a file only once all of it is there."""
+    protocols = {store.protocol} if isinstance(store.protocol, str) else set(store.protocol)
+    return bool(protocols & {"s3", "gs", "gcs", "abfs", "az"})
+
+
+def make_folder(store: Any, path: str) -> None:
+    # On S3 this would try to create the bucket, which keys that are limited to a prefix may not.
+    if not _holds_objects(store):
+        store.makedirs(path, exist_ok=True)
+
+
+def remove(store: Any, path: str) -> None:
+    """Unlike `rm`, this does not take brackets in the path for a glob."""
+    try:
+        store.rm_file(path)
+    except NotImplementedError:
+        store.rm(path)
+
+
 def write(store: Any, path: str, content: bytes) -> None:
     """Write beside the target, then rename over it."""
+    if _holds_objects(store):
+        store.pipe_file(path, content)
+        return
     partial = f"{path}.{uuid.uuid4().hex}{PARTIAL}"
     try:
         with store.open(partial, "wb") as file:
@@ -62,9 +85,9 @@ def write(store: Any, path: str, content: bytes) -> None:
             os.replace(partial, path)
         else:
             if "hdfs" in str(store.protocol) and store.exists(path):
-                store.rm(path)  # HDFS does not rename over a file.
+                remove(store, path)  # HDFS does not rename over a file.
             store.mv(partial, path)
     except BaseException:
-        with contextlib.suppress(Exception):
-            store.rm(partial)
+        with tolerating("remove a partial file", Exception):
+            remove(store, partial)
         raise

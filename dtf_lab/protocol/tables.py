@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from html import escape
+from typing import TYPE_CHECKING
 
 from dask.utils import format_bytes
 
-from dtf_lab.protocol.status import ClusterStatus, NodeStatus
+if TYPE_CHECKING:
+    from dtf_lab.protocol.status import ClusterStatus, NodeStatus
 
 STATE_COLORS = {
     "starting": "#f2b134",

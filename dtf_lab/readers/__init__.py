@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Unpack
 
 import dask.dataframe as dd
 
 from dtf_lab.protocol.errors import ArgumentError, DataError
+from dtf_lab.protocol.signatures import spelled_out
 from dtf_lab.readers import delimited, files, jsonl, parquet, tfrecord
-from dtf_lab.readers.options import ReadOptions, format_named
+from dtf_lab.readers.framing import starts_a_record
+from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
 
 _READERS = {"csv": delimited, "jsonl": jsonl, "parquet": parquet, "tfrecord": tfrecord}
 
 
 def _by_suffix(file: files.File) -> str | None:
-    name = re.sub(r"\.(gz|bz2|xz|zip)$", "", file.path.rsplit("/", 1)[-1], flags=re.IGNORECASE)
+    name = re.sub(
+        r"\.(gz|bz2|xz|zip|zst|zstd|zlib|zz)$",
+        "",
+        file.path.rsplit("/", 1)[-1],
+        flags=re.IGNORECASE,
+    )
     return (
         format_named(re.sub(r"-\d+-of-\d+$", "", name).rsplit(".", 1)[-1]) if "." in name else None
     )
@@ -27,22 +34,27 @@ def _by_content(file: files.File) -> str:
     if head.startswith(b"PAR1"):
         return "parquet"
     # Zeros after a first length also mark a TFRecord whose header is damaged.
-    if tfrecord.starts_a_record(head) or head[4:8] == bytes(4):
+    if starts_a_record(head) or head[4:8] == bytes(4):
         return "tfrecord"
     return "jsonl" if head.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{") else "csv"
 
 
+@spelled_out(ReadOptions, header="infer")
 def read(
     path: Any,
     *,
     format: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    **options: Any,
+    **options: Unpack[ReadKeywords],
 ) -> dd.DataFrame:
     """Read CSV, TSV, Parquet, JSON Lines or TFRecord files as a Dask DataFrame.
 
-    `path` is a file, folder, glob or fsspec URL, or a list of those. The format and its dialect
-    are worked out from the files; docs/reading.md lists the options that overrule that.
+    The format and its dialect are worked out from the files, and the options overrule that.
+
+    Args:
+        path: A file, folder, glob or fsspec URL, or a list of those.
+        format: "csv", "tsv", "parquet", "jsonl" or "tfrecord".
+        storage_options: fsspec's options for the store, such as keys.
     """
     found = files.find(path, storage_options)
     if format is None:

@@ -53,6 +53,7 @@ def _quick_columns(block: str, sep: str, width: int) -> list[Any] | None:
 
 def _columns(block: str, file: File, line: int, form: dialect.Dialect, limit: int) -> list[Any]:
     width = len(form.names)
+    block = text.unescaped(block, form.sep) if form.escaped else block
     if (quick := _quick_columns(block, form.sep, width)) is not None:
         return quick
     cells = []
@@ -78,23 +79,25 @@ class Scan:
     misses: list[NearMiss]
 
 
-def _scan_as(file: File, head: bytes, encoding: str, mark: int, options: ReadOptions) -> Scan:
+def scan(file: File, options: ReadOptions) -> Scan:
+    spelling = text.spelling_of(file, options.encoding, options.sep)
+    head, encoding, mark = file.read(0, _SNIFF_BYTES), spelling.encoding, spelling.mark
     opening = head[mark:].decode(encoding, "ignore" if encoding.startswith("utf-16") else "replace")
     if len(head) == _SNIFF_BYTES:
         whole = text.blocks(
-            file, encoding, text.Span(0, mark, 1), None, 1 + len(head), options.max_record
+            file, spelling, text.Span(0, mark, 1), None, 1 + len(head), options.max_record
         )
         opening = next(whole)[1]
     elif "\0" in opening or "\ufffd" in opening:
         list(
-            text.blocks(file, encoding, text.Span(0, mark, 1), None, len(head), options.max_record)
+            text.blocks(file, spelling, text.Span(0, mark, 1), None, len(head), options.max_record)
         )
-    form = dialect.sniff(opening, file, options)
+    form = dialect.sniff(opening, file, options, spelling.escaped)
     before = text.Span(0, mark + len(opening[: form.characters].encode(encoding)), form.lines + 1)
     spans, evidence = [], [Evidence()] * len(form.names)
     misses = [NearMiss()] * len(form.names)
     for span, block in text.blocks(
-        file, encoding, before, form.sep, options.blocksize, options.max_record
+        file, spelling, before, form.sep, options.blocksize, options.max_record
     ):
         columns = _columns(block, file, span.line, form, options.max_record)
         for number, column in enumerate(values.cleaned(c, options.na_values) for c in columns):
@@ -102,17 +105,6 @@ def _scan_as(file: File, head: bytes, encoding: str, mark: int, options: ReadOpt
             misses[number] = misses[number].plus(column, evidence[number])
         spans.append(span)
     return Scan(file, encoding, form, spans, evidence, misses)
-
-
-def scan(file: File, options: ReadOptions) -> Scan:
-    head = file.read(0, _SNIFF_BYTES)
-    encoding, mark = text.detect_encoding(head, options.encoding)
-    try:
-        return _scan_as(file, head, encoding, mark, options)
-    except text.NotUtf8:
-        if options.encoding or mark:
-            raise
-        return _scan_as(file, head, "cp1252", 0, options)
 
 
 def _either(scan: Scan, first: str, second: str) -> str | None:

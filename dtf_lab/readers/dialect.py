@@ -13,6 +13,7 @@ from typing import Any
 from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers import values
 from dtf_lab.readers.options import ReadOptions
+from dtf_lab.readers.text import unescaped
 
 # On a tie the comma comes last, since it is also a decimal mark.
 _SEPARATORS = "\t;|,"
@@ -46,6 +47,7 @@ class Dialect:
     names: list[Any]
     lines: int
     characters: int
+    escaped: bool
 
 
 def rows(text: str, sep: str, limit: int) -> Iterator[Row]:
@@ -137,13 +139,15 @@ def _names(header: list[str], where: str) -> list[Any]:
     return names
 
 
-def sniff(text: str, file: object, options: ReadOptions) -> Dialect:
+def sniff(text: str, file: object, options: ReadOptions, escaped: bool) -> Dialect:
     lines = io.StringIO(text, newline="").readlines()
     skipped = options.skiprows
     sep = options.sep
     if hint := _HINT.match("".join(lines[skipped : skipped + 1])):
         sep, skipped = sep or hint[1], skipped + 1
     body = "".join(lines[skipped:])
+    if escaped:
+        body = unescaped(body, sep or _SEPARATORS)
     sep = sep or _separator(body, options.max_record)
     sample = _sample(body, sep, options.max_record)
     if not sample:
@@ -184,4 +188,4 @@ def sniff(text: str, file: object, options: ReadOptions) -> Dialect:
     if len(names) < width or len(names) > len(first.cells):
         raise DataError(f"{where}: {width} columns, but names= has {len(names)}.")
     consumed = skipped + (first.end if header else first.line - 1)
-    return Dialect(sep, names, consumed, sum(map(len, lines[:consumed])))
+    return Dialect(sep, names, consumed, sum(map(len, lines[:consumed])), escaped)

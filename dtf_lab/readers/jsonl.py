@@ -56,16 +56,16 @@ class Piece:
 
 
 def _scan(file: File, options: ReadOptions) -> list[Piece]:
-    encoding, mark = text.detect_encoding(file.read(0, 400), None)
+    spelling = text.spelling_of(file, None)
     pieces = []
-    start = text.Span(0, mark, 1)
+    start = text.Span(0, spelling.mark, 1)
     for span, block in text.blocks(
-        file, encoding, start, None, options.blocksize, options.max_record
+        file, spelling, start, None, options.blocksize, options.max_record
     ):
         if block.strip():
             table = _parse(block, file, span.line)
             complete = frozenset(name for name in table.column_names if not table[name].null_count)
-            pieces.append(Piece(file, encoding, span, table.schema, complete))
+            pieces.append(Piece(file, spelling.encoding, span, table.schema, complete))
     return pieces
 
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypedDict
 
 from dask.utils import parse_bytes
 
-from dtf_lab.data.options import whole_number
 from dtf_lab.protocol import settings
+from dtf_lab.protocol.checks import whole_number
 from dtf_lab.protocol.errors import ArgumentError, suggestion
+from dtf_lab.protocol.signatures import option
 
 _DELIMITED = [
     "sep",
@@ -33,21 +34,37 @@ def format_named(name: str) -> str | None:
     return _ALIASES.get(name.lower())
 
 
+class ReadKeywords(TypedDict, total=False):
+    blocksize: int | str | None
+    sep: str | None
+    header: bool | int | str | None
+    names: Sequence[Any] | None
+    skiprows: int
+    encoding: str | None
+    decimal: str | None
+    dayfirst: bool | None
+    na_values: Sequence[str] | None
+    dtype: Any
+    schema: Mapping[str, str] | None
+
+
 @dataclass(frozen=True)
 class ReadOptions:
     """None leaves an option to be worked out from the file."""
 
-    blocksize: int = 32 * 2**20
-    sep: str | None = None
-    header: bool | None = None
-    names: Sequence[Any] | None = None
-    skiprows: int = 0
-    encoding: str | None = None
-    decimal: str | None = None
-    dayfirst: bool | None = None
-    na_values: Sequence[str] | None = None
-    dtype: Any = None
-    schema: Mapping[str, str] | None = None
+    blocksize: int = option(
+        32 * 2**20, 'Bytes of file for each partition, as a number or such as "32MiB".'
+    )
+    sep: str | None = option(None, "For CSV, the separator. A space stands for runs of spaces.")
+    header: bool | None = option(None, "For CSV, whether the first row names the columns.")
+    names: Sequence[Any] | None = option(None, "For CSV, the names to give the columns.")
+    skiprows: int = option(0, "For CSV, the lines to skip at the top.")
+    encoding: str | None = option(None, "For CSV, the text encoding.")
+    decimal: str | None = option(None, 'For CSV, the decimal mark: "." or ",".')
+    dayfirst: bool | None = option(None, "For CSV, whether 01/02/2024 is the first of February.")
+    na_values: Sequence[str] | None = option(None, "For CSV, words that mean a gap.")
+    dtype: Any = option(None, "For CSV, a type for all columns, or a dict of column → type.")
+    schema: Mapping[str, str] | None = option(None, "For TFRecord, a dict of feature → type.")
     max_record: int = field(default_factory=lambda: settings.size("read.max-record-bytes"))
 
     @classmethod

@@ -13,7 +13,9 @@ from urllib.parse import unquote
 import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from fsspec.implementations.local import LocalFileSystem
 
 from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers import tables, vectors
@@ -24,12 +26,15 @@ from dtf_lab.readers.options import ReadOptions
 @contextlib.contextmanager
 def _opened(file: File, place: str) -> Iterator[pq.ParquetFile]:
     try:
-        if "file" in file.store.protocol:  # Arrow reads a local path without holding the GIL.
+        if type(file.store) is LocalFileSystem:  # Arrow reads it without holding the GIL.
             raw = pa.OSFile(file.path)
         else:
             raw = file.store.open(file.path, "rb")
         with raw:
-            yield pq.ParquetFile(raw, page_checksum_verification=True)
+            # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
+            yield pq.ParquetFile(
+                raw, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
+            )
     except (pa.ArrowException, OSError) as error:
         raise DataError(f"{file} is truncated or corrupt in {place}: {error}") from None
 
@@ -82,15 +87,27 @@ def _key_fields(files: list[File]) -> list[pa.Field]:
     for file in files:
         for key, value in _folder_keys(file).items():
             found.setdefault(key, []).append(value)
-    whole = {key: all(v and v.lstrip("-").isdecimal() for v in held) for key, held in found.items()}
-    return [pa.field(key, pa.int64() if whole[key] else pa.string()) for key in found]
+    return [pa.field(key, _key_type(pa.array(held, pa.string()))) for key, held in found.items()]
+
+
+def _key_type(spelt: Any) -> pa.DataType:
+    """The first type that holds every one of a folder key's values."""
+    # Too long for int64, an id would be rounded as a float. "nan" and "inf" are rather words.
+    kinds = [pa.int64(), pa.date32(), pa.timestamp("us")]
+    if pc.any(pc.match_substring_regex(spelt, r"\d\.\d")).as_py():
+        kinds.append(pa.float64())
+    for kind in kinds:
+        with contextlib.suppress(pa.ArrowInvalid):
+            spelt.cast(kind)
+            return kind
+    return pa.string()
 
 
 def _frame(table: pa.Table, gapped: frozenset[str], index: list[str]) -> pd.DataFrame:
     result = tables.to_frame(table, gapped)
     if index:
-        result = result.set_index(index[0])
-        result.index.name = None if index[0].startswith("__index_level_") else index[0]
+        result = result.set_index(index)
+        result.index.names = [None if name.startswith("__index_level_") else name for name in index]
     return result
 
 
@@ -135,7 +152,10 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     keys = [field for field in _key_fields(files) if field.name not in first.names]
     schema = pa.schema([*tables.common_schema(schemas), *keys])
     stored_index = (first.pandas_metadata or {}).get("index_columns", [])
-    index = [name for name in stored_index if isinstance(name, str)][:1]
+    index = [name for name in stored_index if isinstance(name, str)]
+    found_gaps |= {
+        key.name for key in keys if any(_folder_keys(f).get(key.name) is None for f in files)
+    }
     gapped = frozenset(found_gaps)
 
     meta = _frame(schema.empty_table(), gapped, index)

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import chardet
+
 from dtf_lab.protocol.errors import DataError
 from dtf_lab.readers.files import File
 
@@ -16,11 +18,12 @@ _BOMS = [
     (codecs.BOM_UTF16_LE, "utf-16-le"),
     (codecs.BOM_UTF16_BE, "utf-16-be"),
 ]
+_ENCODINGS = ["utf-8", "cp1252", "utf-16-le", "utf-16-be"]
 _READ_BYTES = 1024 * 1024
-
-
-class NotUtf8(DataError):
-    """The file was plain ASCII so far, and now has a byte that UTF-8 does not allow."""
+_SAMPLE_BYTES = 4096
+_FIRST_FOREIGN = re.compile(rb"[\x80-\xff][^\n]{0,4096}\n?")
+_STANDARD = {'\\"': '""', "\\\\": "\\"}
+_ESCAPE = re.compile(r'\\["\\]')
 
 
 @dataclass(frozen=True)
@@ -32,31 +35,61 @@ class Span:
     line: int
 
 
-def detect_encoding(head: bytes, given: str | None) -> tuple[str, int]:
-    """Return the encoding and the length of its byte-order mark."""
-    for mark, name in _BOMS:
+@dataclass(frozen=True)
+class Spelling:
+    """`mark` is the length of the byte-order mark. `escaped` says that `\\"` is a quote, as in Spark."""
+
+    encoding: str
+    mark: int
+    escaped: bool
+
+
+def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelling:
+    """Either trait may first show on the last line, so the whole file is looked through."""
+    ends = re.escape((sep or ",;|\t").encode()) + rb"\r\n"
+    escape = re.compile(rb'\\(?<!\\\\)"(?: *[^ "%b]|"[%b])' % (ends, ends))
+    telling, escaped, last = b"", False, b""
+    with file.open() as content:
+        chunk = head = content.read(_READ_BYTES)
+        while chunk:
+            if not telling and not chunk.isascii():
+                longer = last + chunk + (more := content.read(_SAMPLE_BYTES))
+                line = _FIRST_FOREIGN.search(longer)
+                assert line is not None
+                telling, chunk = (
+                    longer[max(line.start() - _SAMPLE_BYTES, 0) & ~1 : line.end()],
+                    chunk + more,
+                )
+            escaped = escaped or (b"\\" in last + chunk and bool(escape.search(last + chunk)))
+            last, chunk = chunk[-16:], content.read(_READ_BYTES)
+    for mark, name in _BOMS:  # A block from the middle has no mark to tell its byte order by.
         if head.startswith(mark):
-            return name, len(mark)
-    if given and given not in ("utf-16", "utf-8-sig"):
-        return given, 0
-    odd, even = head[1:400:2], head[0:400:2]
-    for zeros, name in ((odd, "utf-16-le"), (even, "utf-16-be")):
-        if zeros.count(0) > 0.6 * len(zeros) > 0:
-            return name, 0
-    return "utf-8", 0
+            return Spelling(name, len(mark), escaped)
+    if given in (None, "utf-16", "utf-8-sig"):
+        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)[
+            "encoding"
+        ]
+    return Spelling(codecs.lookup(given or "utf-8").name, 0, escaped)
+
+
+def unescaped(block: str, sep: str) -> str:
+    """Respell the quoted values of a file with backslash escapes in the standard way."""
+    quoted = re.compile(rf'(?<![^{re.escape(sep)}\r\n])"(?:[^"\\]++|\\.|"")*+"', re.DOTALL)
+    return quoted.sub(lambda value: _ESCAPE.sub(lambda m: _STANDARD[m[0]], value[0]), block)
 
 
 def count_lines(text: str) -> int:
     return text.count("\n") + (text.count("\r") - text.count("\r\n") if "\r" in text else 0)
 
 
-def record_pattern(sep: str | None) -> re.Pattern[str]:
+def record_pattern(sep: str | None, escaped: bool) -> re.Pattern[str]:
     """Matches one record and its line end. A quote only counts at the start of a field."""
     end = r"(?:\r\n|\n|\r(?=[^\n]))"
     if sep is None:
         return re.compile(rf"[^\r\n]*+{end}")
     mark = re.escape(" \t" if sep == " " else sep)
-    field = rf'(?: *+"(?:[^"]++|"")*+"(?=[^"])[^{mark}\r\n]*+|(?! *+")[^{mark}\r\n]*+)'
+    inside = r'[^"\\]++|\\(?s:.)' if escaped else '[^"]++'
+    field = rf'(?: *+"(?:{inside}|"")*+"(?=[^"])[^{mark}\r\n]*+|(?! *+")[^{mark}\r\n]*+)'
     return re.compile(rf"{field}(?:[{mark}]{field})*+{end}")
 
 
@@ -67,32 +100,27 @@ def _whole_records(text: str, record: re.Pattern[str], quoted: bool) -> int:
 
 
 def blocks(
-    file: File, encoding: str, first: Span, sep: str | None, blocksize: int, max_record: int
+    file: File, spelling: Spelling, first: Span, sep: str | None, blocksize: int, max_record: int
 ) -> Iterator[tuple[Span, str]]:
     """Yield the text from `first.stop` on. With a `sep`, line breaks in quotes end no record."""
-    record = record_pattern(sep)
+    record, encoding = record_pattern(sep, spelling.escaped), spelling.encoding
     decoder = codecs.getincrementaldecoder(encoding)()
-    start, line, rest, ascii_only = first.stop, first.line, "", True
+    start, line, rest = first.stop, first.line, ""
     whole: list[str] = []
     held = 0
-    with file.open() as content:
-        content.seek(start)
+    with file.open(start) as content:
         while True:
             data = content.read(min(max(blocksize, len(rest)), _READ_BYTES, max_record))
             try:
                 text = rest + decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
                 before = error.object[: error.start]
-                kind = (
-                    NotUtf8
-                    if encoding == "utf-8" and ascii_only and before.isascii()
-                    else DataError
-                )
                 where = line + sum(
                     map(count_lines, [*whole, rest, before.decode(encoding, "ignore")])
                 )
-                raise kind(f"{file}, line {where}: not valid {encoding}. Pass encoding=.") from None
-            ascii_only &= text.isascii()
+                raise DataError(
+                    f"{file}, line {where}: not valid {encoding}. Pass encoding=."
+                ) from None
             cut = _whole_records(text if data else text + "\n", record, sep is not None)
             ends = record.match(text) if len(text) > max_record else None
             too_long = len(text) - cut > max_record or (

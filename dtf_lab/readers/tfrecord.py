@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import dask.dataframe as dd
-import google_crc32c
 import pandas as pd
 import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
@@ -18,19 +17,12 @@ from google.protobuf.message import DecodeError
 from dtf_lab.protocol.errors import ArgumentError, DataError, listing
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
+from dtf_lab.readers.framing import checksum_of, starts_a_record
 from dtf_lab.readers.options import ReadOptions
 
 _TYPES = {"bytes": pa.binary(), "string": pa.string(), "float32": pa.float32(), "int64": pa.int64()}
+_NESTED = "nested"
 _STORED_AS = {"bytes": "bytes", "string": "bytes", "float32": "float32", "int64": "int64"}
-
-
-def _checksum(data: bytes) -> bytes:
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def starts_a_record(head: bytes) -> bool:
-    return head[8:12] == _checksum(head[:8])
 
 
 @functools.cache
@@ -56,7 +48,21 @@ def _example_class() -> Any:
         {"name": "value", "type_name": "Feature"},
     )
     message("Features", {"name": "feature", "type_name": "Entry", "label": kinds.LABEL_REPEATED})
-    message("Example", {"name": "features", "type_name": "Features"})
+    # A SequenceExample is an Example with one more field.
+    message("Steps", {"name": "feature", "type_name": "Feature", "label": kinds.LABEL_REPEATED})
+    message(
+        "Sequence",
+        {"name": "key", "type": kinds.TYPE_STRING},
+        {"name": "value", "type_name": "Steps"},
+    )
+    message(
+        "Sequences", {"name": "sequence", "type_name": "Sequence", "label": kinds.LABEL_REPEATED}
+    )
+    message(
+        "Example",
+        {"name": "features", "type_name": "Features"},
+        {"name": "sequences", "type_name": "Sequences"},
+    )
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))
@@ -72,12 +78,23 @@ class Piece:
     record: int = 0
 
 
+class _Sequence(list[Any]):
+    """A SequenceExample's list, which is a list column even where it has one step."""
+
+
+def _sequence(steps: Any, name_is_taken: bool) -> tuple[str, Any]:
+    kind = steps[0].WhichOneof("kind")
+    values = [getattr(step, kind).value if kind else () for step in steps]
+    if name_is_taken or any(len(step) != 1 for step in values):
+        return _NESTED, ()
+    return kind, _Sequence(step[0] for step in values)
+
+
 def _examples(piece: Piece, limit: int) -> Iterator[tuple[int, dict[str, tuple[str, Any]]]]:
     """Yield where each record ends, and the kind and values of its features."""
     parse = _example_class().FromString
     offset, number = piece.start, piece.record
-    with piece.file.open() as content:
-        content.seek(offset)
+    with piece.file.open(offset, piece.stop) as content:
         while offset != piece.stop and (head := content.read(12)):
 
             def damage(what: str, where: tuple[int, int] = (number, offset)) -> DataError:
@@ -95,17 +112,20 @@ def _examples(piece: Piece, limit: int) -> Iterator[tuple[int, dict[str, tuple[s
             data, checksum = content.read(length), content.read(4)
             if len(checksum) < 4:
                 raise damage("the file is truncated.")
-            if checksum != _checksum(data):
+            if checksum != checksum_of(data):
                 raise damage("its checksum is wrong. The file is corrupt.")
             try:
-                entries = parse(data).features.feature
+                example = parse(data)
             except DecodeError:
                 raise damage("not a tf.train.Example.") from None
             features = {}
-            for entry in entries:
+            for entry in example.features.feature:
                 feature = entry.value
                 if kind := feature.WhichOneof("kind"):
                     features[entry.key] = kind, getattr(feature, kind).value
+            for entry in example.sequences.sequence:
+                if entry.value.feature:
+                    features[entry.key] = _sequence(entry.value.feature, entry.key in features)
             offset, number = offset + length + 16, number + 1
             yield offset, features
 
@@ -127,22 +147,27 @@ def _is_text(value: bytes) -> bool:
 
 
 def _scan(file: File, options: ReadOptions) -> tuple[list[Piece], dict[str, Seen], int]:
-    pieces, start, first, count = [], 0, 0, 0
+    pieces, start, end, first, count = [], 0, 0, 0, 0
     seen: dict[str, Seen] = {}
     for count, (end, features) in enumerate(_examples(Piece(file), options.max_record), 1):
         for name, (kind, values) in features.items():
+            if kind == _NESTED and not options.schema:
+                raise DataError(
+                    f"{file}, record {count - 1}: the SequenceExample list {name!r} must have one "
+                    "value at each step, and a name of its own. Name the other features in schema=."
+                )
             own = seen.get(name) or seen.setdefault(name, Seen(kind))
             if own.kind != kind:
                 raise DataError(
                     f"{file}, record {count - 1}: {name!r} is {kind}, but {own.kind} before."
                 )
-            own.longest = max(own.longest, len(values))
+            own.longest = max(own.longest, len(values), 2 * isinstance(values, _Sequence))
             own.present += len(values) > 0
             own.is_text = own.is_text and kind == "bytes" and all(map(_is_text, values))
         if end - start >= options.blocksize:
             pieces.append(Piece(file, start, end, first))
             start, first = end, count
-    return pieces + ([Piece(file, start, None, first)] if count > first else []), seen, count
+    return pieces + ([Piece(file, start, end, first)] if count > first else []), seen, count
 
 
 def _inferred(files: list[File], scans: list[Any]) -> tuple[dict[str, str], set[str]]:

@@ -9,8 +9,21 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
+from dtf_lab.data.messages import (
+    Attach,
+    Detach,
+    EndFeed,
+    Fetched,
+    FindHolders,
+    Holders,
+    LayOut,
+    OpenFeed,
+    Publish,
+    Room,
+    TakeTicket,
+)
 from dtf_lab.data.plan import Ticket
-from dtf_lab.data.streams import NoTicket
+from dtf_lab.data.streams import Layout, NoTicket
 from dtf_lab.protocol.errors import (
     ClusterError,
     DeadlineExceeded,
@@ -19,9 +32,9 @@ from dtf_lab.protocol.errors import (
     JobCancelled,
     suggestion,
 )
-from dtf_lab.protocol.records import Layout
-from dtf_lab.protocol.rpc import exposed
-from dtf_lab.protocol.status import WORKER
+from dtf_lab.protocol.messages import Attempt, handles
+from dtf_lab.protocol.records import Allocation
+from dtf_lab.scheduler.allocations import Allocations
 from dtf_lab.scheduler.ledger import Ledger
 from dtf_lab.scheduler.supervisor import Supervisor
 
@@ -33,8 +46,8 @@ _ENDED_KEPT = 20
 
 
 class Feeds:
-    def __init__(self, scheduler: Any, supervisor: Supervisor) -> None:
-        self._scheduler, self._supervisor = scheduler, supervisor
+    def __init__(self, scheduler: Any, supervisor: Supervisor, allocations: Allocations) -> None:
+        self._scheduler, self._supervisor, self._allocations = scheduler, supervisor, allocations
         self.ledgers: dict[str, Ledger] = {}
         self.running: dict[str, float] = {}  # The nodes inside `run`, and since when.
         self._changed = asyncio.Event()
@@ -64,13 +77,14 @@ class Feeds:
         if keys and _HOLDER in self._scheduler.clients:
             self._scheduler.client_releases_keys(keys=keys, client=_HOLDER)
 
-    @exposed
+    @handles(OpenFeed)
     def open_feed(
-        self, cluster: str, name: str, owner: str, job: str | None, broadcast: bool
+        self, cluster: str, name: str, owner: str, attempt: Attempt | None, broadcast: bool
     ) -> tuple[str, list[str], int]:
-        """Return the feed's id, the workers that it fills, and the bytes each may have queued."""
         self._supervisor.require(cluster)
-        workers = [node.name for node in self._supervisor.nodes.values() if node.job == WORKER]
+        job = attempt.job if attempt else None
+        held = self._allocations.of(job) if job else Allocation(tuple(self._supervisor.nodes))
+        workers = held.workers
         if not workers:
             raise ClusterError("Feeds go to worker nodes, and this cluster has none. Add worker=2.")
         if (old := self._named(name)) and old.ended_at is None:
@@ -87,14 +101,13 @@ class Feeds:
         self._wake()
         return ledger.id, workers, capacity
 
-    @exposed
+    @handles(LayOut)
     def lay_out(self, layout: Layout) -> None:
         self._ledger(layout.feed).layout = layout
         self._wake()
 
-    @exposed
+    @handles(Room)
     async def room(self, feed: str, wanted: int, wait: bool) -> tuple[int, bool] | None:
-        """As `Ledger.room`, or None once nobody wants the feed's rows any more."""
         ledger = self._ledger(feed)
 
         def enough() -> bool:
@@ -106,7 +119,7 @@ class Feeds:
         ledger.blocked = wait and not enough()
         return ledger.room() if self._ledger(feed).ended_at is None else None
 
-    @exposed
+    @handles(Publish)
     def publish(self, feed: str, tickets: list[tuple[str, Ticket]], last: bool) -> None:
         ledger = self._ledger(feed)
         if ledger.ended_at is None:
@@ -114,7 +127,7 @@ class Feeds:
             ledger.published_all = last
             self._wake()
 
-    @exposed
+    @handles(EndFeed)
     def end_feed(self, feed: str, error: DtfError | None) -> bool:
         ledger = self.ledgers.get(feed)
         if ledger is None or ledger.ended_at is not None:
@@ -130,10 +143,8 @@ class Feeds:
                 if ledger.job:
                     del self.ledgers[ledger.id]
 
-    @exposed
-    async def attach(
-        self, name: str, consumer: str, job: str | None, timeout: float | None
-    ) -> Layout:
+    @handles(Attach)
+    async def attach(self, name: str, consumer: str, timeout: float | None) -> Layout:
         since = self.running.get(consumer, 0.0)
 
         def current() -> Ledger | None:
@@ -164,9 +175,10 @@ class Feeds:
         hint = suggestion(name, [one.name for one in self.ledgers.values() if not one.job])
         return kind(f"There is no feed named {name!r}.{hint} Call feed(data, name={name!r}) first.")
 
-    @exposed
-    async def take(self, feed: str, consumer: str, hungry: bool) -> Any:
-        """A `NoTicket`, or a ticket and the Dask worker that holds each of its blocks."""
+    @handles(TakeTicket)
+    async def take(
+        self, feed: str, consumer: str, hungry: bool
+    ) -> NoTicket | tuple[Ticket, Holders]:
         answer: Ticket | NoTicket = NoTicket.AGAIN
         attachment = self.running.get(consumer)
 
@@ -185,7 +197,7 @@ class Feeds:
         self._wake()
         return answer, self.holders(feed, [part.key for part in answer.parts])
 
-    @exposed
+    @handles(FindHolders)
     def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
         name = self._ledger(feed).name
         return {key: self._holder(name, key) for key in keys}
@@ -197,13 +209,12 @@ class Feeds:
             raise FeedError(f"A block of the feed {name!r} was lost for good. {cause}".strip())
         return min((held.address for held in task.who_has or ()), default=None)
 
-    @exposed
+    @handles(Fetched)
     def fetched(self, feed: str, ticket: Ticket) -> None:
         self._release(self._ledger(feed).fetched(ticket))
 
-    @exposed
+    @handles(Detach)
     def detach(self, consumer: str) -> None:
-        """A feed ends once its consumers have all left, even if that leaves rows unread."""
         self.running.pop(consumer, None)
         for ledger in list(self.ledgers.values()):
             if consumer in ledger.consumers:

@@ -5,24 +5,37 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-import uuid
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
+from dtf_lab.data.messages import FillQueue, FillQueues
+from dtf_lab.data.streams import Layout
 from dtf_lab.protocol import parcels, rpc
 from dtf_lab.protocol.errors import (
-    ArgumentError,
     ClusterError,
     DtfError,
     JobCancelled,
     NodeLost,
-    listing,
 )
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.messages import Attempt, Attempts, ToNode, handles
 from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Layout
-from dtf_lab.protocol.rpc import exposed
-from dtf_lab.protocol.status import WORKER, JobStatus
+from dtf_lab.protocol.records import Allocation, Beat
+from dtf_lab.protocol.status import WORKER, JobState, JobStatus
+from dtf_lab.protocol.to_hosts import CallAndReport, DoStep, End
+from dtf_lab.protocol.to_scheduler import (
+    AwaitEnd,
+    AwaitNodes,
+    BeginJob,
+    Fail,
+    FinishJob,
+    Perform,
+    RetryJob,
+    UpdateJob,
+)
+from dtf_lab.protocol.transitions import JOB, JobEvent, Machine
+from dtf_lab.scheduler.allocations import Allocations
 from dtf_lab.scheduler.feeds import Feeds
 from dtf_lab.scheduler.supervisor import NodeRecord, Supervisor
 
@@ -31,13 +44,19 @@ _CAUSE_SECONDS = 1.0
 _ENDED_KEPT = 20
 
 
+T = TypeVar("T")
+
+
 @dataclass
 class JobRecord:
     """`error` is what ended the present attempt. `touched` are the nodes that it has called."""
 
-    status: JobStatus
+    shown: JobStatus
+    attempt: Attempt
+    cluster: str
     owner: str
-    nodes: list[str]
+    nodes: tuple[str, ...]
+    life: Machine[JobEvent, JobState] = field(default_factory=lambda: Machine(JOB, "running"))
     error: DtfError | None = None
     troubled: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -46,8 +65,16 @@ class JobRecord:
     cleaning: asyncio.Task[None] | None = None
 
     @property
+    def status(self) -> JobStatus:
+        return replace(self.shown, state=self.life.state)
+
+    @property
     def running(self) -> bool:
-        return self.status.state == "running"
+        return self.life.can("cancel")
+
+    def require_running(self) -> None:
+        if not self.running:
+            raise self.error or JobCancelled("The job has ended.")
 
     def trouble(self, error: DtfError) -> None:
         if self.error is None or (
@@ -58,9 +85,10 @@ class JobRecord:
 
 
 class Jobs:
-    def __init__(self, supervisor: Supervisor, feeds: Feeds) -> None:
-        self._supervisor, self._feeds = supervisor, feeds
+    def __init__(self, supervisor: Supervisor, feeds: Feeds, allocations: Allocations) -> None:
+        self._supervisor, self._feeds, self._allocations = supervisor, feeds, allocations
         self.records: dict[str, JobRecord] = {}
+        self.attempts = Attempts()
 
     def _record(self, job: str) -> JobRecord:
         if job not in self.records:
@@ -69,56 +97,61 @@ class Jobs:
 
     def interrupt(self, error: DtfError, names: Collection[str] | None) -> None:
         for record in self.records.values():
-            if record.running and names is None:
+            if names is None:
                 self._finish(record, error)
-            elif record.running and names and set(names) & {*record.nodes, *record.touched}:
+            elif record.running and set(names) & {*record.nodes, *record.touched}:
                 record.trouble(error)
         if names is None:
             self._feeds.end_all(error)
 
-    @exposed
-    async def begin_job(
-        self, cluster: str, kind: str, owner: str, jobs: list[str]
-    ) -> tuple[str, list[str]]:
-        """Reserve all nodes under these job names; return the job's id and their names."""
+    @handles(BeginJob)
+    def begin(
+        self, attempt: Attempt, cluster: str, kind: str, owner: str, groups: list[str]
+    ) -> None:
         self._supervisor.require(cluster)
+        self._allocations.grant(attempt.job, kind, groups, list(self._supervisor.nodes))
+        ended = [job for job, record in self.records.items() if not record.running]
+        for old in ended[:-_ENDED_KEPT]:
+            del self.records[old]
+        names = self._allocations.of(attempt.job).nodes
+        self.records[attempt.job] = JobRecord(
+            JobStatus(attempt.job, kind), attempt, cluster, owner, names
+        )
+        self._supervisor.log("job-started", job=attempt.job, kind=kind, nodes=list(names))
+
+    @handles(AwaitNodes)
+    async def await_nodes(self, attempt: Attempt) -> Allocation:
+        record = self._record(attempt.job)
         await asyncio.gather(
             *(asyncio.shield(r.cleaning) for r in self.records.values() if r.cleaning)
         )
-        await self._supervisor.settled(cluster)
-        nodes = self._supervisor.nodes.values()
-        known = list(dict.fromkeys(node.job for node in nodes))
-        if missing := [job for job in jobs if job not in known]:
-            raise ArgumentError(f"The cluster has no {missing[0]!r} nodes, only {listing(known)}.")
-        names = [node.name for job in dict.fromkeys(jobs) for node in nodes if node.job == job]
-        for record in self.records.values():
-            if record.running and (busy := [name for name in names if name in record.nodes]):
-                raise ClusterError(
-                    f"{busy[0]} is busy with a {record.status.kind} job. Wait for it or cancel it."
-                )
-        for old in [job for job, record in self.records.items() if not record.running][
-            :-_ENDED_KEPT
-        ]:
-            del self.records[old]
-        status = JobStatus(uuid.uuid4().hex, kind)
-        self.records[status.id] = JobRecord(status, owner, names)
-        for name in names:
+        with contextlib.suppress(ClusterError):  # A job that it ended has the better words for it.
+            await self._supervisor.settled(record.cluster)
+        record.require_running()
+        self._supervisor.require(record.cluster)
+        # Whatever was lost up to now has been replaced.
+        record.error, record.troubled = None, asyncio.Event()
+        for name in record.nodes:
             node = self._supervisor.nodes[name]
             node.report = replace(node.report, metrics={})
-        return status.id, names
+        return self._allocations.of(attempt.job)
 
-    @exposed
+    @handles(Perform)
     async def perform(
-        self, job: str, names: list[str], method: str, parcel: Parcel
+        self, attempt: Attempt, names: list[str], parcel: Parcel, own_code: bool = False
     ) -> list[Parcel]:
         """Call the nodes side by side. The first failure, there or elsewhere, ends the wait."""
-        record = self._record(job)
+        record = self._record(attempt.job)
         if record.error:
             raise record.error
         record.touched.update(names)
-        if method == "run":
+        spares = {}
+        if own_code:
             self._feeds.running.update(dict.fromkeys(names, time.monotonic()))
-        calls = [self._perform(job, self._supervisor.nodes[name], method, parcel) for name in names]
+            known = self._supervisor.addresses(spare=True)
+            spares = {name: known[name] for name in record.nodes}
+        step = DoStep(attempt, parcel, spares)
+        calls = [self._perform(self._supervisor.nodes[name], step, own_code) for name in names]
         working = asyncio.ensure_future(rpc.all_or_first_error(list(calls)))
         troubled = asyncio.ensure_future(record.troubled.wait())
         try:
@@ -133,49 +166,43 @@ class Jobs:
             working.cancel()
             troubled.cancel()
 
-    async def _perform(self, job: str, node: NodeRecord, method: str, parcel: Parcel) -> Parcel:
-        spares = {}
-        if method == "run":
-            known = self._supervisor.addresses(spare=True)
-            spares = {name: known[name] for name in self.records[job].nodes}
-        result: Parcel = await self._call(node, "perform", job, method, parcel, spares)
-        if method == "run":
+    async def _perform(self, node: NodeRecord, step: DoStep, own_code: bool) -> Parcel:
+        result = await self._call(node, step)
+        if own_code:
             self._feeds.detach(node.name)
         return result
 
-    async def _call(self, node: NodeRecord, method: str, *args: Any) -> Any:
-        ask = self._supervisor.ask
-        result, report = await ask(node.dask_worker, "call_and_report", node.name, method, *args)
+    async def _call(self, node: NodeRecord, message: ToNode[tuple[T, Beat]]) -> T:
+        asking = CallAndReport(node.name, message)
+        result, report = await self._supervisor.ask(node.dask_worker, asking)
         if node.spec and report.life == node.spec.life:
             node.report = report
         return result
 
-    @exposed
-    async def fill_queues(self, name: str, job: str, timeout: float | None) -> Layout:
-        """Have every worker put its share of a feed in a queue on its server."""
+    @handles(FillQueues)
+    async def fill_queues(self, attempt: Attempt, name: str, timeout: float | None) -> Layout:
         workers = [node.name for node in self._supervisor.nodes.values() if node.job == WORKER]
         if not workers:
             raise ClusterError("The cluster has no worker nodes to read the feed.")
-        layouts = [await self._feeds.attach(name, worker, job, timeout) for worker in workers]
-        await self.perform(job, workers, "fill_queue", parcels.pack((name,)))
+        layouts = [await self._feeds.attach(name, worker, timeout) for worker in workers]
+        await self.perform(attempt, workers, parcels.pack(FillQueue(name)))
         return layouts[0]
 
-    @exposed
-    def fail(self, job: str, error: DtfError) -> None:
-        self._record(job).trouble(error)
+    @handles(Fail)
+    def fail(self, attempt: Attempt, error: DtfError) -> None:
+        self._record(attempt.job).trouble(error)
 
-    @exposed
-    def update_job(self, job: str, changes: dict[str, Any]) -> None:
-        record = self._record(job)
-        if not record.running:
-            raise record.error or JobCancelled("The job has ended.")
-        record.status = replace(record.status, **changes)
+    @handles(UpdateJob)
+    def update(self, attempt: Attempt, *_: Any, **figures: Any) -> None:
+        record = self._record(attempt.job)
+        record.require_running()
+        changes = {name: value for name, value in figures.items() if value is not None}
+        record.shown = replace(record.shown, **changes)
         if "rows" in changes:
             record.rows_then = None if changes.get("note") else self.rows_of(record)
 
-    @exposed
-    async def ending(self, job: str) -> DtfError | None:
-        """Wait a moment for the job to end; return what ended it, if it has."""
+    @handles(AwaitEnd)
+    async def await_end(self, job: str) -> DtfError | None:
         record = self._record(job)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(record.ended.wait(), 10)
@@ -184,49 +211,43 @@ class Jobs:
     def rows_of(self, record: JobRecord) -> int:
         return sum(self._supervisor.nodes[name].report.rows for name in record.nodes)
 
-    @exposed
-    async def retry_job(self, cluster: str, job: str, cause: str) -> None:
-        """Clear away a failed attempt, and wait until the cluster is whole again."""
-        record = self._record(job)
+    @handles(RetryJob)
+    async def retry(self, attempt: Attempt, cause: str) -> None:
+        record = self._record(attempt.job)
+        record.require_running()
         note = "recovering: " + cause.split("\n")[0]
-        record.status = replace(record.status, restarts=record.status.restarts + 1, note=note)
+        record.shown = replace(record.shown, restarts=record.shown.restarts + 1, note=note)
         record.rows_then = None
         record.trouble(NodeLost(cause))
-        await self._clean(job, record)
-        with contextlib.suppress(ClusterError):
-            await self._supervisor.settled(cluster)
-        if not record.running:
-            raise record.error or JobCancelled("The job has ended.")
-        self._supervisor.require(cluster)
-        record.error, record.troubled = None, asyncio.Event()
+        self.attempts.close(attempt)
+        record.attempt = attempt.next()
+        self._supervisor.log("job-restarted", job=attempt.job, cause=cause)
+        await self._clean(attempt, record)
 
     def _finish(self, record: JobRecord, error: DtfError | None) -> None:
-        state: Any = (
-            "cancelled" if isinstance(error, JobCancelled) else "failed" if error else "finished"
-        )
-        record.status = replace(record.status, state=state, note="", error=str(error or "")[:4000])
+        cancelled = isinstance(error, JobCancelled)
+        if not record.life.move("cancel" if cancelled else "fail" if error else "finish"):
+            return
+        record.shown = replace(record.shown, note="", error=str(error or "")[:4000])
         record.error = None
         record.trouble(error or JobCancelled("The job has ended."))
         record.ended.set()
-        record.cleaning = asyncio.create_task(self._clean(record.status.id, record))
+        self._allocations.free(record.attempt.job)
+        self._supervisor.log(f"job-{record.life.state}", job=record.attempt.job)
+        record.cleaning = asyncio.create_task(self._clean(record.attempt, record))
 
-    @exposed
-    async def finish_job(self, job: str, error: DtfError | None) -> bool:
-        """End a job; return whether it was still running."""
-        record = self.records.get(job)
-        if record is None:
-            return False
-        if was_running := record.running:
+    @handles(FinishJob)
+    async def finish(self, job: str, error: DtfError | None) -> None:
+        if record := self.records.get(job):
             self._finish(record, error)
-        if record.cleaning:
-            await asyncio.shield(record.cleaning)
-        return was_running
+            if record.cleaning:
+                await asyncio.shield(record.cleaning)
 
-    async def _clean(self, job: str, record: JobRecord) -> None:
+    async def _clean(self, attempt: Attempt, record: JobRecord) -> None:
         supervisor = self._supervisor
-        self._feeds.end_all(JobCancelled("The job has ended."), lambda ledger: ledger.job == job)
+        self._feeds.end_all(JobCancelled("The job has ended."), lambda one: one.job == attempt.job)
         touched, record.touched = record.touched, set()
-        if record.status.state == "failed" or record.status.state == "cancelled":
+        if record.life.state in ("failed", "cancelled"):
             ended = JobCancelled("The job that read this feed has ended.")
             self._feeds.end_all(
                 ended, lambda ledger: bool(ledger.consumers and ledger.consumers <= touched)
@@ -240,22 +261,26 @@ class Jobs:
             for name in touched
             if (n := supervisor.nodes[name]).state in ("running", "unresponsive")
         ]
-        answers = await asyncio.gather(*(self._end(job, node) for node in alive))
+        answers = await asyncio.gather(*(self._end(attempt, node) for node in alive))
         stuck = [node.name for node, (is_stuck, _) in zip(alive, answers, strict=True) if is_stuck]
         if any(spent for _, spent in answers):
             busy = {
-                n for r in self.records.values() if r.running and r is not record for n in r.nodes
+                n
+                for r in self.records.values()
+                if r.running and r is not record
+                for n in r.nodes
+                if r.touched
             }
             stuck += [name for name in supervisor.nodes if name not in busy]
         if stuck:
             # Python cannot stop a thread, so code that will not end is ended with its process.
             supervisor.relaunch(stuck)
             if not record.running:
-                with contextlib.suppress(ClusterError):
+                with tolerating("replace the nodes after a job", ClusterError):
                     await supervisor.settled(supervisor.id)
 
-    async def _end(self, job: str, node: NodeRecord) -> tuple[bool, bool]:
+    async def _end(self, attempt: Attempt, node: NodeRecord) -> tuple[bool, bool]:
         try:
-            return await asyncio.wait_for(self._call(node, "end", job), _END_SECONDS)
+            return await asyncio.wait_for(self._call(node, End(attempt)), _END_SECONDS)
         except (DtfError, TimeoutError):
             return node.state in ("running", "unresponsive"), False

@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from dtf_lab.data.plan import Ticket
-from dtf_lab.data.streams import NoTicket
+from dtf_lab.data.streams import Layout, NoTicket
 from dtf_lab.protocol.errors import DtfError
-from dtf_lab.protocol.records import Layout
 from dtf_lab.protocol.status import FeedState, FeedStatus
 
 # How long a worker's rows are kept for it while others starve and it shows no interest.

@@ -2,49 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from numbers import Integral
+from collections.abc import Callable, Mapping, Sequence
 
 from dask.utils import format_bytes
 
-from dtf_lab.protocol.errors import ArgumentError, ClusterError
+from dtf_lab.protocol.checks import job_of
+from dtf_lab.protocol.errors import ClusterError
 from dtf_lab.protocol.records import Host
 from dtf_lab.protocol.status import PS, WORKER
-
-_MISSPELT = {
-    WORKER: {"workers", "n_workers", "nworkers", "num_workers", "n_worker", "wroker", "woker"},
-    PS: {"pss", "n_ps", "num_ps", "ps_nodes", "parameter_server", "parameter_servers"},
-    "chief": {"chiefs"},
-    "evaluator": {"evaluators"},
-}
-
-
-def checked_counts(jobs: Mapping[str, object], limit: int) -> dict[str, int]:
-    counts = {}
-    for job, count in jobs.items():
-        for right, wrong in _MISSPELT.items():
-            if job != right and job.lower() in wrong | {right}:
-                raise ArgumentError(f"Write {right}={count}, not {job}={count}.")
-        if not re.fullmatch(r"[a-z][a-z0-9_]*", job):
-            raise ArgumentError(f"{job!r} is no job name: use lower-case letters, digits and _.")
-        if isinstance(count, bool) or not isinstance(count, Integral) or int(count) < 0:
-            raise ArgumentError(f"{job} must be a whole number from 0 up, not {count!r}.")
-        if count:
-            counts[job] = int(count)
-    if jobs and not counts:
-        raise ArgumentError("A cluster needs at least one node. Try worker=2.")
-    if (total := sum(counts.values())) > limit:
-        raise ArgumentError(
-            f"{total:,} nodes are more than the limit of {limit}. Ask for fewer, or raise the "
-            "setting dtf.max-nodes."
-        )
-    return counts
-
-
-def job_of(name: str) -> str:
-    return name.split("/")[0]
 
 
 def place(
@@ -68,31 +34,30 @@ def place(
     return result
 
 
-def _by_machine(placed: Mapping[str, Host]) -> list[list[str]]:
-    machines: dict[str, list[str]] = {}
+def _sharing(placed: Mapping[str, Host], pool: Callable[[Host], object]) -> list[list[str]]:
+    pools: dict[object, list[str]] = {}
     for name in sorted(placed, key=lambda name: job_of(name) != WORKER):
-        machines.setdefault(placed[name].ip, []).append(name)
-    return list(machines.values())
+        pools.setdefault(pool(placed[name]), []).append(name)
+    return list(pools.values())
 
 
 def share(placed: Mapping[str, Host]) -> dict[str, tuple[int, tuple[str, ...]]]:
     """Each node's threads and GPUs. With fewer GPUs than nodes, nodes share them in turn."""
-    shares = {}
-    for names in _by_machine(placed):
+    threads: dict[str, int] = {}
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup, host.cpus)):
         each, odd = divmod(max(placed[name].cores for name in names), len(names))
+        threads |= {name: max(each + (number < odd), 1) for number, name in enumerate(names)}
+    own: dict[str, list[str]] = {}
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
         gpus = list(dict.fromkeys(gpu for name in names for gpu in placed[name].gpus))
-        users = [name for name in names if job_of(name) != PS]
-        for number, name in enumerate(names):
-            own: list[str] = []
-            if gpus and name in users:
-                turn = users.index(name)
-                own = gpus[turn :: len(users)] or [gpus[turn % len(gpus)]]
-            shares[name] = (max(each + (number < odd), 1), tuple(own))
-    return shares
+        users = [name for name in names if gpus and job_of(name) != PS]
+        for turn, name in enumerate(users):
+            own[name] = gpus[turn :: len(users)] or [gpus[turn % len(gpus)]]
+    return {name: (count, tuple(own.get(name, ()))) for name, count in threads.items()}
 
 
 def require_memory(placed: Mapping[str, Host], per_node: int) -> None:
-    for names in _by_machine(placed):
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
         host = placed[names[0]]
         if len(names) * per_node > host.memory:
             raise ClusterError(

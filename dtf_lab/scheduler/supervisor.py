@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-import pickle
 import uuid
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from dtf_lab.dask_worker.agent import Agent
-from dtf_lab.protocol import network, rpc
+from dtf_lab.protocol import logs, network, rpc
+from dtf_lab.protocol.checks import job_of
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, JobCancelled, NodeLost
+from dtf_lab.protocol.messages import ToAgent, ToNode, handles
 from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
-from dtf_lab.protocol.rpc import exposed
 from dtf_lab.protocol.settings import ClusterSettings
 from dtf_lab.protocol.status import WORKER, ClusterState, NodeState
+from dtf_lab.protocol.to_hosts import CallNode, Describe, Reach, Serve, Spawn
+from dtf_lab.protocol.to_scheduler import NodeExited, Settled
+from dtf_lab.protocol.transitions import CLUSTER, NODE, ClusterEvent, Machine, NodeEvent
 from dtf_lab.scheduler import placement
 
+T = TypeVar("T")
 _LAUNCH_ATTEMPTS = 4
 _STOP_SECONDS = 15.0
 
@@ -28,7 +29,7 @@ _STOP_SECONDS = 15.0
 class NodeRecord:
     job: str
     index: int
-    state: NodeState = "starting"
+    life: Machine[NodeEvent, NodeState] = field(default_factory=lambda: Machine(NODE, "starting"))
     home: Host | None = None
     spec: NodeSpec | None = None
     pid: int = 0
@@ -38,6 +39,10 @@ class NodeRecord:
     restarts: int = 0
     error: str = ""
     report: NodeReport = field(default_factory=NodeReport)
+
+    @property
+    def state(self) -> NodeState:
+        return self.life.state
 
     @property
     def name(self) -> str:
@@ -62,13 +67,22 @@ class Supervisor:
     ) -> None:
         self._scheduler, self._interrupt = scheduler, interrupt
         self.id = ""
-        self.state: ClusterState = "stopped"
+        self.life: Machine[ClusterEvent, ClusterState] = Machine(CLUSTER, "stopped")
+        self._agent = b""
         self.error = ""
         self.nodes: dict[str, NodeRecord] = {}
         self._launching: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
         self._hosts: dict[str, Host] = {}
+        self.shunned: set[str] = set()  # Silent Dask workers, which get no nodes.
         self._calls: dict[asyncio.Future[Any], str] = {}
+
+    @property
+    def state(self) -> ClusterState:
+        return self.life.state
+
+    def log(self, action: str, **facts: object) -> None:
+        logs.event(self._scheduler, action, **facts)
 
     def require(self, cluster: str) -> None:
         if cluster != self.id or self.state in ("stopped", "stopping"):
@@ -89,11 +103,11 @@ class Supervisor:
         affordable = sum(limits) // (3 * queues) if limits and all(limits) else float("inf")
         return int(min(self.settings.queue_bytes, affordable))
 
-    async def ask(self, dask_worker: str, method: str, *args: Any) -> Any:
+    async def ask(self, dask_worker: str, message: ToAgent[T]) -> T:
         """Call a Dask worker's agent. The call ends at once if the scheduler drops that worker."""
         if dask_worker not in self._scheduler.workers:
             raise NodeLost(f"The Dask worker {dask_worker} has gone.")
-        calling = asyncio.ensure_future(rpc.call(self._scheduler.rpc(dask_worker), method, *args))
+        calling = asyncio.ensure_future(rpc.call(self._scheduler.rpc(dask_worker), message))
         self._calls[calling] = dask_worker
         try:
             await asyncio.wait([calling])
@@ -104,13 +118,13 @@ class Supervisor:
             calling.cancel()
             del self._calls[calling]
 
-    async def ask_node(self, node: NodeRecord, method: str, *args: Any) -> Any:
-        return await self.ask(node.dask_worker, "call_node", node.name, method, *args)
+    async def ask_node(self, node: NodeRecord, message: ToNode[T]) -> T:
+        return await self.ask(node.dask_worker, CallNode(node.name, message))
 
     async def start(
-        self, counts: dict[str, int], settings: ClusterSettings, exclusive: bool
+        self, counts: dict[str, int], settings: ClusterSettings, exclusive: bool, agent: bytes
     ) -> str:
-        if self.state not in ("stopped", "failed"):
+        if not self.life.can("start"):
             raise ClusterError(
                 f"A TensorFlow cluster is already {self.state} on this scheduler. Use "
                 "dtf_lab.connect() to attach to it, or stop it first."
@@ -123,7 +137,8 @@ class Supervisor:
             )
         if not available:
             raise ClusterError("The Dask cluster has no workers. Start some, then try again.")
-        self.id, self.state, self.error, self.settings = uuid.uuid4().hex, "starting", "", settings
+        self.life.move("start")
+        self.id, self.error, self.settings, self._agent = uuid.uuid4().hex, "", settings, agent
         records = [
             NodeRecord(job, index) for job, count in counts.items() for index in range(count)
         ]
@@ -131,11 +146,11 @@ class Supervisor:
         self._launching = asyncio.create_task(self._launch())
         cluster = self.id
         await self.settled(cluster)
+        self.log("cluster-started", cluster=cluster, nodes=list(self.nodes))
         return cluster
 
-    @exposed
+    @handles(Settled)
     async def settled(self, cluster: str) -> None:
-        """Wait until no node is being started."""
         was = self.state
         while self._launching and not self._launching.done():
             await asyncio.wait([self._launching])
@@ -145,36 +160,35 @@ class Supervisor:
             raise ClusterError(self.error or "The cluster was stopped while it started.")
         self.require(cluster)
 
-    def relaunch(self, names: Collection[str], state: ClusterState = "recovering") -> None:
+    def relaunch(self, names: Collection[str], why: ClusterEvent = "repair") -> None:
         """Give these nodes new processes."""
-        if self.state not in ("starting", "running", "recovering"):
+        if not self.life.can("stop"):
             return
         for name in names:
-            if self.nodes[name].state != "lost":
-                self.nodes[name].state = "starting"
-        if self._launching is None or self._launching.done():
-            self.state = state
+            self.nodes[name].life.move("relaunch")
+        if self.life.move(why):
             self._launching = asyncio.create_task(self._launch())
 
-    def lose(self, node: NodeRecord, cause: str) -> None:
-        if node.state in ("running", "unresponsive"):
-            node.state, node.error = "lost", cause
+    def lose(self, node: NodeRecord, cause: str, kind: type[NodeLost] = NodeLost) -> None:
+        if node.life.move("lose"):
+            node.error = cause
             node.restarts += 1
-            self._interrupt(NodeLost(cause), [node.name])
+            self.log("node-lost", node=node.name, cause=cause)
+            self._interrupt(kind(cause), [node.name])
             self.relaunch([node.name])
 
-    @exposed
+    @handles(NodeExited)
     def node_exited(self, life: str, cause: str) -> None:
         for node in self.nodes.values():
             if node.spec and node.spec.life == life:
                 node.spec = NodeSpec(**{**vars(node.spec), "life": ""})
                 self.lose(node, cause)
 
-    def dask_worker_left(self, address: str, how: str) -> None:
+    def dask_worker_left(self, address: str, how: str, kind: type[NodeLost] = NodeLost) -> None:
         self._hosts.pop(address, None)
         for node in self.nodes.values():
             if node.dask_worker == address:
-                self.lose(node, f"{node.name} was lost: its Dask worker {address} {how}.")
+                self.lose(node, f"{node.name} was lost: its Dask worker {address} {how}.", kind)
         for calling, callee in self._calls.items():
             if callee == address:
                 calling.cancel()
@@ -185,7 +199,7 @@ class Supervisor:
             async with asyncio.timeout(self.settings.start_timeout):
                 if first:
                     await self._scheduler.register_worker_plugin(
-                        None, pickle.dumps(Agent()), rpc.PLUGIN, idempotent=False
+                        None, self._agent, rpc.PLUGIN, idempotent=False
                     )
                 while pending := [
                     n for n in self.nodes.values() if n.state in ("starting", "lost")
@@ -200,7 +214,7 @@ class Supervisor:
                         ):
                             raise
                         await asyncio.sleep(0.2 * failures)
-            self.state = "running"
+            self.life.move("ready")
         except Exception as error:
             self.error = str(error) or (
                 f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
@@ -211,12 +225,13 @@ class Supervisor:
     async def _place(self, first: bool) -> None:
         def usable() -> list[str]:
             workers = self._scheduler.workers.items()
-            return [address for address, one in workers if one.status.name in ("running", "paused")]
+            up = [address for address, one in workers if one.status.name in ("running", "paused")]
+            return [address for address in up if address not in self.shunned] or up
 
         while not usable():
             await asyncio.sleep(0.1)
         unknown = [address for address in usable() if address not in self._hosts]
-        asking = [self.ask(address, "describe", self.settings.interface) for address in unknown]
+        asking = [self.ask(address, Describe(self.settings.interface)) for address in unknown]
         self._hosts.update(zip(unknown, await rpc.all_or_first_error(list(asking)), strict=True))
         hosts = [self._hosts[address] for address in usable() if address in self._hosts]
         if not hosts:
@@ -245,7 +260,7 @@ class Supervisor:
                 node.job, node.index, life, host, node.port, threads, gpus, self.settings
             )
             node.report = NodeReport()
-            answer = await self.ask(home.dask_worker, "spawn", spec, bool(home.gpus))
+            answer = await self.ask(home.dask_worker, Spawn(spec, bool(home.gpus)))
             node.pid, node.port, node.spare_port = answer
 
         await _all([spawn(node) for node in pending])
@@ -255,33 +270,24 @@ class Supervisor:
             moved = NodeLost(f"{pending[0].name} moved to another address, so all nodes restarted.")
             self._interrupt(moved, list(self.nodes))
             for node in others:
-                node.state = "starting"
+                node.life.move("relaunch")
             await _all([spawn(node) for node in others])
             pending = list(self.nodes.values())
         tf_spec: dict[str, list[str]] = {}
         for name, address in self.addresses().items():
-            tf_spec.setdefault(placement.job_of(name), []).append(address)
-        confined = await _all([self.ask_node(node, "serve", tf_spec) for node in pending])
+            tf_spec.setdefault(job_of(name), []).append(address)
+        confined = await _all([self.ask_node(node, Serve(tf_spec)) for node in pending])
         if not one_host:
             one_each = {node.host: node for node in self.nodes.values()}.values()
             pairs = [(a, b) for a in one_each for b in one_each if a is not b]
-            await _all([self.ask_node(a, "reach", b.name, b.host, b.port) for a, b in pairs])
+            await _all([self.ask_node(a, Reach(b.name, b.host, b.port)) for a, b in pairs])
         for node, is_confined in zip(pending, confined, strict=True):
             alive = node.spec and node.spec.life and node.dask_worker in self._hosts
-            node.state, node.confined = "running" if alive else "lost", is_confined
+            node.life.move("ready" if alive else "stillborn")
+            node.confined = is_confined
 
-    def check_silence(self, quiet: Callable[[str], float]) -> list[str]:
-        """Mark the nodes that have gone quiet; return the Dask workers to give up on."""
-        for node in self.nodes.values():
-            if node.state in ("running", "unresponsive"):
-                silent = node.report.silent or quiet(node.dask_worker) > 3
-                node.state = "unresponsive" if silent else "running"
-        hosting = Counter(node.dask_worker for node in self.nodes.values() if node.home)
-        return [address for address in hosting if quiet(address) > self.settings.node_timeout]
-
-    def _begin_stop(self, reason: DtfError, final: ClusterState) -> None:
-        if self.state in ("starting", "running", "recovering"):
-            self.state = "stopping"
+    def _begin_stop(self, reason: DtfError, final: ClusterEvent) -> None:
+        if self.life.move("stop"):
             self._interrupt(reason, None)
             self._stopping = asyncio.create_task(self._stop(final))
 
@@ -289,19 +295,21 @@ class Supervisor:
         self._begin_stop(JobCancelled(why), "stopped")
         if self._stopping:
             await asyncio.wait([self._stopping])
-        self.state = "stopped" if self.state == "failed" else self.state
+        self.life.move("stopped")
 
-    async def _stop(self, final: ClusterState) -> None:
+    async def _stop(self, final: ClusterEvent) -> None:
         if self._launching:
             self._launching.cancel()
             await asyncio.wait([self._launching])
         # Removing the plugin ends each Dask worker's nodes and launcher.
-        with contextlib.suppress(Exception):
+        with logs.tolerating("end the nodes of every Dask worker", Exception):
             removing = self._scheduler.unregister_worker_plugin(None, rpc.PLUGIN)
             await asyncio.wait_for(removing, _STOP_SECONDS)
         for node in self.nodes.values():
-            node.state, node.report = "stopped", NodeReport(rows=node.report.rows)
-        self.state = final
+            node.life.move("stop")
+            node.report = NodeReport(rows=node.report.rows)
+        self.life.move(final)
+        self.log(f"cluster-{final}", cluster=self.id, error=self.error)
 
 
 async def _all(calls: list[Any]) -> list[Any]:

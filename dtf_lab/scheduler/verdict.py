@@ -9,7 +9,7 @@ from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
 
 _WAITING = 0.25
 _SLOWER = 2.0
-_EXCHANGING = 0.6
+_EXCHANGING = 0.5
 
 
 def _straggler(workers: Sequence[NodeStatus]) -> Verdict | None:
@@ -53,10 +53,11 @@ def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float
             "workers, lighten the transform, or persist the dataframe.",
         )
     if 1 - waiting - computing >= _EXCHANGING:
+        remedy = "Raise local_steps or" if job.mode == "local" else 'Try mode="local", raise'
         return Verdict(
             "exchange-bound",
             f"Exchange-bound: workers spend {1 - waiting - computing:.0%} of the time swapping "
-            "gradients or waiting their turn. Raise batch_size, or use fewer nodes per core.",
+            f"gradients or waiting their turn. {remedy} batch_size, or use fewer nodes per core.",
         )
     return Verdict(
         "compute-bound",

@@ -13,6 +13,8 @@ import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.driver import remote
 from dtf_lab.driver.team import Team
+from dtf_lab.model.messages import Load, OpenTrainer
+from dtf_lab.protocol import parcels
 from tests.support import (
     COUNTED,
     blocks_held,
@@ -333,7 +335,7 @@ def two_optimizers():
         (lambda: small_model(run_eagerly=True), {}, "run_eagerly"),
         (lambda: two_optimizers, {}, "one optimizer"),
         (small_model, {"mode": "async"}, "mode must be"),
-        (small_model, {"validation_split": 0.1}, "validation_data"),
+        (small_model, {"local_steps": 4}, "needs mode='local'"),
         (small_model, {"class_weight": {"cat": 2}}, "class_weight names 'cat'"),
         (small_model, {"callbacks": [keras.callbacks.BackupAndRestore("x")]}, "checkpoint_dir"),
         (small_model, {"transform": lambda part: part[:0]}, "no rows"),
@@ -378,9 +380,9 @@ def test_housing_reaches_its_mark(cluster, mode):
 def test_a_model_too_large_to_relay_at_once_reaches_the_nodes_in_turns(cluster, mode, monkeypatch):
     widths, perform = [], remote.RemoteJob.perform_packed
 
-    def noting(job, nodes, method, parcel):
-        widths.extend([len(nodes)] * (method in ("open_trainer", "load")))
-        return perform(job, nodes, method, parcel)
+    def noting(job, nodes, parcel):
+        widths.extend([len(nodes)] * isinstance(parcels.unpack(parcel), OpenTrainer | Load))
+        return perform(job, nodes, parcel)
 
     monkeypatch.setattr(remote, "_RELAYED_BYTES", 1)
     monkeypatch.setattr(remote.RemoteJob, "perform_packed", noting)

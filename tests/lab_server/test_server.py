@@ -7,6 +7,7 @@ import pytest
 import requests
 from distributed import Client
 
+import dtf_lab
 from dtf_lab.client import discovery
 from tests.lab import TOKEN, jupyter_lab
 from tests.support import dask_client, shell_dask, until
@@ -107,3 +108,16 @@ def test_stale_and_damaged_discovery_files_are_cleared(lab, announce):
     (discovery.folder() / "damaged.json").write_text("{")
     assert lab.ask("GET", "dtf/clusters").json() == {"clusters": []}
     assert not list(discovery.folder().iterdir())
+
+
+def test_the_dashboard_of_another_host_comes_through_the_server(lab, announce, page):
+    elsewhere = {"host": "127.0.0.2", "dashboard_address": "127.0.0.2:0"}
+    with dask_client(1, **elsewhere) as client, dtf_lab.start(client, worker=1):
+        link = lab.ask("GET", announce(client)).json()["dashboard"]
+        url = lab.url.removesuffix("/user/x/") + link
+        assert link.startswith("/user/x/dtf/dashboards/")
+        assert requests.get(url, allow_redirects=False, timeout=9).status_code in (302, 403)
+        assert lab.ask("GET", "dtf/dashboards/abc/status").status_code == 404
+        page.goto(f"{lab.url}lab?token={TOKEN}")
+        page.goto(url)
+        page.get_by_text("TensorFlow cluster running").wait_for()

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dtf_lab
 from dtf_lab import DtfError, read
-from dtf_lab.readers import tfrecord
+from dtf_lab.readers.framing import checksum_of
 from tests.stores import SECRET
 from tests.support import numbered, read_labels
 
@@ -53,7 +53,7 @@ def test_a_given_schema_is_obeyed_and_checked(tmp_path):
 
 def test_a_huge_record_length_is_refused(tmp_path):
     length = struct.pack("<Q", 2**50)
-    (tmp_path / "a.tfrecord").write_bytes(length + tfrecord._checksum(length))
+    (tmp_path / "a.tfrecord").write_bytes(length + checksum_of(length))
     with pytest.raises(ValueError, match=r"record 0 at byte 0.*max-record-bytes"):
         read(tmp_path)
 

@@ -8,8 +8,10 @@ most twice the vector however many workers there are.
 from __future__ import annotations
 
 import contextlib
+import math
 import select
 import socket
+import sys
 from typing import Any
 
 import numpy as np
@@ -36,21 +38,45 @@ def partners(rank: int, size: int) -> list[int]:
 def _swap(peer: socket.socket, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
     """Send and receive at once: if both sides only sent, full buffers would deadlock them."""
     out, into = ours.view(np.uint8).data, theirs.view(np.uint8).data
-    poller = None
-    while True:
-        with contextlib.suppress(BlockingIOError):
-            out = out[peer.send(out, socket.MSG_DONTWAIT) :]
-        if not out:
-            return network.read_into(peer, into)
-        if not into:
-            return peer.sendall(out)
-        if poller is None:
-            poller = select.poll()
-            poller.register(peer, select.POLLIN | select.POLLOUT)
-        if poller.poll()[0][1] & ~select.POLLOUT:
-            if not (count := peer.recv_into(into)):
-                raise ConnectionResetError("the peer closed the connection")
-            into = into[count:]
+    # macOS ignores MSG_DONTWAIT when sending, so there the socket itself must not block.
+    if sys.platform != "linux":
+        peer.setblocking(False)
+    try:
+        poller = None
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                out = out[peer.send(out, socket.MSG_DONTWAIT) :]
+            if not out or not into:
+                break
+            if poller is None:
+                poller = select.poll()
+                poller.register(peer, select.POLLIN | select.POLLOUT)
+            if poller.poll()[0][1] & ~select.POLLOUT:
+                if not (count := peer.recv_into(into)):
+                    raise ConnectionResetError("the peer closed the connection")
+                into = into[count:]
+    finally:
+        if sys.platform != "linux":
+            peer.setblocking(True)
+    if out:
+        peer.sendall(out)
+    network.read_into(peer, into)
+
+
+def _trade(peer: socket.socket, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """Swap arrays whose lengths differ between the two sides."""
+    lengths = np.empty(len(arrays), np.int64)
+    _swap(peer, np.array([len(array) for array in arrays], np.int64), lengths)
+    shapes = [(length, *a.shape[1:]) for length, a in zip(lengths.tolist(), arrays, strict=True)]
+    sizes = [math.prod(shape) * a.itemsize for shape, a in zip(shapes, arrays, strict=True)]
+    theirs = np.empty(sum(sizes), np.uint8)
+    _swap(peer, np.concatenate([a.reshape(-1).view(np.uint8) for a in arrays]), theirs)
+    pieces = np.split(theirs, np.cumsum(sizes[:-1], dtype=int))
+    return [p.view(a.dtype).reshape(s) for p, a, s in zip(pieces, arrays, shapes, strict=True)]
+
+
+def _joined(first: list[NDArray[Any]], second: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    return [np.concatenate(pair) for pair in zip(first, second, strict=True)]
 
 
 class AllReduce:
@@ -67,15 +93,30 @@ class AllReduce:
             partner = self._peers[self._rank - self._core]
             partner.sendall(vector.data)
             return network.read_into(partner, vector)
-        if self._scratch.shape != vector.shape:
+        if len(self._scratch) < len(vector) or self._scratch.dtype != vector.dtype:
             self._scratch = np.empty_like(vector)
         extra = self._peers.get(self._rank + self._core)
         if extra:
-            network.read_into(extra, self._scratch)
-            vector += self._scratch
+            network.read_into(extra, self._scratch[: len(vector)])
+            vector += self._scratch[: len(vector)]
         self._reduce(vector, self._bits)
         if extra:
             extra.sendall(vector.data)
+
+    def gather(self, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        """Each array followed by its counterparts, in an order that all workers agree on."""
+        nothing = [array[:0] for array in arrays]
+        if self._rank >= self._core:
+            _trade(partner := self._peers[self._rank - self._core], arrays)
+            return _trade(partner, nothing)
+        if extra := self._peers.get(self._rank + self._core):
+            arrays = _joined(arrays, _trade(extra, nothing))
+        for bit in self._bits:
+            theirs = _trade(self._peers[self._rank ^ bit], arrays)
+            arrays = _joined(theirs, arrays) if self._rank & bit else _joined(arrays, theirs)
+        if extra:
+            _trade(extra, arrays)
+        return arrays
 
     def _reduce(self, vector: NDArray[Any], bits: list[int]) -> None:
         if not bits:

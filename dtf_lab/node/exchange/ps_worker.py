@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import keras
@@ -12,115 +14,100 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.model import sharding, tensors, tracing
+from dtf_lab.model import keras_internals, optimizers, sharding, tracing
 from dtf_lab.model.blueprint import custom_objects
+from dtf_lab.model.embeddings import Lookup
 from dtf_lab.model.sharding import Piece, ShardPlan, Weight
 from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import steps
-from dtf_lab.node.exchange import ps_wire
+from dtf_lab.node import calls, steps
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.exchange import peers, ps_wire
+from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
-from dtf_lab.node.trainer import Trainer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol import network
 from dtf_lab.protocol.errors import ArgumentError, NodeLost
 
-# These update each number by itself, so a weight can be cut anywhere.
-_ELEMENTWISE = [
-    "SGD",
-    "Adam",
-    "AdamW",
-    "RMSprop",
-    "Adagrad",
-    "Adadelta",
-    "Adamax",
-    "Nadam",
-    "Ftrl",
-    "Lion",
-]
 
-
-class PsTrainer(Trainer):
-    def __init__(self, work: Work, plan: FitPlan) -> None:
-        super().__init__(work, plan)
-        trace, optimizer = self.trace, self.model.optimizer
+class PsWorker(Exchange):
+    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(work, plan, trace)
+        optimizer = self.optimizer
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-            raise ArgumentError("Dynamic loss scaling needs mode='sync'.")
+            raise ArgumentError(
+                "Dynamic loss scaling, as under mixed_float16, needs mode='sync' or mode='local'."
+            )
         if both := [v for v in trace.written if any(v is graded for graded in trace.graded)]:
             raise ArgumentError(
                 f"The model both trains and overwrites {both[0].path}, which needs mode='sync'."
             )
-        self._embeddings = self._sparse_embeddings()
+        # Workers cannot clip for these, so one ps node gets whole gradients and does it all.
+        several = isinstance(optimizer, keras.optimizers.MultiOptimizer)
+        self._undivided = several or bool(
+            optimizer.gradient_accumulation_steps and optimizers.clips(optimizer)
+        )
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
         weights = [self._describe(v) for v in (*trace.graded, *trace.written)]
-        self._shards = sharding.spread(weights, plan.servers)
+        servers = len(plan.allocation.servers)
+        self._shards = sharding.spread(weights, 1 if self._undivided else servers)
+        self._shards += [[] for _ in range(servers - len(self._shards))]
         self._dense = [p for shard in self._shards for p in shard if p.weight.role != "table"]
         self._tables = [weight for weight in weights if weight.role == "table"]
         self._weights: NDArray[Any] = np.empty(sum(p.size for p in self._dense), self._dtype)
         self._peers: list[tuple[socket.socket, slice, list[Piece]]] = []
         self._lost: NodeLost | None = None
-        for weight in self._tables:
-            layer = self._embeddings[id(self.state[weight.index])]
-            vars(layer)["call"] = self._fetching_rows(layer, weight)
+        self._fresh_at, self._made = 0.0, 0
         if self._tables:
-            self.trace = tracing.Trace(self.model, plan.encoding, True, plan.class_weight)
+            self.lookup = Lookup(self._fetch)
+            self.trace = tracing.Trace(
+                trace.model, plan.encoding, True, plan.class_weight, self.lookup
+            )
             self.trace.written = trace.written  # Fetching rows is not a change to share.
-        self.tallier = steps.Tallier(self.trace)
+            self.tallier = steps.Tallier(self.trace)
         vector = tf.TensorSpec(self._weights.shape, self._dtype)
-        self._take = steps.compiled(self._take_weights, [vector])
-        self._step = steps.compiled(self._compute, [vector, *trace.specs])
-
-    def _sparse_embeddings(self) -> dict[int, Any]:
-        """The Embedding layers whose gradient touches only the rows looked up, by their table."""
-        pairs = zip(self.trace.graded, self.trace.sparse, strict=True)
-        sparse = {id(v) for v, is_sparse in pairs if is_sparse and v.constraint is None}
-        return {
-            id(layer._embeddings): layer
-            for layer in self.model._flatten_layers()
-            if type(layer).call is keras.layers.Embedding.call and id(layer._embeddings) in sparse
-        }
+        whole = calls.with_rows(trace.specs, plan.batch_size)
+        self._take = calls.Call(self._take_weights, [vector])
+        self._step = calls.Call(self._compute, [vector, *trace.specs])
+        self._compiled = calls.Compiled(self._compute, [vector, *whole], self.wants_xla())
 
     def _describe(self, variable: Any) -> Weight:
-        optimizer = self.model.optimizer
         graded = any(variable is other for other in self.trace.graded)
-        elementwise = any(type(optimizer) is getattr(keras.optimizers, n) for n in _ELEMENTWISE)
-        table = id(variable) in self._embeddings
+        cuttable = optimizers.is_elementwise(self.optimizer) and variable.constraint is None
+        leaves = optimizers.leaves(self.optimizer)
         return Weight(
             index=next(i for i, other in enumerate(self.state) if other is variable),
             path=variable.path,
             shape=tuple(variable.shape),
             dtype=variable.dtype,
-            role="table" if table else "dense" if graded else "written",
-            divisible=not graded or (elementwise and variable.constraint is None),
-            decays=not graded or bool(optimizer._use_weight_decay(variable)),
+            role="table" if self.is_table(variable) else "dense" if graded else "written",
+            divisible=not graded or (cuttable and not self._undivided),
+            decays=tuple(keras_internals.decays(leaf, variable) for leaf in leaves),
             constraint=variable.constraint if graded else None,
         )
 
     def shard_plan(self) -> ShardPlan:
-        optimizer = self.model.optimizer
+        optimizer = self.optimizer
         return ShardPlan(
             shards=self._shards,
             optimizer_config=keras.saving.serialize_keras_object(optimizer),
             objects={keras.saving.get_registered_name(o): o for o in custom_objects(optimizer)},
-            optimized=[self._describe(variable) for variable in optimizer._trainable_variables],
-            first_optimizer_index=len(self.model.weights),
+            optimized=[
+                self._describe(variable) for variable in keras_internals.optimized(optimizer)
+            ],
+            first_optimizer_index=len(self.trace.model.weights),
             dtype=self._dtype,
             token=self.plan.token,
+            servers=self.plan.allocation.servers,
+            undivided=self._undivided,
+            compiled_steps=self.plan.compiled_steps * len(self.plan.allocation.workers),
         )
 
-    def _fetching_rows(self, layer: Any, table: Weight) -> Callable[[Any], Any]:
-        variable = self.state[table.index].value
-
-        def fetch_then_call(inputs: Any) -> Any:
-            wanted = tf.cast(inputs, tf.int64)
-            wanted += table.shape[0] * tf.cast(wanted < 0, tf.int64)
+    def _fetch(self, variable: Any, wanted: Any) -> None:
+        for table in (table for table in self._tables if self.state[table.index] is variable):
             # Ids out of range are wrapped here, and left for the gather to refuse.
             ids = tf.unique(tf.reshape(wanted, [-1]) % table.shape[0]).y
-            rows = tf.numpy_function(lambda ids: self._rows_of(table, ids), [ids], self._dtype)
-            variable.scatter_update(tf.IndexedSlices(tf.cast(rows, variable.dtype), ids))
-            # The layer's own call reads the whole variable, which after a scatter means a copy.
-            return tf.cast(variable.sparse_read(wanted), layer.compute_dtype)
-
-        return fetch_then_call
+            rows = tf.numpy_function(partial(self._rows_of, table), [ids], self._dtype)
+            variable.value.scatter_update(tf.IndexedSlices(tf.cast(rows, variable.dtype), ids))
 
     def _rows_of(self, table: Weight, ids: NDArray[np.int64]) -> NDArray[Any]:
         rows = np.zeros((len(ids), table.shape[1]), self._dtype)
@@ -157,18 +144,19 @@ class PsTrainer(Trainer):
         """Return the flat update, then the ids and gradient rows of each table."""
         self._take_weights(vector)
         gradients, changes = self.tallier.step(batch)
-        optimizer, ids = self.model.optimizer, {}
+        optimizer, ids = self.optimizer, {}
         for number, variable in enumerate(self.trace.graded):
             gradient = gradients[number]
-            if id(variable) in self._embeddings:
-                ids[id(variable)], places = tf.unique(tf.cast(gradient.indices, tf.int64))
-                count = tf.size(ids[id(variable)])
-                gradient = tf.math.unsorted_segment_sum(gradient.values, places, count)
+            if self.is_table(variable):
+                ids[id(variable)], gradient = optimizers.distinct_rows(
+                    gradient.indices, gradient.values
+                )
             gradient = tf.convert_to_tensor(gradient)
-            scale = optimizer.loss_scale_factor
+            scale = not self._undivided and optimizer.loss_scale_factor
             gradients[number] = gradient / scale if scale else gradient
-        variables = [*self.trace.graded, *self.trace.written]
-        updates = [*(optimizer._clip_gradients(gradients) if gradients else []), *changes]
+        if gradients and not self._undivided:
+            gradients = keras_internals.clipped(optimizer, gradients)
+        variables, updates = [*self.trace.graded, *self.trace.written], [*gradients, *changes]
         by_id = dict(zip(map(id, variables), updates, strict=True))
         flat = []
         for piece in self._dense:
@@ -182,19 +170,12 @@ class PsTrainer(Trainer):
             outputs += [ids[key], tf.cast(by_id[key], self._dtype)]
         return outputs
 
-    def connect(self, opened: dict[str, Opened]) -> None:
-        start, timeout = 0, self.work.spec.settings.connect_timeout
-        for number, shard in enumerate(self._shards):
+    def connect(self, places: dict[str, Opened]) -> None:
+        start = 0
+        for name, shard in zip(self.plan.allocation.servers, self._shards, strict=True):
             if not shard:
                 continue
-            to = opened[f"ps/{number}"]
-            try:
-                peer = network.dial(to.host, to.port, self.plan.token, timeout)
-            except OSError as error:
-                raise NodeLost(
-                    f"{self.work.spec.name} cannot reach ps/{number}: {error}."
-                ) from None
-            self.work.on_end(lambda peer=peer: network.hang_up(peer))  # type: ignore[misc]
+            peer = peers.dial(self.work, name, places[name], self.plan.token)
             stop = start + sum(piece.size for piece in shard if piece.weight.role != "table")
             tables = [piece for piece in shard if piece.weight.role == "table"]
             self._peers.append((peer, slice(start, stop), tables))
@@ -223,23 +204,28 @@ class PsTrainer(Trainer):
         except OSError as error:
             raise self._lost_ps(error) from None
 
-    def refresh(self) -> None:
+    @contextlib.contextmanager
+    def newest_weights(self) -> Iterator[None]:
         self._exchange(None)
         self._take(self._weights)
+        yield
+        if self._lost:  # The rows that could not be fetched were zeros.
+            raise self._lost
 
-    def _loop(self, deadline: float, limit: float) -> tuple[int, bool]:
-        meter = self.work.meter
-        made, fresh_at = 0, 0.0
-        while batch := self.next_batch():
-            # After a wait for data the weights are stale, and a gradient on them would harm.
-            if time.monotonic() - fresh_at > 0.02:
-                self._exchange(None)
-            update = list(map(tensors.view, self._step(self._weights, *batch)))
-            meter.enter(EXCHANGING)
-            self._exchange(update)
-            meter.enter(COMPUTING)
-            made, fresh_at = made + 1, time.monotonic()
-            self.count(len(batch[0]), fresh_at)
-            if fresh_at > deadline or made >= limit:
-                return made, False
-        return made, True
+    def begin(self, new_epoch: bool) -> None:
+        self._fresh_at = 0.0
+
+    def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        if (batch := batches.read()) is None:
+            return Turn(0, False)
+        # After a wait for data the weights are stale, and a gradient on them would harm.
+        if time.monotonic() - self._fresh_at > 0.02:
+            self._exchange(None)
+        whole = len(batch[0]) == self.plan.batch_size and self._compiled.due(self._made)
+        update = self._compiled(self._weights, *batch) if whole else None
+        update = update or self._step(self._weights, *batch)
+        self.work.meter.enter(EXCHANGING)
+        self._exchange(update)
+        self.work.meter.enter(COMPUTING)
+        self._fresh_at, self._made = time.monotonic(), self._made + 1
+        return Turn(1, late)

@@ -3,32 +3,32 @@
 The vector holds the weighted gradients, the changes to weights such as moving means, and a tail of
 three numbers: the weight, the rows, and a wish to pause. A worker that is out of data adds zeros
 and runs no batch, and no rows anywhere ends the epoch. So uneven data can neither hang nor feed an
-empty batch to BatchNormalization.
+empty batch to BatchNormalization. Large tables stay out of the vector: their touched rows are
+gathered beside it.
 """
 
 from __future__ import annotations
 
-import queue
-import socket
-import struct
-import time
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from dtf_lab.model import tensors
-from dtf_lab.model.state import FitPlan, Opened, Patch
-from dtf_lab.node import steps
-from dtf_lab.node.exchange import allreduce
-from dtf_lab.node.meter import COMPUTING, EXCHANGING
-from dtf_lab.node.trainer import Trainer
+from dtf_lab.data.blocks import Tensors
+from dtf_lab.model import keras_internals, optimizers, tracing
+from dtf_lab.model.state import FitPlan, Opened
+from dtf_lab.node import calls, steps
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.exchange.base import Exchange, Turn
+from dtf_lab.node.exchange.peers import Circle
 from dtf_lab.node.work import Work
-from dtf_lab.protocol import network
-from dtf_lab.protocol.errors import ArgumentError, NodeLost
+from dtf_lab.protocol.errors import ArgumentError
 
 _WEIGHT, _ROWS, _PAUSE = -3, -2, -1
+# A smaller table costs less to send whole than the two more messages that its rows would take.
+_LEAST_TABLE = 2**16
 
 
 def _reduction(model: Any) -> str:
@@ -36,123 +36,120 @@ def _reduction(model: Any) -> str:
     losses = [x for x in tf.nest.flatten(model.loss) if x is not None]
     kinds = {x.reduction if isinstance(x, keras.Loss) else "mean" for x in losses}
     kinds = {{"sum_over_batch_size": "mean", "none": "sum", None: "sum"}.get(k, k) for k in kinds}
-    if len(kinds) > 1 or (kinds == {"sum"} and model._get_regularization_losses()):
+    if len(kinds) > 1 or (kinds == {"sum"} and keras_internals.is_regularized(model)):
         raise ArgumentError(
             "Sync mode cannot split a loss that mixes reductions, or a summed loss with "
-            "regularizers, over workers. Use one reduction, or mode='ps'."
+            "regularizers, over workers. Use one reduction, or mode='local'."
         )
     return str(kinds.pop()) if kinds else "mean"
 
 
-def _is_counter(variable: Any) -> bool:
-    return bool(variable.aggregation == "sum" or "float" not in variable.dtype)
+class Sync(Exchange):
+    """An update is the vector, then each table's ids and rows. It is applied with the next step."""
 
+    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(work, plan, trace)
+        self._reduction = _reduction(trace.model)
+        self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
+        self._dense = [variable for variable in trace.graded if not self.is_table(variable)]
+        self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
+        length = sum(map(steps.size_of, [*self._dense, *trace.written])) + 3
+        update = [tf.TensorSpec([length], self._dtype)]
+        for table in self.tables:
+            update += [
+                tf.TensorSpec([None], tf.int64),
+                tf.TensorSpec([None, table.shape[1]], self._dtype),
+            ]
+        self._shapes = update
+        apply = tf.function(self._apply_update, autograph=False, input_signature=update)
+        compute = tf.function(self._compute_update, autograph=False, input_signature=trace.specs)
 
-class SyncTrainer(Trainer):
-    def __init__(self, work: Work, plan: FitPlan) -> None:
-        super().__init__(work, plan)
-        self.tallier = steps.Tallier(self.trace)
-        self._reduction = _reduction(self.model)
-        shared = [*self.trace.graded, *self.trace.written]
-        self._dtype = steps.wire_dtype(shared)
-        self._length = sum(map(steps.size_of, shared)) + 3
-        vector = tf.TensorSpec([self._length], self._dtype)
-        apply = tf.function(self._apply_vector, autograph=False)
+        def step(*arrays: Any) -> list[Any]:
+            apply(*arrays[: len(update)])
+            return compute(*arrays[len(update) :])
 
-        def apply_and_compute(summed: Any, *batch: Any) -> Any:
-            apply(summed)
-            return self._compute_vector(*batch)
+        def either(applies: Any, computes: Any, *arrays: Any) -> Any:
+            tf.cond(applies, lambda: apply(*arrays[:1]), lambda: None)
+            return tf.cond(computes, lambda: compute(*arrays[1:])[0], lambda: arrays[0])
 
-        self._apply = steps.compiled(apply, [vector])
-        self._compute = steps.compiled(self._compute_vector, self.trace.specs)
-        self._apply_and_compute = steps.compiled(apply_and_compute, [vector, *self.trace.specs])
-        self._callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
-        listener = network.Listener(
-            work.spec.host, plan.token, self._admit, work.spec.settings.ports
-        )
-        work.on_end(listener.close)
-        self.port = listener.port
+        flag, whole = tf.TensorSpec((), tf.bool), calls.with_rows(trace.specs, plan.batch_size)
+        self._apply = calls.Call(apply, update)
+        self._compute = calls.Call(compute, trace.specs)
+        self._step = calls.Call(step, [*update, *trace.specs])
+        # XLA rounds in its own way. It also serves around a pause, which then changes nothing.
+        self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], self.wants_xla())
+        self._no_batch = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in whole]
+        self._pending: list[NDArray[Any]] | None = None
+        self._made = 0
+        self._circle = Circle(work, plan)
+        self.port = self._circle.port
 
-    def _compute_vector(self, *batch: Any) -> Any:
+    def _compute_update(self, *batch: Any) -> list[Any]:
         gradients, changes = self.tallier.step(batch)
-        rows = tf.cast(tf.shape(batch[0])[0], self._dtype)
-        weight = rows
+        rows = weight = tf.cast(tf.shape(batch[0])[0], self._dtype)
         weights = self.trace.weights_of(list(batch))
         if self._reduction == "mean_with_sample_weight" and weights is not None:
             weight = tf.cast(tf.reduce_sum(weights), self._dtype)
-        flat = steps.flatten(gradients, self._dtype)
-        pieces = [flat if self._reduction == "sum" else flat * weight]
+        factor = 1 if self._reduction == "sum" else weight
+        of = dict(zip(map(id, self.trace.graded), gradients, strict=True))
+        pieces = [steps.flatten([of[id(v)] for v in self._dense], self._dtype) * factor]
         for variable, change in zip(self.trace.written, changes, strict=True):
             flat = steps.flatten([change], self._dtype)
-            pieces.append(flat if _is_counter(variable) else flat * rows)
-        return tf.concat([*pieces, tf.stack([weight, rows, tf.zeros_like(rows)])], 0)
+            pieces.append(flat if steps.is_counter(variable) else flat * rows)
+        update = [tf.concat([*pieces, tf.stack([weight, rows, tf.zeros_like(rows)])], 0)]
+        for gradient in (of[id(table)] for table in self.tables):
+            ids, values = optimizers.distinct_rows(gradient.indices, gradient.values)
+            update += [ids, tf.cast(values, self._dtype) * factor]
+        return update
 
-    def _apply_vector(self, summed: Any) -> None:
-        graded, written = self.trace.graded, self.trace.written
-        sizes = [sum(map(steps.size_of, graded)), *map(steps.size_of, written), 3]
+    def _apply_update(self, summed: Any, *rows: Any) -> None:
+        written = self.trace.written
+        sizes = [sum(map(steps.size_of, self._dense)), *map(steps.size_of, written), 3]
         flat, *changes, tail = tf.split(summed, sizes)
         for variable, change in zip(written, changes, strict=True):
-            change = change if _is_counter(variable) else change / tail[_ROWS]
+            change = change if steps.is_counter(variable) else change / tail[_ROWS]
             variable.value.assign_add(steps.unflatten(change, [variable])[0])
-        if graded:
-            if self._reduction != "sum":
-                flat *= tf.math.reciprocal_no_nan(tail[_WEIGHT])
-            self.model.optimizer.apply(steps.unflatten(flat, graded), graded)
+        factor = 1 if self._reduction == "sum" else tf.math.reciprocal_no_nan(tail[_WEIGHT])
+        of = dict(
+            zip(map(id, self._dense), steps.unflatten(flat * factor, self._dense), strict=True)
+        )
+        for table, ids, values in zip(self.tables, rows[::2], rows[1::2], strict=True):
+            of[id(table)] = tf.IndexedSlices(values * factor, ids)
+        if of:
+            optimizers.apply(self.optimizer, [(of[id(v)], v) for v in self.trace.graded])
 
-    def _admit(self, connection: socket.socket) -> None:
-        self.work.on_end(lambda: network.hang_up(connection))
-        self._callers.put(connection)
+    def connect(self, places: dict[str, Opened]) -> None:
+        self._circle.connect(places)
 
-    def connect(self, opened: dict[str, Opened]) -> None:
-        rank, timeout = self.work.spec.index, self.work.spec.settings.connect_timeout
-        partners = allreduce.partners(rank, self.plan.workers)
-        peers: dict[int, socket.socket] = {}
-        try:
-            for other in (other for other in partners if other < rank):
-                to = opened[f"worker/{other}"]
-                peer = peers[other] = network.dial(to.host, to.port, self.plan.token, timeout)
-                self.work.on_end(lambda peer=peer: network.hang_up(peer))  # type: ignore[misc]
-                peer.sendall(struct.pack("!i", rank))
-            while len(peers) < len(partners):
-                caller = self._callers.get(timeout=3 * timeout)
-                peers[struct.unpack("!i", network.read(caller, 4))[0]] = caller
-        except (OSError, queue.Empty):
-            missing = next(other for other in partners if other not in peers)
-            raise NodeLost(f"{self.work.spec.name} cannot reach worker/{missing}.") from None
-        self._sum = allreduce.AllReduce(rank, self.plan.workers, peers)
+    def _nothing(self) -> list[NDArray[Any]]:
+        return [np.zeros([n or 0 for n in s.shape], s.dtype.name) for s in self._shapes]
 
-    def _loop(self, deadline: float, limit: float) -> tuple[int, bool]:
-        meter = self.work.meter
-        summed = None
-        made = 0
-        while True:
-            batch = self.next_batch()
-            if batch is None:
-                if summed is not None:
-                    self._apply(summed)
-                vector = np.zeros(self._length, self._dtype)
-            elif summed is None:
-                vector = tensors.view(self._compute(*batch))
-            else:
-                vector = tensors.view(self._apply_and_compute(summed, *batch))
-            now = time.monotonic()
-            if batch is not None:
-                self.count(len(batch[0]), now)
-            vector[_PAUSE] = now > deadline
-            meter.enter(EXCHANGING)
-            try:
-                self._sum(vector)
-            except OSError as error:
-                raise NodeLost(f"{self.work.spec.name} lost another worker: {error}.") from None
-            meter.enter(COMPUTING)
-            if not vector[_ROWS]:
-                return made, True
-            summed, made = vector, made + 1
-            if vector[_PAUSE] or made >= limit:
-                self._apply(summed)
-                return made, False
+    def _own_update(self, batch: Tensors | None) -> list[NDArray[Any]]:
+        compiled = self._compiled.due(self._made)
+        if batch is None or (compiled and len(batch[0]) < self.plan.batch_size):
+            self.settle()
+        if batch is None:
+            return self._nothing()
+        applies, update = self._pending is not None, self._pending or self._nothing()
+        whole = compiled and len(batch[0]) == self.plan.batch_size
+        result = self._compiled(applies, True, *update, *batch) if whole else None
+        return result or (self._step(*update, *batch) if applies else self._compute(*batch))
 
-    def export(self) -> list[Patch]:
-        changing = [*self.trace.graded, *self.trace.written, *self.model.optimizer.variables]
-        ids = set(map(id, changing))
-        return [Patch(i, 0, tensors.current(v)) for i, v in enumerate(self.state) if id(v) in ids]
+    def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        vector, *rows = self._own_update(batches.read())
+        vector[_PAUSE] = late
+        self._circle.sum(vector)
+        if not vector[_ROWS]:
+            return Turn(0, False)
+        rows = rows and self._circle.gather(rows)
+        for table, ids in zip(self.tables, rows[::2], strict=True):
+            self.note_rows(table, ids)
+        self._pending, self._made = [vector, *rows], self._made + 1
+        return Turn(1, bool(vector[_PAUSE]))
+
+    def settle(self) -> None:
+        update, self._pending = self._pending, None
+        if update is not None:
+            due = self._compiled.due(self._made)
+            if not (due and self._compiled(True, False, *update, *self._no_batch)):
+                self._apply(*update)

@@ -1,4 +1,4 @@
-"""Add the page to a running Dask dashboard. Every use of Dask's and Bokeh's internals is here."""
+"""Add the page to a running Dask dashboard."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 from tornado.ioloop import IOLoop
 
+from dtf_lab.protocol.dask_internals import page_variables, share_routes
 from dtf_lab.protocol.records import Page
 from dtf_lab.scheduler.dashboard import page
 from dtf_lab.scheduler.plugin import Controller
@@ -49,8 +50,7 @@ def mount(scheduler: Any, controller: Controller) -> Page:
     if not apps:
         return Page(problem="the Dask scheduler serves no dashboard")
     dask_app = apps[0]
-    # All of Dask's pages share this one dict, so extending it changes their nav bar too.
-    variables = dask_app._applications["/status"].application.handlers[0]._func.args[1]
+    variables = page_variables(dask_app)
     routes = {f"/{_NAME}": _route(list(page.CHARTS), controller, True)}
     routes |= {
         f"/individual-{_NAME}-{name}": _route([name], controller, False) for name in page.CHARTS
@@ -59,8 +59,7 @@ def mount(scheduler: Any, controller: Controller) -> Page:
     ours = BokehApplication(routes, scheduler, dask_app.prefix, variables)
     scheduler.http_application.add_application(ours)
     ours.initialize(IOLoop.current())
-    # /individual-plots.json lists only the first app's routes. It also cleans up their sessions.
-    dask_app._applications.update(ours._applications)
+    share_routes(dask_app, ours)
     pages.insert(len(pages) - 1, _NAME)
     _spell_name_in_nav_bar()
     return Page(scheduler.http_server.port, f"{dask_app.prefix.rstrip('/')}/{_NAME}")

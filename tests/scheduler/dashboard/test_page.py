@@ -14,6 +14,7 @@ from dtf_lab import DtfError
 from dtf_lab.client import startup
 from dtf_lab.driver.link import Link
 from dtf_lab.protocol.status import ClusterStatus, NodeStatus
+from dtf_lab.protocol.to_scheduler import DashboardPage, Status
 from dtf_lab.scheduler import preload
 from dtf_lab.scheduler.dashboard import mount
 from dtf_lab.scheduler.dashboard import page as dashboard
@@ -124,8 +125,8 @@ def test_moved_internals_cost_only_the_page(monkeypatch):
     with dask_client(0) as client:
         link = Link(client)
         link.wait(startup.prepare_scheduler(client, check_workers=False))
-        assert "AttributeError" in link.call("dashboard").problem
-        assert link.call("status").state == "stopped"
+        assert "AttributeError" in link.call(DashboardPage()).problem
+        assert link.call(Status()).state == "stopped"
 
 
 def test_with_64_nodes_legends_and_labels_give_way_to_hovering():

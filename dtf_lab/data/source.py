@@ -1,0 +1,33 @@
+"""What the feed asks of every kind of source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtf_lab.data.engines import Engine
+from dtf_lab.data.graphs import Graph
+from dtf_lab.data.options import Name
+
+
+class Source:
+    """`meta` is an empty partition, where one is known without computing."""
+
+    partitions: int
+    meta: Any = None
+    frame: Any = None  # The Dask DataFrame that it is, if it is one.
+    has_index = False
+
+    def select(self, columns: list[Name]) -> Source:
+        """A source that need not read any other columns."""
+        return self
+
+    def open(self, engine: Engine) -> None:
+        pass
+
+    def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
+        """A task graph and the key of each wanted partition in it."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass

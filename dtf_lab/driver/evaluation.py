@@ -1,0 +1,51 @@
+"""Score a model on the workers, for `evaluate` and for validation."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.engines import DaskEngine
+from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.pipeline import Pipeline
+from dtf_lab.data.plan import Position
+from dtf_lab.data.source import Source
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.model.messages import OpenScorer, Score, ScoreResults
+from dtf_lab.model.state import Tally
+from dtf_lab.protocol.errors import DataError
+from dtf_lab.protocol.to_scheduler import UpdateJob
+
+if TYPE_CHECKING:
+    from dtf_lab.model.blueprint import Blueprint
+
+
+def score(remote: RemoteJob, feed: str, if_empty: str) -> dict[str, Any]:
+    """The metrics of one epoch of a feed, from workers that hold the model already."""
+    workers = remote.allocation.workers
+    tally = sum(remote.perform(workers, Score(feed)), Tally())
+    if not tally.rows:
+        raise DataError(if_empty)
+    return remote.perform(workers[:1], ScoreResults(tally))[0]
+
+
+def evaluate(
+    remote: RemoteJob,
+    blueprint: Blueprint,
+    encoding: Encoding,
+    source: Source,
+    options: FeedOptions,
+) -> dict[str, Any]:
+    with remote:
+        pipeline = Pipeline(source, options, DaskEngine(remote.link.client), remote.stop, encoding)
+        with contextlib.closing(pipeline):
+            producer = remote.producer("evaluate")
+            pipeline.prepare(producer.group_bytes)
+            remote.feed(producer, pipeline, Position(), 1)
+            remote.hand_out(remote.allocation.workers, OpenScorer(blueprint, encoding))
+            figures = UpdateJob(
+                remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
+            )
+            remote.link.call(figures)
+            return score(remote, producer.name, "There are no rows to evaluate.")

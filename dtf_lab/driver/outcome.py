@@ -1,0 +1,29 @@
+"""What a fit has come to, as plain data from which any process can make the model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.model.state import Values
+
+
+@dataclass(frozen=True)
+class Outcome:
+    blueprint: Any
+    encoding: Encoding
+    state: Values
+    history: list[dict[str, Any]]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.state)
+
+    def model(self) -> Any:
+        from dtf_lab.model import tracing
+
+        model = tracing.build(self.blueprint, self.encoding, 0).model
+        for variable, value in zip(tracing.state_variables(model), self.state, strict=True):
+            variable.assign(value)
+        return model

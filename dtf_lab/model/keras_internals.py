@@ -1,0 +1,90 @@
+"""Every private name of Keras's that dtf_lab uses. Each has a contract test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras.src.backend.common import global_state
+
+
+def input_structure(model: Any) -> Any:
+    """How a functional model's inputs are nested; None for other models."""
+    return getattr(model, "_inputs_struct", None)
+
+
+def output_structure(model: Any) -> Any:
+    return getattr(model, "_outputs_struct", None)
+
+
+def compile_arguments(model: Any) -> Any:
+    """The objects that were given to `compile`, before any serialising."""
+    return getattr(getattr(model, "_compile_config", None), "config", None)
+
+
+def is_regularized(model: Any) -> bool:
+    return bool(model._get_regularization_losses())
+
+
+def children(layer: Any) -> list[Any]:
+    return list(layer._layers)
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
+
+
+def own_variables(layer: Any) -> list[Any]:
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def flag_trainable(layer: Any, trainable: bool) -> None:
+    """Unlike the public setter, this leaves the layer's children and variables alone."""
+    layer._trainable = trainable
+
+
+def set_path(variable: Any, path: str) -> None:
+    variable._path = path
+
+
+def learns_vocabulary(layer: Any) -> bool:
+    """Whether it is a lookup layer whose config holds no vocabulary."""
+    return hasattr(layer, "lookup_table") and not layer._has_input_vocabulary
+
+
+def seed_generators(model: Any) -> list[Any]:
+    """The layers' own, and the one that unseeded `keras.random` calls use in this thread."""
+    shared = global_state.get_global_attribute("global_seed_generator")
+    own = [seeds for layer in all_layers(model) for seeds in layer._seed_generators]
+    return own if shared is None else [*own, shared]
+
+
+def optimized(optimizer: Any) -> list[Any]:
+    return list(optimizer._trainable_variables)
+
+
+def decay_exclusions(optimizer: Any, variables: Sequence[Any]) -> tuple[list[int], Any]:
+    """What `exclude_from_weight_decay` was given: places among `variables`, and a pattern."""
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    places = [place for place, v in enumerate(variables) if optimizer._var_key(v) in keys]
+    return places, getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+
+
+def decays(optimizer: Any, variable: Any) -> bool:
+    return not optimizer._is_excluded_from_weight_decay(variable)
+
+
+def clipped(optimizer: Any, gradients: list[Any]) -> list[Any]:
+    return list(optimizer._clip_gradients(gradients))
+
+
+def adagrad_squares(optimizer: Any, variable: Any) -> Any:
+    return optimizer._accumulators[optimizer._get_variable_index(variable)]
+
+
+def count_step(optimizer: Any) -> None:
+    optimizer._iterations.assign_add(1)
+
+
+def profiles(tensorboard: Any) -> bool:
+    return bool(tensorboard._stop_batch)

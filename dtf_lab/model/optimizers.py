@@ -1,0 +1,69 @@
+"""What is known about Keras's optimizers, and an update that visits only a table's touched rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dtf_lab.model import keras_internals
+
+_ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax Nadam Ftrl Lion"
+
+
+def leaves(optimizer: Any) -> list[Any]:
+    """The optimizers that do the updating, inside those that scale losses or deal out weights."""
+    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(optimizer, "optimizers", [optimizer] if optimizer else []))
+
+
+def is_elementwise(optimizer: Any) -> bool:
+    """Whether it updates each number by itself, so that a weight can be cut anywhere."""
+    return any(type(optimizer) is getattr(keras.optimizers, n) for n in _ELEMENTWISE.split())
+
+
+def clips(optimizer: Any) -> bool:
+    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+
+
+def updates_rows_alone(optimizer: Any) -> bool:
+    """Whether an update leaves untouched rows as they are, so that they need not be visited."""
+    plain_sgd = type(optimizer) is keras.optimizers.SGD and not optimizer.momentum
+    extras = optimizer.weight_decay or optimizer.use_ema or optimizer.gradient_accumulation_steps
+    extras = extras or optimizer.loss_scale_factor or clips(optimizer)
+    return (plain_sgd or type(optimizer) is keras.optimizers.Adagrad) and not extras
+
+
+def distinct_rows(ids: Any, values: Any) -> tuple[Any, Any]:
+    """Add up the gradient rows that share an id."""
+    distinct, places = tf.unique(tf.cast(ids, tf.int64))
+    return distinct, tf.math.unsorted_segment_sum(values, places, tf.size(distinct))
+
+
+def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]]) -> None:
+    """Make one step from (gradient, variable) pairs. A table's gradient may be `IndexedSlices`."""
+    dense = []
+    for gradient, variable in updates:
+        if isinstance(gradient, tf.IndexedSlices):
+            ids, values = gradient.indices, tf.cast(gradient.values, variable.dtype)
+            if updates_rows_alone(optimizer):
+                _apply_rows(optimizer, variable, ids, values)
+                continue
+            gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
+        dense.append((gradient, variable))
+    if dense:
+        optimizer.apply_gradients(dense)
+    else:
+        keras_internals.count_step(optimizer)
+
+
+def _apply_rows(optimizer: Any, table: Any, ids: Any, values: Any) -> None:
+    if isinstance(optimizer, keras.optimizers.Adagrad):
+        ids, values = distinct_rows(ids, values)
+        squares = keras_internals.adagrad_squares(optimizer, table).value
+        squares.scatter_add(tf.IndexedSlices(tf.square(values), ids))
+        values /= tf.sqrt(tf.gather(squares, ids) + optimizer.epsilon)
+    rate = tf.cast(optimizer.learning_rate, table.dtype)
+    table.value.scatter_sub(tf.IndexedSlices(values * rate, ids))

@@ -1,0 +1,29 @@
+"""One epoch of a feed as a worker's steps read it, with every row counted."""
+
+from __future__ import annotations
+
+import math
+
+from dtf_lab.data.blocks import Cursor, Tensors
+from dtf_lab.node.work import Work
+
+
+class Batches:
+    """`rows` counts those read since it was last set."""
+
+    def __init__(self, work: Work, feed: str) -> None:
+        self._work, self.stream = work, work.stream(feed)
+        self.size = self.stream.layout.batch_size
+        self._cursor = Cursor(self.stream.epoch())
+        self.rows = 0
+
+    def read(self, steps: int = 1) -> Tensors | None:
+        """Up to so many whole batches, or the short one that ends the epoch, or then None."""
+        self._work.check()
+        if run := self._cursor.read(steps * self.size):
+            rows, meter = len(run[0]), self._work.meter
+            self.rows += rows
+            self.stream.used_rows += rows
+            meter.rows += rows
+            meter.batches += math.ceil(rows / self.size)
+        return run

@@ -1,0 +1,94 @@
+"""Cheap calls of traced functions, and the choice of when XLA is worth its compile time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from dtf_lab.model import tf_internals
+from dtf_lab.protocol.logs import logger
+
+# XLA takes about a second to compile a step, and saves a small model about 0.2 ms in each.
+_LEAST_STEPS = 4000
+# Past this many multiplications in a step, TensorFlow's own CPU kernels are as fast.
+_MOST_WORK = 12_000_000
+# The first steps run without XLA, so that training starts at once and errors keep their words.
+PLAIN_STEPS = 64
+# XLA ignores assertions and bad indices, and on a CPU it is slow at convolutions and recurrences.
+_UNFIT = re.compile(
+    r"Assert|CheckNumerics|Print|PyFunc|Gather|Scatter|Segment|Sparse|Conv|Pool|While|String|Table"
+    r"|Unique|^Where$|^Random|Summary"
+)
+
+
+def _operations(concrete: Any) -> list[Any]:
+    graph = concrete.graph.as_graph_def()
+    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
+class Call:
+    """A function of NumPy arrays, traced at its first call."""
+
+    def __init__(
+        self, function: Callable[..., Any], specs: Sequence[Any], xla: bool = False
+    ) -> None:
+        self._traced, self._specs = tf.function(function, autograph=False, jit_compile=xla), specs
+        self._call: Callable[..., list[NDArray[Any]]] | None = None
+
+    def prepare(self) -> None:
+        # With one thread, running ops in the caller saves a hand-over to the thread pool for each.
+        alone = tf.config.threading.get_intra_op_parallelism_threads() == 1 and not _has_gpu()
+        concrete = self._traced.get_concrete_function(*self._specs)
+        # That executor can deadlock on a loop or a branch.
+        branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
+        executor = "SINGLE_THREADED_EXECUTOR" if alone and not branches else ""
+        self._call = tf_internals.caller(concrete, executor)
+
+    def __call__(self, *arrays: Any) -> list[NDArray[Any]]:
+        if self._call is None:
+            self.prepare()
+        assert self._call is not None
+        return self._call(*arrays)
+
+
+def pays(steps: int, work: int, concrete: Any = None) -> bool:
+    """Whether to use XLA for so many steps of that much work. It rests on no timing."""
+    if steps < _LEAST_STEPS or (work > _MOST_WORK and not _has_gpu()):
+        return False
+    return concrete is None or not any(_UNFIT.search(op.op) for op in _operations(concrete))
+
+
+class Compiled:
+    """The XLA form of a function. It answers None until it is due, and if XLA refuses it."""
+
+    def __init__(self, function: Callable[..., Any], specs: Sequence[Any], wanted: bool) -> None:
+        self._call = Call(function, specs, xla=True) if wanted else None
+        self._proven = False
+
+    def due(self, steps_made: int) -> bool:
+        return self._call is not None and steps_made >= PLAIN_STEPS
+
+    def __call__(self, *arrays: Any) -> list[NDArray[Any]] | None:
+        assert self._call is not None
+        try:
+            results = self._call(*arrays)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            if self._proven:
+                raise
+            logger.info("XLA cannot compile this step; training goes on without.", exc_info=True)
+            self._call = None
+            return None
+        self._proven = True
+        return results
+
+
+def with_rows(specs: Sequence[Any], rows: int) -> list[Any]:
+    return [tf.TensorSpec((rows, *spec.shape[1:]), spec.dtype) for spec in specs]

@@ -1,0 +1,37 @@
+"""A worker that trains by itself, many steps in each call, just as Keras would."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow as tf
+
+from dtf_lab.model import optimizers, tracing
+from dtf_lab.model.state import FitPlan
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.exchange.base import Exchange, Turn
+from dtf_lab.node.loops import Loop
+from dtf_lab.node.work import Work
+
+
+class Alone(Exchange):
+    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(work, plan, trace)
+        self.loop = Loop(self._step, trace.specs, plan.batch_size, self.wants_xla())
+
+    def _step(self, *batch: Any) -> None:
+        updates = []
+        for gradient, variable in zip(self.tallier.run(batch), self.trace.graded, strict=True):
+            if self.is_table(variable):
+                self.touch(variable, gradient.indices)
+            else:
+                gradient = tf.convert_to_tensor(gradient)
+            updates.append((gradient, variable))
+        if updates:
+            optimizers.apply(self.optimizer, updates)
+
+    def touch(self, table: Any, ids: Any) -> None:
+        """Called while tracing, with the rows of a table that the step changes."""
+
+    def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        return Turn(self.loop.advance(batches, most), late)

@@ -1,0 +1,89 @@
+"""What the training loop asks of every mode."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtf_lab.model import optimizers, tensors, tracing
+from dtf_lab.model.embeddings import Lookup
+from dtf_lab.model.state import FitPlan, Opened, Patch
+from dtf_lab.node import calls, steps
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.work import Work
+
+
+class Turn(NamedTuple):
+    """No steps means that the epoch is over. `pause` asks the loop to end the round."""
+
+    steps: int
+    pause: bool
+
+
+class Exchange:
+    """A round is `begin`, some turns and `settle`. After it, each row read is in the weights."""
+
+    port = 0
+
+    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
+        self.work, self.plan, self.trace = work, plan, trace
+        self.optimizer = trace.model.optimizer
+        self.state = tracing.state_variables(trace.model)
+        self.tallier = steps.Tallier(trace)
+        self.lookup = Lookup()
+        self.tables = trace.tables
+        # For tables whose other rows stay as they are: the rows changed since the last export.
+        self._changed: dict[int, NDArray[np.bool_]] = {}
+
+    def is_table(self, variable: Any) -> bool:
+        return any(variable is table for table in self.tables)
+
+    def slots_of(self, table: Any) -> list[Any]:
+        """The optimizer's variables that hold a row for each of the table's."""
+        name = table.path.replace("/", "_") + "_"
+        twins = sum(other.path == table.path for other in self.trace.model.weights) > 1
+        found = [v for v in self.optimizer.variables if v.name.startswith(name)]
+        return [] if twins else [v for v in found if v.shape == table.shape]
+
+    def wants_xla(self) -> bool:
+        work = self.plan.batch_size * sum(map(steps.size_of, self.trace.graded))
+        return calls.pays(self.plan.compiled_steps, work, self.trace.function)
+
+    def connect(self, places: dict[str, Opened]) -> None:
+        pass
+
+    def begin(self, new_epoch: bool) -> None:
+        pass
+
+    def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        """Make up to `most` steps and share them. `late` says that the round's time is up."""
+        raise NotImplementedError
+
+    def settle(self) -> None:
+        pass
+
+    def newest_weights(self) -> contextlib.AbstractContextManager[None]:
+        """For validation: within it, the model computes with the weights that count."""
+        return contextlib.nullcontext()
+
+    def note_rows(self, table: Any, ids: NDArray[Any]) -> None:
+        if optimizers.updates_rows_alone(self.optimizer):
+            if id(table) not in self._changed:
+                mask = np.zeros(table.shape[0], bool)
+                self._changed |= {id(v): mask for v in (table, *self.slots_of(table))}
+            self._changed[id(table)][ids] = True
+
+    def export(self) -> list[Patch]:
+        changing = {*map(id, [*self.trace.graded, *self.trace.written, *self.optimizer.variables])}
+        patches = []
+        for index, variable in enumerate(self.state):
+            if (mask := self._changed.get(id(variable))) is not None:
+                rows = np.flatnonzero(mask)
+                patches.append(Patch(index, 0, variable.value.sparse_read(rows).numpy(), rows))
+            elif id(variable) in changing:
+                patches.append(Patch(index, 0, tensors.current(variable)))
+        self._changed.clear()
+        return patches

@@ -1,0 +1,129 @@
+"""Local training: each worker makes many steps alone, and then all merge in one sum.
+
+The vector holds, in this order, what has moved in the trained weights, in the other numbers, in
+the counters and in the optimizer's whole numbers, and then a line of figures for each worker.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from dtf_lab.model import tracing
+from dtf_lab.model.state import FitPlan, Opened
+from dtf_lab.node import calls, steps
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.exchange import outer
+from dtf_lab.node.exchange.alone import Alone
+from dtf_lab.node.exchange.base import Turn
+from dtf_lab.node.exchange.local_tables import TableMerger
+from dtf_lab.node.exchange.peers import Circle
+from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.work import Work
+
+_ROWS, _STEPS, _LATE, _STEP_SECONDS, _EXCHANGE_SECONDS, _FIGURES = range(6)
+
+
+class Local(Alone):
+    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(work, plan, trace)
+        self._circle = Circle(work, plan)
+        self.port = self._circle.port
+        self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
+        self._merger = TableMerger(self, self._circle, self._dtype)
+        shared = {id(v): v for v in (*trace.graded, *trace.written, *self.optimizer.variables)}
+        rest = [v for key, v in shared.items() if key not in self._merger.variables]
+
+        def take(wanted: Callable[[Any], bool]) -> list[Any]:
+            taken = [variable for variable in rest if wanted(variable)]
+            rest[:] = [variable for variable in rest if not wanted(variable)]
+            return taken
+
+        graded, written = set(map(id, trace.graded)), set(map(id, trace.written))
+        pushed = take(lambda v: id(v) in graded - written and v.constraint is None)
+        counters = take(lambda v: id(v) in written and steps.is_counter(v))
+        self._counts = take(lambda v: "int" in v.dtype)
+        # These are averaged as they stand: rounding a change could make a variance negative.
+        whole = take(lambda v: id(v) not in graded and len(v.shape) > 0)
+        self._floats = [*pushed, *rest, *whole, *counters]
+        ends = np.cumsum([sum(map(steps.size_of, g)) for g in (pushed, rest, whole, counters)])
+        self._pushed, self._whole = slice(0, ends[0]), slice(ends[1], ends[2])
+        self._counters = slice(ends[2], ends[3])
+        counted = tf.TensorSpec([sum(map(steps.size_of, self._counts))], tf.int64)
+        self._read = calls.Call(self._packed, [])
+        self._write = calls.Call(self._unpack, [tf.TensorSpec([ends[3]], self._dtype), counted])
+        self._outer = outer.Outer()
+        self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
+        self._exchange_seconds = 0.0
+
+    def _packed(self) -> list[Any]:
+        floats, counts = ([v.value for v in group] for group in (self._floats, self._counts))
+        return [steps.flatten(floats, self._dtype), steps.flatten(counts, "int64")]
+
+    def _unpack(self, floats: Any, counts: Any) -> None:
+        for vector, group in ((floats, self._floats), (counts, self._counts)):
+            for variable, value in zip(group, steps.unflatten(vector, group), strict=True):
+                variable.value.assign(value)
+
+    def touch(self, table: Any, ids: Any) -> None:
+        self._merger.touch(table, ids)
+
+    def connect(self, places: dict[str, Opened]) -> None:
+        self._circle.connect(places)
+
+    def begin(self, new_epoch: bool) -> None:
+        self._merged, self._counted = self._read()
+        if new_epoch:
+            self._outer.reset()
+
+    def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        start = self._merged.copy()
+        start[self._pushed] = self._outer.ahead(start[self._pushed])
+        self._write(start, self._counted)
+        start[self._whole] = 0
+        rows, made, most = batches.rows, 0, min(most, self._stretch)
+        began = self.work.meter.seconds(COMPUTING)
+        while made < most and (more := self.loop.advance(batches, most - made)):
+            made += more
+        seconds = (self.work.meter.seconds(COMPUTING) - began) / max(made, 1)
+        figures = self._merge(
+            start, [batches.rows - rows, made, late, seconds, self._exchange_seconds]
+        )
+        if self.plan.local_steps is None:
+            # The last worker to arrive waits for nobody, so its time is the exchange's own.
+            step, exchange = figures[:, _STEP_SECONDS].max(), figures[:, _EXCHANGE_SECONDS].min()
+            self._stretch = outer.local_steps(self.plan.epoch_steps, float(step), float(exchange))
+        return Turn(int(figures[:, _STEPS].max()), bool(figures[:, _LATE].any()))
+
+    def _merge(self, start: NDArray[Any], own: list[float]) -> NDArray[Any]:
+        """Return every worker's figures."""
+        circle, began = self._circle, time.perf_counter()
+        floats, counts = self._read()
+        figures = np.zeros((circle.size, _FIGURES), self._dtype)
+        figures[circle.rank] = own
+        moved = floats - start
+        moved[: self._counters.start] *= own[_ROWS]
+        counted = (counts - self._counted) * own[_ROWS]
+        vector = np.concatenate([moved, counted, figures.reshape(-1)], dtype=self._dtype)
+        circle.sum(vector)
+        moved, counted, lines = np.split(vector, [len(moved), len(moved) + len(counted)])
+        figures = lines.reshape(figures.shape)
+        rows, made = figures[:, _ROWS], figures[:, _STEPS]
+        if total := rows.sum():
+            moved[: self._counters.start] /= total
+            self._merged = start + moved
+            self._outer.note(moved[self._pushed])
+            # Step counts go on as those of the worker that made the most steps.
+            counted = np.rint(counted * made.max() / np.dot(rows, made)).astype(np.int64)
+            self._counted = np.maximum(self._counted + counted, 0)
+            self._merger.merge(own[_ROWS], in_step=bool(made.min() == made.max()))
+        self._exchange_seconds = time.perf_counter() - began
+        return figures
+
+    def settle(self) -> None:
+        self._write(self._merged, self._counted)

@@ -1,0 +1,71 @@
+"""Merge Embedding tables in local mode. Only the rows that some worker has touched travel.
+
+A row becomes the average over the workers that touched it: one that never saw an id has no say.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab.model import optimizers
+from dtf_lab.node import calls
+from dtf_lab.node.exchange.base import Exchange
+from dtf_lab.node.exchange.peers import Circle
+
+
+class _Table:
+    def __init__(self, table: Any, slots: list[Any], dtype: str) -> None:
+        self.table, self.variables, self._dtype = table, [table, *slots], dtype
+        self.marks = tf.Variable(tf.zeros([table.shape[0]], tf.bool))
+        ids = tf.TensorSpec([None], tf.int64)
+        rows = tf.TensorSpec([None, table.shape[1] * len(self.variables)], dtype)
+        self.touched = calls.Call(lambda: tf.where(self.marks.read_value())[:, 0], [])
+        self.read = calls.Call(self._read, [ids])
+        self.write = calls.Call(self._write, [ids, rows])
+
+    def _read(self, ids: Any) -> Any:
+        return tf.concat(
+            [tf.cast(v.value.sparse_read(ids), self._dtype) for v in self.variables], 1
+        )
+
+    def _write(self, ids: Any, rows: Any) -> None:
+        for v, values in zip(self.variables, tf.split(rows, len(self.variables), 1), strict=True):
+            v.value.scatter_update(tf.IndexedSlices(tf.cast(values, v.dtype), ids))
+        self.mark(ids, False)
+
+    def mark(self, ids: Any, value: bool) -> None:
+        self.marks.scatter_update(tf.IndexedSlices(tf.constant(value), ids))
+
+
+class TableMerger:
+    def __init__(self, exchange: Exchange, circle: Circle, dtype: str) -> None:
+        self._exchange, self._circle = exchange, circle
+        self._tables = {id(t): _Table(t, exchange.slots_of(t), dtype) for t in exchange.tables}
+        self.variables = {id(v) for table in self._tables.values() for v in table.variables}
+
+    def touch(self, table: Any, ids: Any) -> None:
+        self._tables[id(table)].mark(ids, True)
+
+    def merge(self, weight: float, in_step: bool) -> None:
+        """`in_step` says that all workers have made the same number of steps."""
+        if not (tables := list(self._tables.values())):
+            return
+        optimizer = self._exchange.optimizer
+        # Momentum moves untouched rows too, but alike on all workers while they keep in step.
+        alike = optimizers.updates_rows_alone(optimizer) or (
+            in_step and optimizers.is_elementwise(optimizer)
+        )
+        own = [table.touched()[0] for table in tables]
+        for table, ours, anyones in zip(tables, own, self._circle.gather(own), strict=True):
+            ids = np.unique(anyones) if alike else np.arange(table.table.shape[0])
+            (rows,) = table.read(ids)
+            say = np.full((len(ids), 1), weight, rows.dtype)
+            say[np.searchsorted(ids, anyones)] = 0
+            say[np.searchsorted(ids, ours)] = weight
+            summed = np.concatenate([rows * say, say], axis=1)
+            self._circle.sum(summed.reshape(-1))
+            table.write(ids, summed[:, :-1] / summed[:, -1:])
+            self._exchange.note_rows(table.table, ids)

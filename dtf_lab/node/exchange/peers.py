@@ -1,0 +1,120 @@
+"""Connections between the nodes of one attempt. They all close when it ends."""
+
+from __future__ import annotations
+
+import queue
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from dtf_lab.model.state import FitPlan, Opened
+from dtf_lab.node.exchange import allreduce
+from dtf_lab.node.meter import COMPUTING, EXCHANGING
+from dtf_lab.node.work import Work
+from dtf_lab.protocol import network
+from dtf_lab.protocol.errors import NodeLost
+from dtf_lab.protocol.logs import tolerating
+
+T = TypeVar("T")
+R = TypeVar("R")
+_DATA, _LIFELINE = b"r", b"l"
+
+
+def _watch(lifeline: socket.socket, timeout: float, guarded: socket.socket) -> None:
+    """Hang up once the system finds the peer out of reach.
+
+    The connection that carries data cannot tell: a peer in a long step does not read it either.
+    """
+    seconds = max(int(timeout / 4), 1)
+    lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE")  # noqa: B009
+    for option, value in (
+        (idle, seconds),
+        (socket.TCP_KEEPINTVL, seconds),
+        (socket.TCP_KEEPCNT, 3),
+    ):
+        lifeline.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    def wait() -> None:
+        with tolerating("keep in touch with a peer", OSError):
+            lifeline.recv(1)
+        network.hang_up(guarded)
+
+    threading.Thread(target=wait, name="dtf-lifeline", daemon=True).start()
+
+
+def dial(work: Work, name: str, place: Opened, token: bytes) -> socket.socket:
+    chosen = work.spec.settings
+
+    def connection(purpose: bytes) -> socket.socket:
+        opened = network.dial(place.host, place.port, token + purpose, chosen.connect_timeout)
+        work.on_end(partial(network.hang_up, opened))
+        return opened
+
+    try:
+        peer = connection(_DATA)
+        if place.host != work.spec.host:
+            _watch(connection(_LIFELINE), chosen.node_timeout, peer)
+    except OSError as error:
+        raise NodeLost(f"{work.spec.name} cannot reach {name}: {error}.") from None
+    return peer
+
+
+def listen(work: Work, token: bytes, serve: Callable[[socket.socket], None]) -> int:
+    """Call `serve` for each peer that dials. Return the port."""
+
+    def admit(connection: socket.socket) -> None:
+        work.on_end(partial(network.hang_up, connection))
+        with tolerating("serve a peer", OSError):
+            if network.read(connection, 1) == _DATA:
+                serve(connection)
+
+    listener = network.Listener(work.spec.host, token, admit, work.spec.settings.ports)
+    work.on_end(listener.close)
+    return listener.port
+
+
+class Circle:
+    """The workers of a fit, connected for sums and gathers."""
+
+    def __init__(self, work: Work, plan: FitPlan) -> None:
+        self._work, self._token, self._names = work, plan.token, plan.allocation.workers
+        self.rank, self.size = plan.allocation.rank(work.spec.name), len(self._names)
+        self._callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
+        self.port = listen(work, plan.token, self._callers.put)
+
+    def connect(self, places: dict[str, Opened]) -> None:
+        work, names = self._work, self._names
+        partners = allreduce.partners(self.rank, self.size)
+        peers: dict[int, socket.socket] = {}
+        try:
+            for other in (other for other in partners if other < self.rank):
+                peers[other] = dial(work, names[other], places[names[other]], self._token)
+                peers[other].sendall(struct.pack("!i", self.rank))
+            while len(peers) < len(partners):
+                caller = self._callers.get(timeout=3 * work.spec.settings.connect_timeout)
+                peers[struct.unpack("!i", network.read(caller, 4))[0]] = caller
+        except (OSError, queue.Empty):
+            missing = next((other for other in partners if other not in peers), partners[0])
+            raise NodeLost(f"{work.spec.name} cannot reach {names[missing]}.") from None
+        self._all = allreduce.AllReduce(self.rank, self.size, peers)
+
+    def _exchange(self, operation: Callable[[T], R], argument: T) -> R:
+        self._work.meter.enter(EXCHANGING)
+        try:
+            return operation(argument)
+        except (OSError, ValueError) as error:  # The latter for a socket that was closed here.
+            raise NodeLost(f"{self._work.spec.name} lost another worker: {error}.") from None
+        finally:
+            self._work.meter.enter(COMPUTING)
+
+    def sum(self, vector: NDArray[Any]) -> None:
+        self._exchange(self._all, vector)
+
+    def gather(self, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
+        return self._exchange(self._all.gather, arrays)

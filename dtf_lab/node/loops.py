@@ -1,0 +1,72 @@
+"""Many steps at a time: in one call of XLA where that pays, and otherwise in a tight loop."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab.data import blocks
+from dtf_lab.data.blocks import Tensors
+from dtf_lab.node import calls
+from dtf_lab.node.batches import Batches
+
+# A call is kept this short, so that a cancel, the counts and the metrics are never far behind.
+_CALL_SECONDS = 0.05
+_COMPILED_BYTES = 2**20
+
+
+class Loop:
+    """Runs `step` on each batch of a run of rows."""
+
+    def __init__(
+        self, step: Callable[..., None], specs: Sequence[Any], size: int, xla: bool
+    ) -> None:
+        self._step, self._size = tf.function(step, autograph=False, input_signature=specs), size
+        self._made, self._at_once = 0, 1
+        count = tf.TensorSpec((), tf.int32)
+        self._plain = calls.Call(self._step, specs)
+        # XLA compiles for each shape, so its rows go into buffers that always have the same.
+        row_bytes = sum(4 * math.prod(spec.shape[1:]) for spec in specs)
+        self._room = int(np.clip(_COMPILED_BYTES // (row_bytes * size), 1, 64))
+        fixed = calls.with_rows(specs, self._room * size)
+        self._compiled = calls.Compiled(self._whole_batches, [count, *fixed], xla)
+        self._buffers = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in fixed if xla]
+
+    def _whole_batches(self, count: Any, *run: Any) -> None:
+        stacks = [tf.reshape(tensor, (-1, self._size, *tensor.shape[1:])) for tensor in run]
+
+        def body(number: Any) -> tuple[Any]:
+            self._step(*(stack[number] for stack in stacks))
+            return (number + 1,)
+
+        tf.while_loop(lambda number: number < count, body, (0,))
+
+    def advance(self, batches: Batches, most: float) -> int:
+        """Make up to so many steps. Return how many: none once the epoch is over."""
+        compiled = self._compiled.due(self._made)
+        most = min(most, self._at_once, self._room if compiled else math.inf)
+        if self._made < calls.PLAIN_STEPS:  # XLA rounds differently, so it starts at a fixed step.
+            most = min(most, calls.PLAIN_STEPS - self._made)
+        if (run := batches.read(int(most))) is None:
+            return 0
+        rows, started = len(run[0]), time.perf_counter()
+        steps = math.ceil(rows / self._size)
+        if not (compiled and rows % self._size == 0 and self._run_compiled(steps, run)):
+            for batch in blocks.batches([run], self._size):
+                self._plain(*batch)
+        each = (time.perf_counter() - started) / steps
+        self._at_once = max(min(int(_CALL_SECONDS / each), 8 * self._at_once), 1)
+        self._made += steps
+        return steps
+
+    def _run_compiled(self, steps: int, run: Tensors) -> bool:
+        if steps < self._room:
+            for buffer, tensor in zip(self._buffers, run, strict=True):
+                buffer[: len(tensor)] = tensor
+            run = self._buffers
+        return self._compiled(steps, *run) is not None

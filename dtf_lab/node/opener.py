@@ -1,0 +1,78 @@
+"""The first step of each kind of job on a node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.messages import FillQueue
+from dtf_lab.model import tracing
+from dtf_lab.model.blueprint import Blueprint
+from dtf_lab.model.messages import OpenScorer, OpenServer, OpenTrainer
+from dtf_lab.model.sharding import ShardPlan
+from dtf_lab.model.state import FitPlan, Opened
+from dtf_lab.node import cell, remote_queues
+from dtf_lab.node.exchange.ps_server import ParameterServer
+from dtf_lab.node.handle import Node
+from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.native import Strategies
+from dtf_lab.node.scorer import Scorer
+from dtf_lab.node.trainer import Trainer
+from dtf_lab.node.work import Work
+from dtf_lab.protocol.messages import handles
+from dtf_lab.protocol.to_hosts import RunCell, RunFunction
+
+
+class Opener:
+    """Later steps of a fit or an evaluation go to the session that these leave in `work`."""
+
+    def __init__(
+        self, work: Work, server: Any, tf_spec: dict[str, list[str]], strategies: Strategies
+    ) -> None:
+        self._work, self._server, self._tf_spec, self._strategies = (
+            work,
+            server,
+            tf_spec,
+            strategies,
+        )
+
+    @handles(RunFunction)
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        work = self._work
+        node = Node(work, self._server, self._tf_spec, self._strategies)
+        work.meter.enter(COMPUTING)
+        try:
+            return function(node, *args)
+        except Exception:
+            if node._feed_error:
+                raise node._feed_error from None
+            raise
+        finally:
+            for name in node._cursors:
+                work.close_stream(name)
+
+    @handles(RunCell)
+    def run_cell(self, source: str) -> None:
+        self.run(cell.execute, (source,))
+
+    @handles(FillQueue)
+    def fill_queue(self, name: str) -> None:
+        if name not in self._work.streams:
+            remote_queues.fill(self._work, name, self._server.target)
+
+    @handles(OpenTrainer)
+    def open_trainer(self, plan: FitPlan) -> Opened:
+        self._work.session = trainer = Trainer(self._work, plan)
+        return trainer.opened()
+
+    @handles(OpenServer)
+    def open_server(self, plan: ShardPlan) -> Opened:
+        self._work.session = server = ParameterServer(self._work, plan)
+        return server.opened()
+
+    @handles(OpenScorer)
+    def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:
+        self._work.session = Scorer(
+            self._work, tracing.build(blueprint, encoding, 0, training=False)
+        )

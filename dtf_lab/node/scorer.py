@@ -1,0 +1,42 @@
+"""A worker's part in `evaluate` and in validation."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from dtf_lab.model import tracing
+from dtf_lab.model.messages import Score, ScoreResults
+from dtf_lab.model.state import Tally
+from dtf_lab.node import steps
+from dtf_lab.node.batches import Batches
+from dtf_lab.node.loops import Loop
+from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.work import Work
+from dtf_lab.protocol.messages import handles
+
+
+class Scorer:
+    """Evaluates a model on this worker's share of a feed."""
+
+    def __init__(self, work: Work, trace: tracing.Trace) -> None:
+        self._work, self._specs = work, trace.specs
+        self._tallier = steps.Tallier(trace)
+        self._loop: Loop | None = None
+
+    def _step(self, *batch: Any) -> None:
+        self._tallier.step(batch)
+
+    @handles(Score)
+    def score(self, feed: str) -> Tally:
+        batches = Batches(self._work, feed)
+        self._loop = self._loop or Loop(self._step, self._specs, batches.size, xla=False)
+        self._tallier.reset()
+        self._work.meter.enter(COMPUTING)
+        while self._loop.advance(batches, math.inf):
+            pass
+        return self._tallier.tally(batches.rows)
+
+    @handles(ScoreResults)
+    def results(self, tally: Tally) -> dict[str, Any]:
+        return self._tallier.results_of(tally)

@@ -1,0 +1,61 @@
+"""Every private name of Dask's that dtf_lab uses. Each has a contract test."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from dask._expr import LLGExpr
+from dask._task_spec import DataNode, Task, TaskRef, convert_legacy_graph
+from distributed.protocol import decompress
+from distributed.protocol.serialize import merge_and_deserialize
+
+__all__ = ["DataNode", "Task", "TaskRef", "convert_legacy_graph"]
+
+
+def named_graph(graph: dict[Any, Any]) -> Any:
+    """Left to name a graph itself, Dask would pickle and hash every task twice."""
+    return LLGExpr(graph, _determ_token=uuid.uuid4().hex)
+
+
+def opened_frame(serialized: Any) -> Any:
+    """The value in a frame that the scheduler has left as it came."""
+    header = serialized.header
+    return merge_and_deserialize(header, decompress(header, serialized.frames))
+
+
+def empty_partition(frame: Any) -> Any:
+    return frame._meta
+
+
+async def run_on_scheduler(client: Any, function: Callable[..., Any], *args: Any) -> Any:
+    """For a coroutine on the loop of any client, blocking or not."""
+    return await client._run_on_scheduler(function, *args)
+
+
+async def run_on_workers(client: Any, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
+    """The answers of those Dask workers that give one."""
+    return await client._run(function, *args, on_error="ignore")
+
+
+def set_paused(scheduler: Any, address: str, paused: bool) -> None:
+    """Stop or resume giving tasks to a Dask worker, which keeps its data and its running tasks."""
+    old, new = ("running", "paused") if paused else ("paused", "running")
+    if address in scheduler.workers and scheduler.workers[address].status.name == old:
+        scheduler.handle_worker_status_change(new, address, f"dtf-{new}-{uuid.uuid4().hex}")
+
+
+def is_retirement(stimulus_id: str) -> bool:
+    """Whether the event that removed a Dask worker was somebody's plan."""
+    return stimulus_id.startswith(("retire-workers", "worker-close-gracefully"))
+
+
+def page_variables(dashboard: Any) -> dict[str, Any]:
+    """All of Dask's pages share this one dict, so extending it changes their nav bar too."""
+    return dashboard._applications["/status"].application.handlers[0]._func.args[1]
+
+
+def share_routes(dashboard: Any, ours: Any) -> None:
+    """/individual-plots.json lists only the first app's routes, which also cleans up sessions."""
+    dashboard._applications.update(ours._applications)

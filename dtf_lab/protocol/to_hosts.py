@@ -1,0 +1,98 @@
+"""Messages to a Dask worker's agent, and through it to its nodes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dtf_lab.protocol.messages import Attempt, Step, T, ToAgent, ToNode
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+
+
+class Describe(ToAgent[Host]):
+    interface: str | None
+
+
+class Spawn(ToAgent[tuple[int, int, int]]):
+    """Start a node in place of any by that name. Answered with its pid, port and spare port."""
+
+    spec: NodeSpec
+    has_gpus: bool
+
+
+class KeepOnly(ToAgent[None]):
+    """End the nodes that have been given up and started elsewhere."""
+
+    lives: list[str]
+
+
+class CallNode(ToAgent[T]):
+    name: str
+    message: ToNode[T]
+
+
+class CallAndReport(ToAgent[tuple[T, NodeReport]]):
+    """For the messages that a node answers with a result and a beat."""
+
+    name: str
+    message: ToNode[tuple[T, Beat]]
+
+
+class ReadLog(ToAgent[tuple[list[str], int]]):
+    name: str
+    seen: int
+
+
+class LegacyInstall(ToAgent[None]):
+    tf_spec: dict[str, list[str]]
+    dask_spec: dict[str, list[str]]
+
+
+class LegacyPut(ToAgent[None]):
+    pickled: bytes
+
+
+class Heartbeat(ToAgent[None]):
+    beat: Beat
+
+
+class Reserve(ToNode[tuple[int, int]]):
+    """Hold a port for the server and a spare one, until all nodes know each other's."""
+
+    spec: NodeSpec
+
+
+class Serve(ToNode[bool]):
+    """Start the server. Answered with whether it is confined to its interface."""
+
+    tf_spec: dict[str, list[str]]
+
+
+class Reach(ToNode[None]):
+    name: str
+    host: str
+    port: int
+
+
+class DoStep(ToNode[tuple[Parcel, Beat]]):
+    """`spares` are the addresses for the second servers that TensorFlow's strategies start."""
+
+    attempt: Attempt
+    parcel: Parcel
+    spares: dict[str, str]
+
+
+class End(ToNode[tuple[tuple[bool, bool], Beat]]):
+    """Answered with whether code is stuck, and whether a strategy has spent the process."""
+
+    ending: Attempt
+
+
+class RunFunction(Step[Any]):
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class RunCell(Step[None]):
+    source: str

@@ -1,0 +1,146 @@
+"""Messages to the scheduler about the cluster and its jobs. Those about feeds are in `data`."""
+
+from __future__ import annotations
+
+from dtf_lab.protocol.errors import DtfError
+from dtf_lab.protocol.messages import Attempt, T, ToNode, ToScheduler
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.records import Allocation, Page
+from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.protocol.status import ClusterStatus
+
+
+class Status(ToScheduler[ClusterStatus]):
+    pass
+
+
+class Recent(ToScheduler[list[ClusterStatus]]):
+    """A snapshot for each of the last seconds, and then a fresh one."""
+
+    seconds: int
+
+
+class DashboardPage(ToScheduler[Page]):
+    pass
+
+
+class StartCluster(ToScheduler[tuple[str, list[str]]]):
+    """Answered with the cluster's id and the nodes whose servers could not be confined.
+
+    `agent` is the pickled plugin for the Dask workers.
+    """
+
+    jobs: dict[str, int]
+    settings: ClusterSettings
+    exclusive: bool
+    agent: bytes
+
+
+class StopCluster(ToScheduler[None]):
+    cluster: str
+
+
+class RestartCluster(ToScheduler[None]):
+    cluster: str
+
+
+class Settled(ToScheduler[None]):
+    """Answered once no node is being started."""
+
+    cluster: str
+
+
+class CancelAll(ToScheduler[int]):
+    """Cancel every job and feed. Answered with how many there were."""
+
+
+class Logs(ToScheduler[dict[str, tuple[list[str], int]]]):
+    """For each named node, the lines after the first `seen`, and how many there are now."""
+
+    seen: dict[str, int]
+
+
+class PickWorker(ToScheduler[tuple[str, str]]):
+    """Answered with a worker's name and its Dask worker."""
+
+    turn: int
+    cluster: str = ""
+
+
+class CallWorker(ToScheduler[T]):
+    cluster: str
+    turn: int
+    message: ToNode[T]
+
+
+class InstallLegacy(ToScheduler[None]):
+    tf_spec: dict[str, list[str]]
+    dask_spec: dict[str, list[str]]
+
+
+class NodeExited(ToScheduler[None]):
+    life: str
+    cause: str
+
+
+class BeginJob(ToScheduler[None]):
+    """Ask for the nodes under the job names `groups`. This is refused at once if they are busy."""
+
+    attempt: Attempt
+    cluster: str
+    kind: str
+    owner: str
+    groups: list[str]
+
+
+class AwaitNodes(ToScheduler[Allocation]):
+    """Answered once the job has its nodes and they are all up."""
+
+    attempt: Attempt
+
+
+class Perform(ToScheduler[list[Parcel]]):
+    """Have nodes do the `Step` in a parcel. `own_code` says that it is the user's function."""
+
+    attempt: Attempt
+    names: list[str]
+    parcel: Parcel
+    own_code: bool = False
+
+
+class Fail(ToScheduler[None]):
+    """From a node, for an error that came up outside any step."""
+
+    attempt: Attempt
+    error: DtfError
+
+
+class UpdateJob(ToScheduler[None]):
+    """Change what the views show. None leaves a figure as it is."""
+
+    attempt: Attempt
+    note: str | None = None
+    epoch: int | None = None
+    epochs: int | None = None
+    rows: int | None = None
+    epoch_rows: int | None = None
+    metrics: dict[str, float] | None = None
+    mode: str | None = None
+
+
+class RetryJob(ToScheduler[None]):
+    """Clear away a failed attempt. The next one begins with `AwaitNodes`."""
+
+    attempt: Attempt
+    cause: str
+
+
+class AwaitEnd(ToScheduler[DtfError | None]):
+    """Answered with what ended the job, or after some seconds with None."""
+
+    job: str
+
+
+class FinishJob(ToScheduler[None]):
+    job: str
+    error: DtfError | None

@@ -1,0 +1,71 @@
+"""Dask workers that have gone quiet.
+
+One may only be running a task that holds the GIL, so it is never removed. If a job waits for it,
+its nodes move elsewhere and it gets no new tasks until it speaks again.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Coroutine, Mapping
+from typing import Any
+
+from dtf_lab.protocol import dask_internals
+from dtf_lab.protocol.errors import DtfError
+from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.to_hosts import KeepOnly
+from dtf_lab.scheduler.allocations import Allocations
+from dtf_lab.scheduler.supervisor import Supervisor
+
+_UNRESPONSIVE_SECONDS = 3.0
+
+
+def to_shun(quiet: Mapping[str, float], awaited: Collection[str], timeout: float) -> list[str]:
+    """`quiet` is each Dask worker's silence in seconds; `awaited` are those that jobs need."""
+    if all(seconds > _UNRESPONSIVE_SECONDS for seconds in quiet.values()):
+        return []  # There is nowhere to move to.
+    return [address for address in awaited if quiet.get(address, 0) > timeout]
+
+
+class Silence:
+    def __init__(self, scheduler: Any, supervisor: Supervisor, allocations: Allocations) -> None:
+        self._scheduler, self._supervisor, self._allocations = scheduler, supervisor, allocations
+        self._since = 0.0
+
+    def _quiet(self) -> dict[str, float]:
+        workers = self._scheduler.workers
+        now = time.time() - len(workers) / 50  # Dask spaces out its heartbeats as it grows.
+        return {address: now - max(one.last_seen, self._since) for address, one in workers.items()}
+
+    def check(self, stalled: bool) -> None:
+        """`stalled` says that the scheduler itself stood still, so that silence proves nothing."""
+        supervisor = self._supervisor
+        self._since = time.time() if stalled else self._since
+        quiet, nodes = self._quiet(), supervisor.nodes.values()
+        for node in nodes:
+            silent = node.report.silent or quiet.get(node.dask_worker, 0) > _UNRESPONSIVE_SECONDS
+            node.life.move("silent" if silent else "heard")
+        starting = supervisor.state == "recovering"
+        awaited = {n.dask_worker for n in nodes if starting or self._allocations.holder(n.name)}
+        for address in to_shun(
+            quiet, awaited - supervisor.shunned, supervisor.settings.node_timeout
+        ):
+            supervisor.shunned.add(address)
+            dask_internals.set_paused(self._scheduler, address, True)
+            supervisor.dask_worker_left(address, f"fell silent for {quiet[address]:.0f} s")
+
+    def welcome_back(self) -> list[Coroutine[Any, Any, None]]:
+        """Undo `check` for those that speak again. Return the calls that end their old nodes."""
+        shunned, workers = self._supervisor.shunned, self._scheduler.workers
+        shunned &= workers.keys()
+        back = [a for a in shunned if time.time() - workers[a].last_seen < _UNRESPONSIVE_SECONDS]
+        for address in back:
+            shunned.discard(address)
+            dask_internals.set_paused(self._scheduler, address, False)
+        return [self._clear(address) for address in back]
+
+    async def _clear(self, address: str) -> None:
+        with tolerating("end the nodes that were given up", DtfError):
+            await self._supervisor.settled(self._supervisor.id)
+            lives = [node.spec.life for node in self._supervisor.nodes.values() if node.spec]
+            await self._supervisor.ask(address, KeepOnly(lives))
