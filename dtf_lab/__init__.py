@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dtf_lab.client.job import Job
     from dtf_lab.client.startup import connect, start
     from dtf_lab.client.trained import TrainedModel, load
+    from dtf_lab.model.tabular import tabular
     from dtf_lab.readers import read
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "read",
     "start",
     "start_tensorflow",
+    "tabular",
     "to_dataset",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "read": "readers",
     "start": "client.startup",
     "start_tensorflow": "client.compat",
+    "tabular": "model.tabular",
     "to_dataset": "client.datasets",
 }
 

@@ -15,10 +15,11 @@ from dtf_lab.client.job import Job
 from dtf_lab.client.progress import Progress
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.engines import DaskEngine
-from dtf_lab.data.options import FeedKeywords, FeedOptions, ScoreKeywords
+from dtf_lab.data.options import FeedKeywords, FeedOptions, Name, ScoreKeywords
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.data.sources import as_source
+from dtf_lab.data.survey import Survey
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.options import FitKeywords, FitOptions
 from dtf_lab.driver.producer import Producer
@@ -149,7 +150,7 @@ class Cluster:
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"A feed's name must be text, not {name!r}.")
         options, stop = FeedOptions.parse(feed_options), threading.Event()
-        pipeline = Pipeline(as_source(data), options, DaskEngine(self.client), stop)
+        pipeline = Pipeline(Survey(as_source(data), options, DaskEngine(self.client)), stop)
         producer = Producer(self._link, name, broadcast=broadcast)
 
         def produce() -> int:
@@ -249,6 +250,15 @@ class Cluster:
         """
         return scoring.evaluate(self._link, trained, data, feed_options)
 
-    def predict(self, trained: TrainedModel, data: Any) -> dd.DataFrame:
-        """A lazy Dask DataFrame with the index of `data` and a column per output unit."""
-        return scoring.predict(self._link, trained, data)
+    def predict(
+        self, trained: TrainedModel, data: Any, keep: Name | Sequence[Name] | None = None
+    ) -> dd.DataFrame:
+        """A lazy Dask DataFrame with the index of `data` and a column per output unit.
+
+        Args:
+            trained: What `fit` or `load` returned.
+            data: Anything that `fit` takes, with the same feature columns.
+            keep: Columns to copy beside the prediction. This is safer than a join, since a Dask
+                DataFrame's index often repeats.
+        """
+        return scoring.predict(self._link, trained, data, keep)

@@ -20,6 +20,7 @@ from dtf_lab.data.pipeline import Group, Pipeline
 from dtf_lab.data.source import Source
 from dtf_lab.data.sources import MemorySource, as_source
 from dtf_lab.data.streams import Stream
+from dtf_lab.data.survey import Survey
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol.errors import DtfError
 from dtf_lab.protocol.logs import tolerating
@@ -73,7 +74,7 @@ def to_dataset(data: Any, **feed_options: Unpack[FeedKeywords]) -> tf.data.Datas
     options = FeedOptions.parse(feed_options)
     source = as_source(data)
     engine = _engine(source)
-    pipeline = Pipeline(source, options, engine, threading.Event())
+    pipeline = Pipeline(Survey(source, options, engine), threading.Event())
     epochs = itertools.count()
 
     @contextlib.contextmanager

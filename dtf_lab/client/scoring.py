@@ -20,18 +20,19 @@ from dask.delayed import Delayed
 from distributed import get_worker
 
 from dtf_lab.client.job import Job
-from dtf_lab.client.trained import TrainedModel, prediction_frame
+from dtf_lab.client.trained import TrainedModel
 from dtf_lab.dask_worker.agent import agent_of
 from dtf_lab.data.blocks import Block
-from dtf_lab.data.columns import as_table
-from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.columns import Table, as_table
 from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.messages import Predict
-from dtf_lab.data.options import FeedOptions, ScoreKeywords
+from dtf_lab.data.options import FeedOptions, Name, ScoreKeywords
 from dtf_lab.data.pipeline import Pipeline
+from dtf_lab.data.predictions import kept_columns, prediction_frame
 from dtf_lab.data.schema import require_columns
 from dtf_lab.data.sources import as_source
-from dtf_lab.data.tasks import Table, to_block
+from dtf_lab.data.survey import Survey
+from dtf_lab.data.tasks import to_block
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
@@ -70,10 +71,13 @@ def evaluate(
 class _Packed:
     """Keeps the model whole and opaque as Dask builds the graph."""
 
-    def __init__(self, link: Link, content: Parcel, encoding: Encoding, columns: list[str]) -> None:
+    def __init__(self, link: Link, trained: TrainedModel) -> None:
         self.id, self.cluster = uuid.uuid4().hex, link.cluster
         _LINKS[link.cluster] = link
-        self.content, self.encoding, self.columns = content, encoding, columns
+        blueprint, self.encoding = _blueprint(trained), trained._encoding.only("x")
+        self.content = parcels.pack((blueprint, self.encoding.bare()))
+        self.columns: list[str] = trained._predictor().columns
+        self.keep: list[Name] = []
 
     def __dask_tokenize__(self) -> str:
         return self.id
@@ -91,7 +95,8 @@ def _ask_node(model: _Packed, turn: int, content: Parcel | None, block: Block) -
 
 
 def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
-    block = to_block(as_table(partition), model.encoding, past).block
+    encoded = to_block(as_table(partition), model.encoding, past)
+    block = encoded.block
     values = np.empty((0, len(model.columns)), np.float32)
     for attempt in range(_ATTEMPTS if block.rows else 0):
         try:
@@ -103,7 +108,7 @@ def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> 
             if attempt == _ATTEMPTS - 1:
                 raise
             time.sleep(1 + attempt)
-    return prediction_frame(values, model.columns, partition)
+    return prediction_frame(values, model.columns, partition, encoded.whole, model.keep)
 
 
 def _predict_frame(partition: Any, model: _Packed, partition_info: Any = None) -> pd.DataFrame:
@@ -118,34 +123,35 @@ def _rows(partition: Any) -> int:
     return len(partition[0] if isinstance(partition, tuple) else partition)
 
 
-def predict(link: Link, trained: TrainedModel, data: Any) -> dd.DataFrame:
+def predict(link: Link, trained: TrainedModel, data: Any, keep: Any) -> dd.DataFrame:
     link.long_call(Settled(link.cluster))
-    blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
-    columns = trained._predictor().columns
-    parcel = _Packed(link, parcels.pack((blueprint, encoding)), encoding, columns)
-    model = dask.delayed(parcel, name=f"dtf-model-{parcel.id}")
-    source = as_source(data)
-    frame = getattr(source, "frame", None)
+    packed, source = _Packed(link, trained), as_source(data)
+    encoding, columns = packed.encoding, packed.columns
+    packed.keep = kept_columns(keep, columns, source.meta)
+    model = dask.delayed(packed, name=f"dtf-model-{packed.id}")
+    template = pd.DataFrame(columns=packed.keep)
     if isinstance(source.meta, pd.DataFrame):
-        require_columns(encoding.column_names, source.meta.columns)
-    template = source.meta if isinstance(source.meta, pd.DataFrame) else pd.DataFrame()
-    meta = pd.DataFrame(np.empty((0, len(columns)), np.float32), template.index[:0], columns)
-    if frame is not None and not encoding.window:
-        inputs = frame[encoding.column_names]
+        require_columns(encoding.column_names, (template := source.meta).columns)
+    nothing = np.empty((0, len(columns)), np.float32)
+    meta = prediction_frame(nothing, columns, template.iloc[:0], None, packed.keep)
+    if source.frame is not None and not encoding.window:
+        inputs = source.frame[list(dict.fromkeys([*encoding.column_names, *packed.keep]))]
         return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
-    options = FeedOptions(shuffle=False)
-    pipeline = Pipeline(source, options, DaskEngine(link.client), threading.Event(), encoding)
-    with contextlib.closing(pipeline):
+
+    engine = DaskEngine(link.client)
+    survey = Survey(source, FeedOptions(shuffle=False), engine, encoding, also=packed.keep)
+    with contextlib.closing(Pipeline(survey, threading.Event())) as pipeline:
         pipeline.prepare(0)
         count = pipeline.source.partitions
         parts, lengths = [], []
         for index in range(count):
             graph, (key,) = pipeline.source.graph([index])
             partition = Delayed(key, graph, layer=None)
-            parts.append(dask.delayed(_predict)(partition, model, index, pipeline.past(index)))
+            parts.append(dask.delayed(_predict)(partition, model, index, survey.past(index)))
             lengths.append(dask.delayed(_rows)(partition))
         if not source.has_index:
             # Arrays and Spark have no index, so their rows are numbered throughout.
             starts = np.cumsum([0, *link.client.compute(lengths, sync=True)]).tolist()
             parts = [dask.delayed(_numbered)(part, starts[i]) for i, part in enumerate(parts)]
-    return dd.from_delayed(parts, meta=meta, verify_meta=False)
+    with dask.config.set({"dataframe.convert-string": False}):  # It would turn lists into text.
+        return dd.from_delayed(parts, meta=meta, verify_meta=False)

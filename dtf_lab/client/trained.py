@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import pandas as pd
 
 from dtf_lab.data.columns import as_table
 from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.options import Name
+from dtf_lab.data.predictions import kept_columns, prediction_frame
 from dtf_lab.data.tasks import to_block
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.protocol.errors import ArgumentError
@@ -17,14 +19,6 @@ from dtf_lab.protocol.errors import ArgumentError
 
 def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(epochs, index=pd.RangeIndex(1, len(epochs) + 1, name="epoch"))
-
-
-def prediction_frame(values: Any, columns: list[str], partition: Any) -> pd.DataFrame:
-    """One row per row of `partition`. Those too early for a whole sliding window get NaN."""
-    first = partition[0] if isinstance(partition, tuple) else partition
-    index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
-    early = np.full((len(index) - len(values), len(columns)), np.nan, np.float32)
-    return pd.DataFrame(np.concatenate([early, values]), index, columns)
 
 
 class TrainedModel:
@@ -65,15 +59,31 @@ class TrainedModel:
             self._traced = self.model, Predictor(self.model, self._encoding)
         return self._traced[1]
 
-    def predict(self, df: Any) -> pd.DataFrame:
-        """Predict in this process, from raw columns in any order. The index is kept."""
+    def predict(self, df: Any, keep: Name | Sequence[Name] | None = None) -> pd.DataFrame:
+        """Predict in this process, from raw columns in any order. The index is kept.
+
+        Args:
+            df: A DataFrame, or arrays like those that the model was trained on.
+            keep: Columns to copy beside the prediction, such as the rows' keys.
+        """
         if hasattr(df, "dask"):
             df = df.compute()
         if not isinstance(df, pd.DataFrame | np.ndarray | tuple):
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type(df).__name__}.")
         predictor = self._predictor()
-        block = to_block(as_table(df), self._encoding.only("x"), []).block
-        return prediction_frame(predictor(block), predictor.columns, df)
+        kept = kept_columns(keep, predictor.columns, df)
+        encoded = to_block(as_table(df), self._encoding.only("x"), [])
+        values = predictor(encoded.block)
+        return prediction_frame(values, predictor.columns, df, encoded.whole, kept)
+
+    def export(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write a SavedModel that takes the raw columns, and needs only TensorFlow to run.
+
+        Its `serving_default` returns "prediction" and, for a label of classes, "class".
+        """
+        from dtf_lab.model import exporting
+
+        exporting.export(self.model, self._encoding, path, storage_options)
 
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""

@@ -34,7 +34,8 @@ def rows_handler(dask_worker: Any) -> Callable[..., Any]:
             return {}
         # One frame per array, which Dask sends and receives without copying.
         arrays = {k: to_serialize(np.ascontiguousarray(a)) for k, a in block.arrays.items()}
-        return {"lead": block.lead, "arrays": arrays}
+        ends = None if block.ends is None else to_serialize(block.ends)
+        return {"lead": block.lead, "arrays": arrays, "ends": ends}
 
     def rows(parts: list[tuple[str, int, int]]) -> Any:
         return [message(local_rows(dask_worker, Part(*part))) for part in parts]
@@ -93,4 +94,4 @@ class Courier:
             return {}
         finally:
             asking.cancel()
-        return {part: Block(one["arrays"], one["lead"]) for part, one in answers if one}
+        return {part: Block(**one) for part, one in answers if one}

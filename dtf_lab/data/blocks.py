@@ -21,14 +21,26 @@ _CHUNK_BYTES = 2 * 1024 * 1024
 
 @dataclass(frozen=True)
 class Block:
-    """The first `lead` stored rows only serve as the past of the sliding windows that follow."""
+    """A sliding window takes a stored row and the `lead` before it.
+
+    Windows end at the rows `ends`, or else at every row that has enough before it.
+    """
 
     arrays: Arrays
     lead: int = 0
+    ends: NDArray[np.intp] | None = None
+
+    @property
+    def stored(self) -> int:
+        return len(next(iter(self.arrays.values())))
+
+    @property
+    def places(self) -> NDArray[np.intp]:
+        return np.arange(self.lead, self.stored) if self.ends is None else self.ends
 
     @property
     def rows(self) -> int:
-        return max(len(next(iter(self.arrays.values()))) - self.lead, 0)
+        return max(self.stored - self.lead, 0) if self.ends is None else len(self.ends)
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +52,16 @@ class Block:
         return self.nbytes  # Dask accounts for a task's result by its size.
 
     def cut(self, start: int, stop: int) -> Block:
-        return Block({k: a[start : stop + self.lead] for k, a in self.arrays.items()}, self.lead)
+        if self.ends is None:
+            arrays = {key: array[start : stop + self.lead] for key, array in self.arrays.items()}
+            return Block(arrays, self.lead)
+        ends = self.ends[start:stop]
+        edges = np.zeros(self.stored + 1, np.int32)
+        edges[ends - self.lead] += 1
+        edges[ends + 1] -= 1
+        needed = np.flatnonzero(np.cumsum(edges))
+        arrays = {key: memory.take(array, needed) for key, array in self.arrays.items()}
+        return Block(arrays, self.lead, np.searchsorted(needed, ends))
 
     def shuffled(self, seed: Sequence[int]) -> Block:
         order = np.random.default_rng(seed).permutation(self.rows)
@@ -63,9 +84,8 @@ class Mixture:
             self._arrays[key] = first if len(blocks) == 1 else memory.concatenate(pieces)
         if seed is None and not skip and not blocks[0].lead:
             return
-        ends = np.cumsum([block.rows + block.lead for block in blocks])
-        spans = [np.arange(end - b.rows, end) for b, end in zip(blocks, ends, strict=True)]
-        order = np.concatenate(spans)
+        starts = np.cumsum([0, *(block.stored for block in blocks[:-1])])
+        order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
         self._order = order[skip:]

@@ -17,6 +17,7 @@ from dtf_lab.readers import vectors
 
 Array = NDArray[Any]
 Values = Any  # a pandas Series or a NumPy array
+Table = dict[Name, Values]
 Kind = Literal["float", "int", "bool", "date", "duration", "text", "unknown"]
 
 _INFERRED: dict[str, Kind] = {
@@ -44,6 +45,16 @@ _NUMPY: dict[str, Kind] = {
     "U": "text",
     "S": "text",
     "T": "text",
+}
+
+
+_WORDS = {
+    "float": "numbers",
+    "int": "numbers",
+    "bool": "numbers",
+    "date": "dates",
+    "duration": "durations",
+    "text": "text",
 }
 
 
@@ -76,6 +87,14 @@ def as_table(partition: Any) -> dict[Name, Values]:
 
 def row_count(table: dict[Name, Values]) -> int:
     return len(next(iter(table.values()), ()))
+
+
+def rows_of(table: Table, chosen: slice | Array) -> Table:
+    """A copy, which does not keep the other rows in memory."""
+    return {
+        name: (values.iloc[chosen] if isinstance(values, pd.Series) else values[chosen]).copy()
+        for name, values in table.items()
+    }
 
 
 def declared_kind(dtype: Any) -> Kind:
@@ -118,10 +137,28 @@ def type_of(name: Name, values: Values) -> Type:
     return Type(_INFERRED[inferred])
 
 
-def _ragged(name: Name, detail: str) -> DataError:
+class Ragged(DataError):
+    """A column's lists differ in length."""
+
+
+def ragged(name: Name, detail: str) -> Ragged:
+    return Ragged(
+        f"Column {name!r} holds ragged lists ({detail}). To cut or pad them to one length, train "
+        f"with max_length={{{name!r}: n}}."
+    )
+
+
+def changed(name: Name, trained: str, found: str) -> DataError:
     return DataError(
-        f"Column {name!r} holds ragged lists ({detail}). Pad or cut them to one length, "
-        "for example in transform=."
+        f"Column {name!r} held {_WORDS[trained]} in training, and here it holds {_WORDS[found]}. "
+        "Convert it to what it was."
+    )
+
+
+def not_numbers(name: Name) -> DataError:
+    return DataError(
+        f"Column {name!r} holds lists of something other than numbers. If the items are ids, pass "
+        f"ids=[{name!r}], and max_length= for lists of uneven length."
     )
 
 
@@ -136,7 +173,7 @@ def _arrow_tensors(name: Name, array: Any) -> Array:
     while hasattr(array.type, "value_type") and not pa.types.is_dictionary(array.type):
         extremes = pc.min_max(pc.list_value_length(array)).as_py()
         if array.null_count or extremes["min"] != extremes["max"]:
-            raise _ragged(name, f"lengths from {extremes['min']} to {extremes['max']}")
+            raise ragged(name, f"lengths from {extremes['min']} to {extremes['max']}")
         shape.append(extremes["max"] or 0)
         array = array.flatten()
     return np.asarray(array.to_numpy(zero_copy_only=False)).reshape(shape)
@@ -160,16 +197,15 @@ def _tensors(name: Name, present: pd.Series) -> Array:
         try:
             items = [_nested(value) for value in present]
         except ValueError as error:
-            raise _ragged(name, "inner lists differ in length") from error
+            if "convert string" in str(error):
+                raise not_numbers(name) from None
+            raise ragged(name, "inner lists differ in length") from error
         shapes = sorted({item.shape for item in items})
         if len(shapes) > 1:
-            raise _ragged(name, f"shapes from {shapes[0]} to {shapes[-1]}")
+            raise ragged(name, f"shapes from {shapes[0]} to {shapes[-1]}")
         tensor = np.stack(items)
     if tensor.dtype.kind not in "fiub":
-        raise DataError(
-            f"Column {name!r} holds lists of something other than numbers. Map the items to "
-            "integer ids, for example in transform=."
-        )
+        raise not_numbers(name)
     return tensor
 
 
@@ -187,7 +223,7 @@ def _tensor_numbers(name: Name, values: Values, shape: tuple[int, ...]) -> Array
             filled[~gaps] = tensor
             tensor = filled
     if tensor.shape[1:] != shape:
-        raise _ragged(name, f"shape {shape} in one partition, {tensor.shape[1:]} in another")
+        raise ragged(name, f"shape {shape} in one partition, {tensor.shape[1:]} in another")
     return tensor
 
 
@@ -203,6 +239,11 @@ def numbers(name: Name, values: Values, type_: Type) -> Array:
     series = pd.Series(values)
     if series.isna().all():
         return np.full(len(series), np.nan)
+    found = declared_kind(series.dtype)
+    if series.dtype == object:
+        found = _INFERRED.get(pd.api.types.infer_dtype(series), "unknown")
+    if found not in ("text", "unknown") and _WORDS[found] != _WORDS[type_.kind]:
+        raise changed(name, type_.kind, found)
     try:
         if type_.kind == "date":
             since = pd.to_datetime(series, utc=True) - pd.Timestamp(0, tz="UTC")

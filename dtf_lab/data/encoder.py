@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dtf_lab.data.columns import Array, Type, Values, factorize, numbers, row_count
+from dtf_lab.data import calendar, lists
+from dtf_lab.data.columns import Array, Type, Values, changed, factorize, numbers, row_count
 from dtf_lab.data.encoding import Arrays, Column, Encoding, Field
 from dtf_lab.data.options import Name
 from dtf_lab.data.schema import require_columns
@@ -33,8 +35,8 @@ def _fill_gaps(field: Field, column: Column, values: Array) -> Array:
         )
     if field.dtype == "int64":
         raise DataError(
-            f"The id column {column.name!r} has missing values. Fill them with an id of their "
-            "own, for example with fillna(0)."
+            f"The id column {column.name!r} has missing values. Pass ids=[{column.name!r}], or "
+            "fill them with an id of their own."
         )
     if column.mean is None:
         raise MeanNeeded(f"Column {column.name!r} has missing values and no mean to fill them.")
@@ -64,13 +66,34 @@ def _refuse_lossy(field: Field, column: Column, values: Array) -> None:
         if bad.size:
             raise DataError(
                 f"Column {name!r} holds the integer {int(bad[0])}, which float32 would corrupt. "
-                f"Feed ids as their own input (features={{'id': {name!r}, ...}}); for a "
+                f"If it holds ids, pass ids=[{name!r}]; for a "
                 "quantity, pass normalize=True or cast it with astype('float64')."
             )
 
 
 def _numbers(field: Field, column: Column, raw: Values, seen: dict[Name, Moments]) -> Array:
+    if column.padded:
+        return _padded(field, column, raw)
+    if column.calendar:
+        days = calendar.days(column.name, raw)
+        parts = np.nan_to_num(np.stack(calendar.parts(days, np), axis=1))
+        return np.column_stack([_checked(field, column, days, seen), parts])
     values = numbers(column.name, raw, Type(column.kind, column.shape))  # type: ignore[arg-type]
+    return _checked(field, column, values, seen)
+
+
+def _padded(field: Field, column: Column, raw: Values) -> Array:
+    values = lists.padded_numbers(column.name, raw, column.shape[0], field.dtype == "int64")
+    refuse_infinities(column.name, values)
+    if column.scale is not None:
+        values = (values - np.asarray(column.mean)) / np.asarray(column.scale)
+    values = np.nan_to_num(values)
+    if values.size:
+        _refuse_lossy(field, column, values)
+    return values
+
+
+def _checked(field: Field, column: Column, values: Array, seen: dict[Name, Moments]) -> Array:
     if not values.size:
         return values
     # One sum finds gaps and infinities, and yields the mean for later gaps at no further cost.
@@ -88,10 +111,19 @@ def _numbers(field: Field, column: Column, raw: Values, seen: dict[Name, Moments
     return values
 
 
+def _kinds(values: Iterable[Any]) -> set[str]:
+    return {"text" if isinstance(value, str) else "float" for value in values}
+
+
 def _codes(field: Field, column: Column, raw: Values) -> Array:
     codes, distinct = factorize(raw)
     other = len(column.vocabulary)
-    found = pd.Index(column.vocabulary, dtype=object).get_indexer(pd.Index(distinct, dtype=object))
+    places = {value: place for place, value in enumerate(column.vocabulary)}
+    found = np.array([places.get(value, -1) for value in distinct], np.int64)
+    if (found < 0).all() and distinct and column.vocabulary:
+        trained, given = (_kinds(values) for values in (column.vocabulary, distinct))
+        if not trained & given:
+            raise changed(column.name, trained.pop(), given.pop())
     if field.form == "classes":
         if (codes < 0).any():
             _fill_gaps(field, column, codes)
@@ -136,6 +168,11 @@ def encode(encoding: Encoding, table: dict[Name, Values]) -> tuple[Arrays, dict[
     arrays: Arrays = {}
     seen: dict[Name, Moments] = {}
     for field in encoding.fields:
+        if field.form == "ids":
+            (c,) = field.columns
+            vocabulary = encoding.vocabularies[c.name]
+            arrays[field.key] = vocabulary.codes(c.name, table[c.name], c.shape, c.padded)
+            continue
         texts = [c for c in field.columns if c.kind == "text"]
         others = [
             _numbers(field, c, table[c.name], seen) for c in field.columns if c.kind != "text"

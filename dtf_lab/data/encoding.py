@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -10,16 +11,23 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.data import calendar
 from dtf_lab.data.options import Name
 
 Role = Literal["x", "y", "w"]
-Form = Literal["matrix", "lone", "classes"]
+Form = Literal["matrix", "lone", "classes", "ids"]
 Arrays = dict[str, NDArray[Any]]
+
+_SINCE_FORMAT_2 = ("size", "gaps", "padded", "calendar", "spread")
 
 
 @dataclass(frozen=True)
 class Column:
-    """`mean` fills gaps and is None until known. `scale` is set when normalising."""
+    """`mean` fills gaps and is None until known. `scale` is set when normalising.
+
+    An id column has a `size`, the rows that its Embedding needs, and had so many `gaps` in
+    training. `spread` is the mean and deviation of a label that `tabular` scales.
+    """
 
     name: Name
     kind: str
@@ -27,16 +35,23 @@ class Column:
     vocabulary: tuple[Any, ...] = ()
     mean: Any = None
     scale: Any = None
+    size: int = 0
+    gaps: int = 0
+    padded: bool = False
+    calendar: bool = False
+    spread: Any = None
 
     @property
     def width(self) -> int:
         """Places in a matrix. Text has one more than its vocabulary, for gaps and unseen values."""
+        if self.calendar:
+            return 1 + calendar.WIDTH
         return len(self.vocabulary) + 1 if self.kind == "text" else math.prod(self.shape)
 
 
 @dataclass(frozen=True)
 class Field:
-    """One tensor of a batch: a float32 matrix, a lone column of its own type, or class numbers."""
+    """One tensor of a batch: a float32 matrix, a lone column, or numbered classes or ids."""
 
     role: Role
     name: str | None
@@ -55,7 +70,7 @@ class Field:
     def dtype(self) -> str:
         if self.form == "matrix":
             return "float32"
-        if self.form == "classes":
+        if self.form in ("classes", "ids"):
             return "int64"
         return {"int": "int64", "text": "string"}.get(self.columns[0].kind, "float32")
 
@@ -70,7 +85,7 @@ class Field:
         """Turn stored rows into this tensor. Text is stored as codes until here, to save memory."""
         stored = arrays[self.key]
         if self.form != "matrix":
-            return stored
+            return stored.astype(np.int64) if self.form == "ids" else stored
         if self.codes_key not in arrays:
             return stored.reshape(stored.shape[:-1] + self.shape)
         lead = stored.shape[:-1]
@@ -92,12 +107,25 @@ class Field:
 
 @dataclass(frozen=True)
 class Encoding:
+    """The id columns' `vocabularies` may be large. Only what reads raw rows is given them."""
+
     fields: tuple[Field, ...]
     window: int | None = None
+    window_by: Name | None = None
+    transformed: bool = False
+    vocabularies: Mapping[Name, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def bare(self) -> Encoding:
+        return replace(self, vocabularies={})
+
+    @property
+    def sizes(self) -> dict[Name, int]:
+        return {f.columns[0].name: f.columns[0].size for f in self.fields if f.form == "ids"}
 
     @property
     def column_names(self) -> list[Name]:
-        return list(dict.fromkeys(c.name for field in self.fields for c in field.columns))
+        names = [column.name for field in self.fields for column in field.columns]
+        return list(dict.fromkeys(names if self.window_by is None else [*names, self.window_by]))
 
     @property
     def classes(self) -> list[Any] | dict[str, list[Any]] | None:
@@ -145,7 +173,20 @@ class Encoding:
         return self.map_columns(fill)
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """All but the vocabularies. What format 1 lacks is left out where it is not used."""
+        stored = asdict(self.bare())
+        del stored["vocabularies"]
+        for column in (column for field in stored["fields"] for column in field["columns"]):
+            for key in [key for key in _SINCE_FORMAT_2 if not column[key]]:
+                del column[key]
+        return stored
+
+    @property
+    def format(self) -> int:
+        """The oldest format of saved models that can hold this encoding."""
+        columns = [column for field in self.fields for column in field.columns]
+        newer = any(getattr(column, key) for column in columns for key in _SINCE_FORMAT_2)
+        return 2 if newer or self.window_by is not None else 1
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Encoding:
@@ -156,4 +197,9 @@ class Encoding:
             Field(f["role"], f["name"], f["form"], tuple(map(column, f["columns"])))
             for f in stored["fields"]
         ]
-        return cls(tuple(fields), stored["window"])
+        return cls(
+            tuple(fields),
+            stored["window"],
+            stored.get("window_by"),
+            stored.get("transformed", False),
+        )

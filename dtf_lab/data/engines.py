@@ -39,6 +39,9 @@ class Engine(Protocol):
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         """Compute `keys` once; return graph entries that stand for the results."""
 
+    def entry(self, key: Any, future: Any) -> Any:
+        """The graph entry that stands for the result of something submitted earlier."""
+
     def places(self) -> list[str]:
         """The processes that compute partitions."""
 
@@ -51,16 +54,23 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-def wait(pending: Pending, stop: threading.Event) -> Any:
-    """The result, however long it takes, unless `stop` is set first."""
+def wait_until_done(pending: Pending, stop: threading.Event) -> None:
+    """Wait however long it takes, unless `stop` is set first. A failure is raised."""
     while not stop.is_set():
         try:
             # A timeout on `result` would also cancel the fetch, which Dask shares among threads.
-            pending.exception(timeout=0.2)
+            failed = pending.exception(timeout=0.2) is not None
         except TimeoutError:
             continue
-        return pending.result()
+        if failed:
+            pending.result()
+        return
     raise JobCancelled("The job was cancelled.")
+
+
+def wait(pending: Pending, stop: threading.Event) -> Any:
+    wait_until_done(pending, stop)
+    return pending.result()
 
 
 class DaskEngine:
@@ -85,6 +95,9 @@ class DaskEngine:
 
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         return dict(zip(keys, self.submit(cull(graph, keys), keys), strict=True))
+
+    def entry(self, key: Any, future: Any) -> Any:
+        return future
 
     def places(self) -> list[str]:
         return sorted(self.client.nthreads())
@@ -133,6 +146,9 @@ class LocalEngine:
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         items = self.submit(cull(graph, keys), keys)
         return {key: DataNode(key, item.result()) for key, item in zip(keys, items, strict=True)}
+
+    def entry(self, key: Any, future: Any) -> Any:
+        return DataNode(key, future.result())
 
     def places(self) -> list[str]:
         return ["here"]

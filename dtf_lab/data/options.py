@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, TypedDict
@@ -13,6 +14,8 @@ from dtf_lab.protocol.signatures import option, require_known
 
 Name = str | int
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
+
+_TREATMENTS = ("ids", "categories", "calendar")
 
 
 def _selection(option: str, value: Any, nested: bool = False) -> Any:
@@ -41,6 +44,20 @@ def names_in(selection: Selection | None) -> list[Name]:
     return list(selection) if isinstance(selection, list) else [selection]
 
 
+def column_list(option: str, value: Any) -> list[Name]:
+    if isinstance(value, Mapping):
+        raise ArgumentError(f"{option} must be a list of column names, not a dict.")
+    if value is None or (isinstance(value, list | tuple) and not value):
+        return []
+    return names_in(_selection(option, value))
+
+
+def _lengths(value: Any) -> int | dict[Name, int]:
+    if isinstance(value, Mapping):
+        return {name: whole_number(f"max_length[{name!r}]", n, 1) for name, n in value.items()}
+    return whole_number("max_length", value, 1)
+
+
 class ScoreKeywords(TypedDict, total=False):
     label: Selection | None
     weight: Name | None
@@ -55,6 +72,11 @@ class FeedKeywords(ScoreKeywords, total=False):
     shuffle: bool
     normalize: bool
     window: int | None
+    window_by: Name | None
+    ids: Name | Sequence[Name] | None
+    categories: Name | Sequence[Name] | None
+    calendar: Name | Sequence[Name] | None
+    max_length: int | Mapping[Any, int] | None
 
 
 @dataclass(frozen=True)
@@ -77,6 +99,20 @@ class FeedOptions:
     window: int | None = option(
         None, "Feed sliding windows of this many rows, labelled by their last row."
     )
+    window_by: Name | None = option(None, "No window spans two values of this column.")
+    ids: Selection | None = option(
+        None, "Columns of ids. Each becomes an integer input of its own name, for an Embedding."
+    )
+    categories: Selection | None = option(None, "Number columns to one-hot as text is.")
+    calendar: Selection | None = option(
+        None, "Date columns that also give the time of day, the weekday and the time of year."
+    )
+    max_length: int | dict[Name, int] | None = option(
+        None, "Lists of uneven length are cut or padded to this: a number, or a dict by column."
+    )
+
+    def length_of(self, name: Name) -> int | None:
+        return self.max_length.get(name) if isinstance(self.max_length, dict) else self.max_length
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], allowed: tuple[str, ...] = ()) -> FeedOptions:
@@ -92,10 +128,24 @@ class FeedOptions:
                 continue
             elif key == "seed":
                 values[key] = whole_number(key, value, 0)
-            elif key in ("label", "features", "weight"):
+            elif key in ("label", "features", "weight", "window_by"):
                 values[key] = _selection(key, value)
+            elif key in _TREATMENTS:
+                values[key] = column_list(key, value) or None
+            elif key == "max_length":
+                values[key] = _lengths(value)
             elif key == "transform" and not callable(value):
                 raise ArgumentError(f"transform must be a function of a partition, not {value!r}.")
-        if isinstance(values.get("weight"), list | dict):
-            raise ArgumentError("weight must be the name of one column.")
-        return cls(**values)
+        options = cls(**values)
+        options._check()
+        return options
+
+    def _check(self) -> None:
+        for key in ("weight", "window_by"):
+            if isinstance(getattr(self, key), list | dict):
+                raise ArgumentError(f"{key} must be the name of one column.")
+        if self.window_by is not None and self.window is None:
+            raise ArgumentError("window_by needs window, the number of rows in each window.")
+        for first, second in itertools.combinations(_TREATMENTS, 2):
+            for name in {*names_in(getattr(self, first))} & {*names_in(getattr(self, second))}:
+                raise ArgumentError(f"Column {name!r} is in both {first} and {second}. Choose one.")

@@ -17,6 +17,7 @@ class Source:
     meta: Any = None
     frame: Any = None  # The Dask DataFrame that it is, if it is one.
     has_index = False
+    repeatable = True  # Whether Dask can compute a partition again by itself.
 
     def select(self, columns: list[Name]) -> Source:
         """A source that need not read any other columns."""
@@ -28,6 +29,12 @@ class Source:
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
         """A task graph and the key of each wanted partition in it."""
         raise NotImplementedError
+
+    def hold(self, engine: Engine, most_bytes: int) -> None:
+        """Let partitions that start in this process stay on Dask once they have been sent."""
+
+    def forget(self) -> None:
+        """Let go of those."""
 
     def close(self) -> None:
         pass

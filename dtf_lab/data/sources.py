@@ -45,7 +45,19 @@ class MemorySource(Source):
         self.partitions = max(math.ceil(self._rows * row_bytes / _PARTITION_BYTES), 1)
         self.meta = self._cut(0, 0)
         self.has_index = isinstance(data, pd.DataFrame)
+        self._engine: Engine | None = None
+        self._most_held = 0
+        self.forget()
+
+    def hold(self, engine: Engine, most_bytes: int) -> None:
+        self._engine, self._most_held = engine, most_bytes // _PARTITION_BYTES
+
+    def forget(self) -> None:
         self._name = f"dtf-rows-{uuid.uuid4().hex}"
+        self._held: Graph = {}
+
+    def close(self) -> None:
+        self.forget()
 
     def _cut(self, start: int, stop: int) -> Any:
         if isinstance(self._data, pd.DataFrame):
@@ -59,7 +71,11 @@ class MemorySource(Source):
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
         size = math.ceil(self._rows / self.partitions)
         keys = [(self._name, index) for index in indices]
-        return {k: DataNode(k, self._cut(k[1] * size, (k[1] + 1) * size)) for k in keys}, keys
+        held = self._held
+        graph = {k: DataNode(k, self._cut(k[1] * size, (k[1] + 1) * size)) for k in keys}
+        if self._engine and (new := [k for k in keys if k[1] < self._most_held and k not in held]):
+            held.update(self._engine.keep(graph, new))
+        return {key: held.get(key, node) for key, node in graph.items()}, keys
 
 
 def _pair(*arrays: Any) -> Any:
@@ -115,6 +131,7 @@ class ListSource(Source):
         self._sources = sources
         self._starts: list[int] = []
         self.has_index = all(source.has_index for source in sources)
+        self.repeatable = all(source.repeatable for source in sources)
         metas = [source.meta for source in sources]
         if all(isinstance(meta, pd.DataFrame) for meta in metas):
             for number, meta in enumerate(metas):
@@ -146,6 +163,14 @@ class ListSource(Source):
             graph.update(part)
             keys.update(zip(own, own_keys, strict=True))
         return graph, [keys[index] for index in indices]
+
+    def hold(self, engine: Engine, most_bytes: int) -> None:
+        for source in self._sources:
+            source.hold(engine, most_bytes // len(self._sources))
+
+    def forget(self) -> None:
+        for source in self._sources:
+            source.forget()
 
     def close(self) -> None:
         for source in self._sources:

@@ -53,6 +53,8 @@ def _quoted(name: Name) -> str:
 
 
 class SparkSource(Source):
+    repeatable = False
+
     def __init__(self, frame: Any) -> None:
         from pyspark.ml.functions import vector_to_array
         from pyspark.ml.linalg import VectorUDT

@@ -2,16 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
-from dtf_lab.data.columns import Array, Type, Values, factorize, numbers, type_of
+from dtf_lab.data import calendar, ids, lists
+from dtf_lab.data.columns import (
+    Array,
+    Kind,
+    Ragged,
+    Type,
+    Values,
+    factorize,
+    numbers,
+    ragged,
+    type_of,
+)
 from dtf_lab.data.options import Name
 from dtf_lab.protocol.errors import DataError
 
 _NUMERIC = ("bool", "int", "float")
+_TIMES = ("date", "duration")
+FEW = 32
 
 
 @dataclass(frozen=True)
@@ -53,40 +70,117 @@ def refuse_infinities(name: Name, values: Array) -> None:
 
 
 @dataclass(frozen=True)
+class Question:
+    """What the pass over the data must find out about a column.
+
+    `limit` caps a vocabulary for one-hot; None gathers none. Lists are cut to `length` if they are
+    uneven, and always for the use "padded". "any" takes text as ids, and "target" counts a
+    label's values while they are few.
+    """
+
+    use: Literal["plain", "ids", "any", "category", "calendar", "padded", "target"] = "plain"
+    limit: int | None = None
+    length: int | None = None
+
+
+@dataclass(frozen=True)
 class Summary:
+    """Lists that have been cut to one length are summed up in `cut`; `uneven` ones only there."""
+
     type: Type = Type("unknown")  # noqa: RUF009 (it is frozen)
     moments: Moments = Moments()
     distinct: frozenset[Any] = frozenset()
+    ids: bool = False
+    gaps: int = 0
+    cut: Moments = Moments()
+    uneven: bool = False
 
     @classmethod
-    def of(cls, name: Name, values: Values, limit: int | None) -> Summary:
-        """`limit` caps the vocabulary of a text column; None gathers no vocabulary."""
-        type_ = type_of(name, values)
-        if type_.kind == "unknown":
-            return cls()
-        if type_.kind != "text":
-            moments = Moments.of(name, numbers(name, values, type_))
-            # A column of gaps alone reads as float whatever the other partitions hold.
-            return cls(type_, moments) if np.any(moments.count) else cls()
-        distinct = frozenset(factorize(values)[1] if limit is not None else ())
-        check_vocabulary(name, distinct, limit)
-        return cls(type_, distinct=distinct)
+    def of(cls, name: Name, values: Values, question: Question) -> tuple[Summary, Any]:
+        """Return the summary and, for an id column, its distinct ids."""
+        if question.use == "ids" or (question.use == "any" and _suits_ids(name, values, question)):
+            flat, items = ids.read(name, values, question.length)
+            type_ = Type(ids.kind_of(flat), items.taken.shape[1:] if items else ())
+            distinct = flat[:0] if type_.kind == "unknown" else flat.unique().drop_null()
+            return cls(type_, ids=True, gaps=flat.null_count), distinct
+        if question.length and lists.holds_lists(values):
+            return cls._of_lists(name, values, question), None
+        return cls._of_plain(name, values, question), None
 
-    def merge(self, other: Summary, name: Name, limit: int | None) -> Summary:
+    @classmethod
+    def _of_lists(cls, name: Name, values: Values, question: Question) -> Summary:
+        assert question.length
+        items = lists.to_arrow(name, values).flatten()
+        if lists.is_list(items) and question.use != "padded":
+            return cls._of_plain(name, values, question)
+        cut = Moments.of(name, lists.padded_numbers(name, values, question.length))
+        if question.use != "padded" and len(items):
+            with contextlib.suppress(Ragged):
+                return replace(cls._of_plain(name, values, question), cut=cut)
+        whole = pa.types.is_integer(items.type)
+        kind: Kind = "unknown" if not len(items) else "int" if whole else "float"
+        return cls(Type(kind, (question.length,)), cut=cut, uneven=True)
+
+    @classmethod
+    def _of_plain(cls, name: Name, values: Values, question: Question) -> Summary:
+        type_, use = type_of(name, values), question.use
+        if type_.kind == "unknown" or (use != "plain" and pd.isna(values).all(axis=None)):
+            return cls()
+        if use == "calendar" and type_ in (Type("date"), Type("text")):
+            return cls(Type("date"), Moments.of(name, calendar.days(name, values)))
+        if use == "calendar" or (use == "category" and (type_.shape or type_.kind in _TIMES)):
+            option, fits = ("calendar", "dates") if use == "calendar" else ("categories", "numbers")
+            raise DataError(f"{option} names {name!r}, which must hold {fits} and does not.")
+        if type_.kind == "text" or use == "category":
+            distinct = frozenset(factorize(values)[1] if question.limit is not None else ())
+            check_vocabulary(name, distinct, question.limit)
+            return cls(replace(type_, kind="text"), distinct=distinct)
+        found = numbers(name, values, type_)
+        moments = Moments.of(name, found)
+        few = pd.unique(found)[: FEW + 1].tolist() if use == "target" and not type_.shape else ()
+        # A column of gaps alone reads as float whatever the other partitions hold.
+        return cls(type_, moments, frozenset(few)) if np.any(moments.count) else cls()
+
+    def merge(self, other: Summary, name: Name, question: Question) -> Summary:
         distinct = self.distinct | other.distinct
-        check_vocabulary(name, distinct, limit)
-        type_ = common_type(name, self.type, other.type)
-        return Summary(type_, self.moments + other.moments, distinct)
+        first, second = self.type, other.type
+        uneven = self.uneven or other.uneven
+        if question.length and len(first.shape) == len(second.shape) == 1:
+            uneven |= first.shape != second.shape
+        if uneven:
+            first, second = (replace(t, shape=(question.length or 0,)) for t in (first, second))
+        type_ = common_type(name, first, second)
+        if type_.kind == "text":
+            check_vocabulary(name, distinct, question.limit)
+        else:
+            distinct = frozenset(itertools.islice(distinct, FEW + 1))
+        return Summary(
+            type_,
+            Moments() if uneven else self.moments + other.moments,
+            distinct,
+            self.ids or other.ids,
+            self.gaps + other.gaps,
+            self.cut + other.cut,
+            uneven,
+        )
+
+
+def _suits_ids(name: Name, values: Values, question: Question) -> bool:
+    if lists.holds_lists(values):
+        items = lists.to_arrow(name, values).flatten()
+        return not (items.type == pa.null() or lists.is_numeric(items) or lists.is_list(items))
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return values.dtype.categories.dtype.kind in "OUiu" and not any(
+            isinstance(value, pd.Interval) for value in values.dtype.categories[:1]
+        )
+    return type_of(name, values) == Type("text")
 
 
 def common_type(name: Name, first: Type, second: Type) -> Type:
     if "unknown" in (first.kind, second.kind):
         return second if first.kind == "unknown" else first
     if first.shape != second.shape:
-        raise DataError(
-            f"Column {name!r} holds ragged lists (shape {first.shape} in one partition, "
-            f"{second.shape} in another). Pad or cut them to one length."
-        )
+        raise ragged(name, f"shape {first.shape} in one partition, {second.shape} in another")
     if first.kind in _NUMERIC and second.kind in _NUMERIC:
         return max(first, second, key=lambda type_: _NUMERIC.index(type_.kind))
     if first.kind != second.kind:
@@ -101,12 +195,12 @@ def check_vocabulary(name: Name, distinct: frozenset[Any], limit: int | None) ->
     if limit is None or len(distinct) <= limit:
         return
     remedy = (
-        "Leave it out of features, feed it as its own input (features={'name': column}) to a "
-        "Hashing or StringLookup layer, or raise the setting dtf.feed.max-categories."
+        f"If they are ids, pass ids=[{name!r}]. Otherwise leave it out of features, or raise the "
+        "setting dtf.feed.max-categories."
     )
     if str(next(iter(distinct))).startswith(("[", "{")):
         remedy = (
             "It looks like lists that Dask turned into text: make the dataframe under "
             "dask.config.set({'dataframe.convert-string': False}), or use dtf_lab.read."
         )
-    raise DataError(f"Text column {name!r} has more than {limit:,} distinct values. {remedy}")
+    raise DataError(f"Column {name!r} has more than {limit:,} distinct values. {remedy}")

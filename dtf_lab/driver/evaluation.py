@@ -11,6 +11,7 @@ from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.data.source import Source
+from dtf_lab.data.survey import Survey
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.messages import OpenScorer, Score, ScoreResults
 from dtf_lab.model.state import Tally
@@ -38,12 +39,13 @@ def evaluate(
     options: FeedOptions,
 ) -> dict[str, Any]:
     with remote:
-        pipeline = Pipeline(source, options, DaskEngine(remote.link.client), remote.stop, encoding)
+        survey = Survey(source, options, DaskEngine(remote.link.client), encoding)
+        pipeline = Pipeline(survey, remote.stop)
         with contextlib.closing(pipeline):
             producer = remote.producer("evaluate")
             pipeline.prepare(producer.group_bytes)
             remote.feed(producer, pipeline, Position(), 1)
-            remote.hand_out(remote.allocation.workers, OpenScorer(blueprint, encoding))
+            remote.hand_out(remote.allocation.workers, OpenScorer(blueprint, encoding.bare()))
             figures = UpdateJob(
                 remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
             )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 import secrets
 import time
 from dataclasses import replace
@@ -25,11 +26,14 @@ from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.request import FitRequest
 from dtf_lab.driver.team import Team
 from dtf_lab.model import keras_internals, tracing
-from dtf_lab.model.state import FitPlan, Patch, Round, Tally, patched
+from dtf_lab.model.state import FitPlan, Opened, Patch, Round, Tally, patched, unseen_rows
+from dtf_lab.model.tabular import Tabular
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, TrainingFailed
-from dtf_lab.protocol.logs import event
+from dtf_lab.protocol.logs import caution, event
 from dtf_lab.protocol.status import PS, WORKER
 from dtf_lab.protocol.to_scheduler import UpdateJob
+
+_REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
 
 
 class Fit:
@@ -42,6 +46,8 @@ class Fit:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
         self._budget = Budget(request.max_restarts, request.interval)
         self._intake = Intake(link.client, request)
+        self._blueprint = request.blueprint
+        self._opened = Opened("", 0)
         self._stored: Checkpoint | None = None
         self._kept: Checkpoint | None = None
         self._callbacks: Callbacks | None = None
@@ -59,7 +65,10 @@ class Fit:
             return None
         earlier = self._request.earlier.history if self._request.earlier else []
         encoding = self._intake.training.learnt_encoding
-        return Outcome(self._request.blueprint, encoding, kept.state, earlier + kept.history)
+        state = kept.state
+        if kept.position.marks:
+            state = patched(state, unseen_rows(state, self._opened.id_tables))
+        return Outcome(self._blueprint, encoding, state, earlier + kept.history)
 
     def run(self) -> None:
         with contextlib.closing(self._intake), self.remote:
@@ -110,6 +119,7 @@ class Fit:
             remote.feed(producers[1], intake.validation, Position(start.epoch), self._epochs)
         remote.link.call(UpdateJob(remote.attempt, note="building the model"))
         team = Team(remote, plan)
+        self._opened = team.opened
         if self._kept is None:
             self._kept, self._stored = self._first_state(team, plan), None
         team.load([Patch(index, 0, value) for index, value in enumerate(self._kept.state)])
@@ -123,8 +133,13 @@ class Fit:
     def _plan(self) -> FitPlan:
         request, pipeline, allocation = self._request, self._intake.training, self.remote.allocation
         size = request.options.batch_size
+        steps = math.ceil(pipeline.epoch_rows / size / len(allocation.workers))
+        if isinstance(chosen := request.blueprint.function, Tabular) and self._kept is None:
+            counted = steps * self._epochs * (len(allocation.workers) if self._mode == "ps" else 1)
+            sized = replace(chosen, steps=counted, rows=pipeline.epoch_rows)
+            self._blueprint = replace(request.blueprint, function=sized)
         return FitPlan(
-            blueprint=request.blueprint,
+            blueprint=self._blueprint,
             encoding=pipeline.encoding,
             mode=self._mode,
             seed=pipeline.seed,
@@ -132,7 +147,7 @@ class Fit:
             allocation=allocation,
             token=secrets.token_bytes(32),
             batch_size=size,
-            epoch_steps=math.ceil(pipeline.epoch_rows / size / len(allocation.workers)),
+            epoch_steps=steps,
             epochs=self._epochs,
             local_steps=request.fit.local_steps,
             xla=request.xla,
@@ -142,6 +157,12 @@ class Fit:
         pipeline, signature = self._intake.training, team.opened.signature
         chosen = {"class_weight": str(plan.class_weight), "batch_size": str(plan.batch_size)}
         chosen |= team.opened.settings
+        if pipeline.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
+            caution(
+                f"The label holds classes, which are numbered in sorted order, and the loss {loss} "
+                "takes them for amounts. Use sparse_categorical_crossentropy or, for two classes, "
+                "binary_crossentropy."
+            )
         if self._stored:
             resuming.announce(self._stored, signature, chosen, self._epochs)
             return replace(self._stored, settings=self._stored.settings or chosen)
@@ -165,6 +186,8 @@ class Fit:
             raise DataError(
                 "There are no rows to train on: the data, or the transform's output, is empty."
             )
+        team.load(unseen := unseen_rows(self._now.state, self._opened.id_tables))
+        self._kept = replace(self._now, state=patched(self._now.state, unseen))
         logs = team.results(self._now.tally)
         remote = self.remote
         if self._intake.validation:
@@ -172,7 +195,7 @@ class Fit:
                 UpdateJob(remote.attempt, rows=self._now.position.rows, note="validating")
             )
             self._notify(team, "on_test_begin", {})
-            validated = evaluation.score(remote, feeds[1], "validation_data has no rows.")
+            validated = evaluation.score(remote, feeds[1], "There are no rows to validate on.")
             self._notify(team, "on_test_end", validated)
             logs |= {f"val_{name}": value for name, value in validated.items()}
         # The epoch counts as done before its callbacks run, so that a loss never repeats them.
@@ -236,7 +259,7 @@ class Fit:
         """The driver's copy of the model, holding the kept state."""
         if self._callbacks is None:
             pipeline, request = self._intake.training, self._request
-            model = tracing.build(request.blueprint, pipeline.encoding, pipeline.seed).model
+            model = tracing.build(self._blueprint, pipeline.encoding, pipeline.seed).model
             self._callbacks = Callbacks(
                 model, request.callbacks, self._earlier_epochs + self._epochs
             )
@@ -256,6 +279,8 @@ class Fit:
 
     def _finish(self) -> None:
         self.remote.stop_feeding()
+        if not (self._request.callbacks or self._opened.finalizes):
+            return
         callbacks = self._local()
         optimizer = callbacks.model.optimizer
         optimizer.finalize_variable_values(keras_internals.optimized(optimizer))

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import copy
+import math
 import threading
 from dataclasses import replace
 
 from distributed import Client
 
+from dtf_lab.data.cache import Cache
 from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.pipeline import Pipeline
+from dtf_lab.data.survey import Survey
 from dtf_lab.driver.request import FitRequest
+from dtf_lab.protocol import settings
 
 
 class Intake:
-    def __init__(self, client: Client, request: FitRequest) -> None:
-        self._engine, self._request = DaskEngine(client), request
+    """With `shared`, several fits read it side by side, each through a `fork`."""
+
+    def __init__(self, client: Client, request: FitRequest, shared: bool = False) -> None:
+        self._engine, self._request, self._shared = DaskEngine(client), request, shared
         self.pipelines: list[Pipeline] = []
-        self._ready = False
+        self._ready = self._borrowed = False
 
     @property
     def training(self) -> Pipeline:
@@ -26,26 +33,39 @@ class Intake:
     def validation(self) -> Pipeline | None:
         return self.pipelines[1] if len(self.pipelines) > 1 else None
 
+    def _cache(self) -> Cache:
+        if self._request.options.epochs == 1 and not self._shared:
+            return Cache()
+        workers = self._engine.client.scheduler_info(-1)["workers"].values()
+        memory = sum(worker["memory_limit"] or math.inf for worker in workers)
+        return Cache(int(min(settings.size("feed.cache-bytes", 0), memory / 5)), self._shared)
+
     def prepare(self, group_bytes: int, stop: threading.Event, seed: int | None = None) -> None:
         """`seed` is that of the checkpoint which the fit resumes from."""
         if self._ready:
             return
-        request, options = self._request, self._request.options
-        encoding = request.earlier.encoding if request.earlier else None
-        self.pipelines = [Pipeline(request.source, options, self._engine, stop, encoding)]
-        training = self.training
+        request, options, cache = self._request, self._request.options, self._cache()
+        given = request.earlier.encoding if request.earlier else None
+        survey = Survey(request.source, options, self._engine, given, request.task)
+        training = Pipeline(survey, stop, request.fit.validation_split, cache)
+        self.pipelines = [training]
         if seed is not None and options.seed is None:
             training.seed = seed
         training.prepare(group_bytes)
-        if request.validation:
-            options = replace(options, shuffle=False)
-            validation = Pipeline(
-                request.validation, options, self._engine, stop, training.encoding
-            )
-            self.pipelines.append(validation)
-            validation.fill_gaps_from = training
+        if request.fit.validation_split:
+            self.pipelines.append(training.held_out(group_bytes))
+        elif request.validation:
+            in_order = replace(options, shuffle=False)
+            own = Survey(request.validation, in_order, self._engine, survey.encoding)
+            self.pipelines.append(validation := Pipeline(own, stop, cache=cache))
+            validation.fill_gaps_from = survey
             validation.prepare(group_bytes)
         self._ready = True
+
+    def fork(self) -> Intake:
+        twin = copy.copy(self)
+        twin.pipelines, twin._borrowed = [one.fork() for one in self.pipelines], True
+        return twin
 
     def forget(self) -> None:
         for pipeline in self.pipelines:
@@ -53,4 +73,4 @@ class Intake:
 
     def close(self) -> None:
         for pipeline in self.pipelines:
-            pipeline.close()
+            (pipeline.release if self._borrowed else pipeline.close)()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from numbers import Real
 from typing import Any
 
 from dtf_lab.data.options import FeedKeywords, FeedOptions
@@ -24,6 +25,7 @@ class FitKeywords(FeedKeywords, total=False):
     mode: str | None
     local_steps: int | None
     validation_data: Any
+    validation_split: float
     callbacks: Sequence[Any] | None
     class_weight: Mapping[Any, float] | None
     checkpoint_dir: str | os.PathLike[str] | None
@@ -40,6 +42,9 @@ class FitOptions:
         None, "In local mode, the steps between merges. None chooses the number."
     )
     validation_data: Any = option(None, "Data to evaluate the model on after each epoch.")
+    validation_split: float = option(
+        0.0, "The share of the rows to hold out for that, spread evenly over the data."
+    )
     callbacks: Sequence[Any] | None = option(
         None, "Keras callbacks. They run once, in this process."
     )
@@ -69,5 +74,10 @@ class FitOptions:
             whole_number("local_steps", self.local_steps, 1)
             if self.mode != "local":
                 raise ArgumentError("local_steps needs mode='local'.")
+        split: Any = self.validation_split
+        if not isinstance(split, Real) or not 0 <= float(split) < 1:
+            raise ArgumentError(f"validation_split must be from 0 to below 1, not {split!r}.")
+        if split and self.validation_data is not None:
+            raise ArgumentError("Give validation_split or validation_data, not both.")
         if self.verbose not in ("auto", 0, 1, 2):
             raise ArgumentError(f"verbose must be 'auto', 0, 1 or 2, not {self.verbose!r}.")

@@ -19,6 +19,7 @@ from dtf_lab.driver.checkpoints import Checkpoints
 from dtf_lab.driver.options import FitOptions
 from dtf_lab.model import keras_internals
 from dtf_lab.model.blueprint import Blueprint
+from dtf_lab.model.tabular import Tabular
 from dtf_lab.protocol import parcels, settings
 from dtf_lab.protocol.errors import ArgumentError, listing
 
@@ -34,15 +35,28 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
     def columns(role: Any) -> list[Any]:
         return [column.name for field in encoding.role(role) for column in field.columns]
 
-    given = {"features": "x", "label": "y", "weight": "w"}
-    for option, role in given.items():
-        names = names_in(getattr(options, option))
-        if names and names != columns(role):
+    for option, role in {"features": "x", "label": "y", "weight": "w"}.items():
+        names, trained = names_in(getattr(options, option)), columns(role)
+        ids = encoding.sizes.keys()  # They have inputs of their own, whatever their place.
+        if names and [n for n in names if n not in ids] != [n for n in trained if n not in ids]:
+            raise ArgumentError(f"The model was trained with {option}={trained}, not {names}.")
+    every = [column for field in encoding.fields for column in field.columns]
+    treated = {
+        "ids": set(encoding.sizes),
+        "categories": {column.name for column in every if column.kind == "text"},
+        "calendar": {column.name for column in every if column.calendar},
+    }
+    for option, known in treated.items():
+        for name in set(names_in(getattr(options, option))) - known:
+            raise ArgumentError(f"The model was trained without {name!r} in {option}.")
+    for column in every:
+        if column.padded and options.length_of(column.name) not in (None, column.shape[0]):
             raise ArgumentError(
-                f"The model was trained with {option}={columns(role)}, not {names}."
+                f"The model was trained with max_length={column.shape[0]} for {column.name!r}."
             )
-    if options.window not in (None, encoding.window):
-        raise ArgumentError(f"The model was trained with window={encoding.window}.")
+    for option in ("window", "window_by"):
+        if getattr(options, option) not in (None, used := getattr(encoding, option)):
+            raise ArgumentError(f"The model was trained with {option}={used!r}.")
     if options.normalize and all(c.scale is None for f in encoding.fields for c in f.columns):
         raise ArgumentError("The model was trained without normalize=True.")
 
@@ -84,6 +98,8 @@ class FitRequest:
     ) -> FitRequest:
         if earlier:
             require_same_columns(options, earlier.encoding)
+        elif isinstance(blueprint.function, Tabular):
+            options = replace(options, normalize=True)
         parcels.pack(options.transform)
         folder, validation = fit.checkpoint_dir, fit.validation_data
         return cls(
@@ -96,6 +112,12 @@ class FitRequest:
             _checked_callbacks(fit.callbacks),
             None if folder is None else Checkpoints(folder, fit.storage_options),
         )
+
+    @property
+    def task(self) -> str | None:
+        """What `tabular` was told of the label, or None for any other model."""
+        function = self.blueprint.function
+        return function.task if isinstance(function, Tabular) else None
 
     def class_weights(self, encoding: Encoding) -> dict[int, float] | None:
         """The class weights by class number. A text label's may be given by its values."""

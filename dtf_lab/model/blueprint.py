@@ -18,7 +18,7 @@ import keras
 import numpy as np
 
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.model import keras_internals, optimizers, tensors
+from dtf_lab.model import functions, keras_internals, optimizers
 from dtf_lab.model.defaults import KerasDefaults
 from dtf_lab.protocol.errors import ArgumentError
 
@@ -192,14 +192,8 @@ class Blueprint:
     def instantiate(self, encoding: Encoding | None) -> Any:
         """A compiled model, perhaps not yet built. Call `fill` once it is."""
         if self.function is not None:
-            parameters = inspect.signature(self.function).parameters.values()
-            positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
-            wants_spec = any(p.default is p.empty or "spec" in p.name for p in positional[:1])
             assert encoding is not None
-            inputs = encoding.only("x")
-            model = (
-                self.function(inputs.pack(tensors.specs(inputs))) if wants_spec else self.function()
-            )
+            model = functions.call(self.function, encoding)
             if not isinstance(model, keras.Model):
                 raise ArgumentError(
                     f"The model function returned {type(model).__name__}, not a Keras 3 model."

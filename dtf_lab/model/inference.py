@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.data.blocks import Block, Mixture, batches, chunks
+from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.model import tensors
+from dtf_lab.model import id_reads, tensors
 
 _BATCH_BYTES = 1024 * 1024
+
+
+def named_outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> dict[str, Any]:
+    outputs = model.predict_step(tensors.for_model(model, inputs, list(batch)))
+    if isinstance(outputs, dict):
+        return outputs
+    flat = tf.nest.flatten(outputs)
+    names = getattr(model, "output_names", None) if len(flat) > 1 else ["prediction"]
+    numbered = [f"prediction_{number}" for number in range(len(flat))]
+    return dict(zip(names or numbered, flat, strict=True))
+
+
+def classes_of(encoding: Encoding, output: str, outputs: int) -> list[Any] | None:
+    classes = encoding.classes
+    return classes.get(output) if isinstance(classes, dict) else classes if outputs == 1 else None
 
 
 class Predictor:
@@ -24,34 +39,33 @@ class Predictor:
         self.columns: list[str] = []
 
         def step(*batch: Any) -> Any:
-            outputs = model.predict_step(tensors.for_model(model, self._encoding, list(batch)))
-            if not isinstance(outputs, dict):
-                flat = tf.nest.flatten(outputs)
-                names = getattr(model, "output_names", None) if len(flat) > 1 else ["prediction"]
-                numbered = [f"prediction_{number}" for number in range(len(flat))]
-                outputs = dict(zip(names or numbered, flat, strict=True))
+            outputs = named_outputs(model, self._encoding, batch)
             widths = {name: int(np.prod(value.shape[1:])) for name, value in outputs.items()}
-            classes = encoding.classes
             self.columns = [
                 column
                 for name, width in widths.items()
-                for column in _names(name, width, classes, len(widths))
+                for column in _names(name, width, classes_of(encoding, name, len(widths)))
             ]
             flat = [tf.reshape(outputs[name], (-1, width)) for name, width in widths.items()]
             return tf.concat([tf.cast(value, tf.float32) for value in flat], axis=1)
 
         self._step = tf.function(step, autograph=False)
         self._function = self._step.get_concrete_function(*tensors.specs(self._encoding))
+        self._reads = id_reads.unchecked(id_reads.find(model, encoding))
+
+    def _predict(self, batch: Tensors) -> NDArray[np.float32]:
+        for read in self._reads:
+            read.check(batch)
+        return self._function(*map(tf.constant, batch)).numpy()
 
     def __call__(self, block: Block) -> NDArray[np.float32]:
         size = int(np.clip(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32, 4096))
         runs = chunks([Mixture([block], None)], self._encoding, size)
-        outputs = [self._function(*map(tf.constant, b)).numpy() for b in batches(runs, size)]
+        outputs = [self._predict(batch) for batch in batches(runs, size)]
         return np.concatenate([np.empty((0, len(self.columns)), np.float32), *outputs])
 
 
-def _names(name: str, width: int, classes: Any, outputs: int) -> Iterable[str]:
+def _names(name: str, width: int, own: list[Any] | None) -> Iterable[str]:
     if width == 1:
         return [name]
-    own = classes.get(name) if isinstance(classes, dict) else classes if outputs == 1 else None
     return [f"{name}_{unit}" for unit in (own if own and len(own) == width else range(width))]

@@ -24,6 +24,12 @@ def is_elementwise(optimizer: Any) -> bool:
     return any(type(optimizer) is getattr(keras.optimizers, n) for n in _ELEMENTWISE.split())
 
 
+def finalizes(optimizer: Any) -> bool:
+    usual = keras.Optimizer.finalize_variable_values
+    own = type(optimizer).finalize_variable_values is not usual
+    return own or any(leaf.use_ema for leaf in leaves(optimizer))
+
+
 def clips(optimizer: Any) -> bool:
     return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 

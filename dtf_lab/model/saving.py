@@ -1,29 +1,37 @@
-"""The saved-model folder: `model.keras`, and `dtf.json` with the encoding and the history."""
+"""The saved-model folder: `model.keras`, `dtf.json` and a Parquet file for each id column."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import json
 import math
+import re
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import keras
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.ids import Vocabulary
 from dtf_lab.model.blueprint import tolerant
 from dtf_lab.protocol import storage
 from dtf_lab.protocol.errors import ArgumentError, DataError
+from dtf_lab.protocol.logs import tolerating
 
-FORMAT = 1
+FORMAT = 2
 _MODEL, _MANIFEST = "model.keras", "dtf.json"
 # Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
 # and the manifest is the one write that switches from old to new.
 _STAGED = "model-{}.keras"
+_IDS, _IDS_NAME = "ids-{}.parquet", re.compile(r"ids-[0-9a-f]{16}\.parquet")
 
 
 def _strict(value: Any) -> Any:
@@ -41,6 +49,22 @@ def _relaxed(value: Any) -> Any:
     return float(value) if value in ("nan", "inf", "-inf") else value
 
 
+def _ids_file(vocabulary: Vocabulary) -> tuple[str, bytes]:
+    sink = io.BytesIO()
+    pq.write_table(
+        pa.table({"id": vocabulary.values}), sink, compression="zstd", use_dictionary=False
+    )
+    return _IDS.format(hashlib.sha256(sink.getvalue()).hexdigest()[:16]), sink.getvalue()
+
+
+def _read_ids(store: Any, folder: str, name: str, shown: str) -> Vocabulary:
+    with contextlib.suppress(FileNotFoundError):
+        content = store.cat_file(f"{folder}/{name}") if _IDS_NAME.fullmatch(name) else b""
+        if name == _IDS.format(hashlib.sha256(content).hexdigest()[:16]):
+            return Vocabulary(pq.read_table(io.BytesIO(content))["id"].combine_chunks())
+    raise DataError(f"{shown}/{name} is missing or damaged: its checksum does not match.")
+
+
 def save(
     model: Any,
     encoding: Encoding,
@@ -55,20 +79,29 @@ def save(
         model.save(Path(scratch, _MODEL))
         archive = Path(scratch, _MODEL).read_bytes()
     checksum = hashlib.sha256(archive).hexdigest()
-    manifest = {
-        "format": FORMAT,
+    ids = {column: _ids_file(values) for column, values in encoding.vocabularies.items()}
+    manifest: dict[str, Any] = {
+        "format": encoding.format,
         "model_sha256": checksum,
         "encoding": encoding.to_json(),
         "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
     }
+    if ids:
+        manifest["ids"] = [[column, name] for column, (name, _) in ids.items()]
     text = json.dumps(manifest, indent=1).encode()
     staged = f"{folder}/{_STAGED.format(checksum[:16])}"
     try:
         storage.make_folder(store, folder)
+        for name, content in (files := dict(ids.values())).items():
+            storage.write(store, f"{folder}/{name}", content)
         storage.write(store, staged, archive)
         storage.write(store, f"{folder}/{_MANIFEST}", text)
         storage.write(store, f"{folder}/{_MODEL}", archive)
         storage.remove(store, staged)
+        with tolerating("remove an earlier model's ids", Exception):
+            for path in store.ls(folder, detail=False):
+                if _IDS_NAME.fullmatch(name := path.rsplit("/", 1)[-1]) and name not in files:
+                    storage.remove(store, path)
     except Exception as error:  # Each store raises errors of its own.
         raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
 
@@ -89,6 +122,8 @@ def load(
         encoding = Encoding.from_json(manifest["encoding"])
         epochs = [{k: _relaxed(v) for k, v in row.items()} for row in manifest["history"]]
         checksum = manifest["model_sha256"]
+        files = dict(manifest["ids"] if encoding.sizes else ())
+        ids = {column: _read_ids(store, folder, files[column], shown) for column in encoding.sizes}
     except DataError:
         raise
     except OSError as error:
@@ -116,4 +151,4 @@ def load(
                 f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
                 "load(path, custom_objects={...})."
             ) from error
-    return model, encoding, epochs
+    return model, replace(encoding, vocabularies=ids), epochs

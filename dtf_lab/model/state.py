@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.ids import FIRST, UNSEEN
 from dtf_lab.data.plan import Mark
 from dtf_lab.protocol.records import Allocation
 
@@ -41,6 +42,15 @@ def patched(state: Values, patches: Iterable[Patch]) -> Values:
         else:
             flat.reshape(-1, patch.values.shape[1])[patch.rows] = patch.values
     return result
+
+
+def unseen_rows(state: Values, tables: Mapping[int, int]) -> list[Patch]:
+    """Make the row for unseen ids the mean of the others. `tables` gives their rows by index."""
+    patches = []
+    for index, size in tables.items():
+        mean = state[index][FIRST:size].mean(axis=0, keepdims=True, dtype=np.float64)
+        patches.append(Patch(index, 0, mean.astype(state[index].dtype), np.array([UNSEEN])))
+    return patches
 
 
 @dataclass(frozen=True)
@@ -89,6 +99,8 @@ class Opened:
     signature: str = ""
     steps_per_execution: int = 1
     settings: dict[str, str] = field(default_factory=dict)
+    id_tables: dict[int, int] = field(default_factory=dict)
+    finalizes: bool = False  # Whether the optimizer changes the weights once more at the end.
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import keras
 import tensorflow as tf
 
 from dtf_lab.data.encoding import Encoding
-from dtf_lab.model import embeddings, tensors
+from dtf_lab.model import embeddings, misfits, tensors
 from dtf_lab.model.blueprint import Blueprint
 from dtf_lab.model.embeddings import Lookup
-from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.protocol.errors import ArgumentError, DtfError
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 
@@ -180,7 +180,12 @@ def build(
             _refuse_unsupported(model)
         traced = partial(Trace, model, encoding, training, class_weight, lookup)
         weights = len(model.weights)
-        trace = traced()
+        try:
+            trace = traced()
+        except Exception as error:
+            if isinstance(error, DtfError) or not (cause := misfits.explain(model, encoding)):
+                raise
+            raise ArgumentError(cause) from None
         outdated = False
         if len(model.weights) > weights:
             flags = [variable.trainable for variable in model.weights]

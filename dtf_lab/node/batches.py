@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from dtf_lab.data.blocks import Cursor, Tensors
+from dtf_lab.model import id_reads
+from dtf_lab.model.id_reads import Read
 from dtf_lab.node.work import Work
 
 
 class Batches:
     """`rows` counts those read since it was last set."""
 
-    def __init__(self, work: Work, feed: str) -> None:
+    def __init__(self, work: Work, feed: str, reads: Sequence[Read]) -> None:
+        self._reads = id_reads.unchecked(reads)
         self._work, self.stream = work, work.stream(feed)
         self.size = self.stream.layout.batch_size
         self._cursor = Cursor(self.stream.epoch())
@@ -21,6 +25,8 @@ class Batches:
         """Up to so many whole batches, or the short one that ends the epoch, or then None."""
         self._work.check()
         if run := self._cursor.read(steps * self.size):
+            for read in self._reads:
+                read.check(run)
             rows, meter = len(run[0]), self._work.meter
             self.rows += rows
             self.stream.used_rows += rows

@@ -7,7 +7,7 @@ from typing import Any
 
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.messages import FillQueue
-from dtf_lab.model import tracing
+from dtf_lab.model import id_reads, tracing
 from dtf_lab.model.blueprint import Blueprint
 from dtf_lab.model.messages import OpenScorer, OpenServer, OpenTrainer
 from dtf_lab.model.sharding import ShardPlan
@@ -73,6 +73,5 @@ class Opener:
 
     @handles(OpenScorer)
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:
-        self._work.session = Scorer(
-            self._work, tracing.build(blueprint, encoding, 0, training=False)
-        )
+        trace = tracing.build(blueprint, encoding, 0, training=False)
+        self._work.session = Scorer(self._work, trace, id_reads.find(trace.model, encoding))

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from dtf_lab.model import tracing
+from dtf_lab.model.id_reads import Read
 from dtf_lab.model.messages import Score, ScoreResults
 from dtf_lab.model.state import Tally
 from dtf_lab.node import steps
@@ -19,7 +21,8 @@ from dtf_lab.protocol.messages import handles
 class Scorer:
     """Evaluates a model on this worker's share of a feed."""
 
-    def __init__(self, work: Work, trace: tracing.Trace) -> None:
+    def __init__(self, work: Work, trace: tracing.Trace, reads: Sequence[Read]) -> None:
+        self._reads = reads
         self._work, self._specs = work, trace.specs
         self._tallier = steps.Tallier(trace)
         self._loop: Loop | None = None
@@ -29,7 +32,7 @@ class Scorer:
 
     @handles(Score)
     def score(self, feed: str) -> Tally:
-        batches = Batches(self._work, feed)
+        batches = Batches(self._work, feed, self._reads)
         self._loop = self._loop or Loop(self._step, self._specs, batches.size, xla=False)
         self._tallier.reset()
         self._work.meter.enter(COMPUTING)

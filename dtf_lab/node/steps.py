@@ -43,9 +43,12 @@ def unflatten(vector: Any, variables: Sequence[Any]) -> list[Any]:
 
 
 def assign(variables: Sequence[Any], patches: Sequence[Patch]) -> None:
-    """Apply patches that each cover a whole variable."""
+    """Apply patches that each cover a whole variable, or some rows of one."""
     for patch in patches:
-        variables[patch.index].assign(patch.values)
+        if patch.rows is None:
+            variables[patch.index].assign(patch.values)
+        else:
+            variables[patch.index].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
 
 
 class Tallier:

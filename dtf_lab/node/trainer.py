@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from dtf_lab.model import keras_internals, recipe, tensors, tracing
+from dtf_lab.model import id_reads, keras_internals, optimizers, recipe, tensors, tracing
 from dtf_lab.model.embeddings import Lookup
 from dtf_lab.model.messages import (
     Connect,
@@ -52,6 +52,7 @@ class Trainer:
             plan.blueprint, plan.encoding, plan.seed, True, plan.class_weight, Lookup()
         )
         self._model = trace.model
+        self._reads = id_reads.find(self._model, plan.encoding)
         self._seeds = keras_internals.seed_generators(self._model)
         alone = len(plan.allocation.nodes) == 1
         self._exchange = (Alone if alone else _EXCHANGES[plan.mode])(work, plan, trace)
@@ -66,6 +67,8 @@ class Trainer:
             recipe.signature(model, exchange.state),
             model.steps_per_execution,
             recipe.settings_of(model),
+            id_reads.untrained_rows(self._reads, exchange.state),
+            optimizers.finalizes(model.optimizer),
         )
 
     @handles(PlanShards)
@@ -100,7 +103,7 @@ class Trainer:
     def train(self, round_: Round) -> RoundResult:
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
-            self._epoch, self._batches = round_.epoch, Batches(self._work, round_.feed)
+            self._epoch, self._batches = round_.epoch, Batches(self._work, round_.feed, self._reads)
             self._reseed(round_.epoch)
         batches, tallier = self._batches, exchange.tallier
         batches.rows = made = 0
@@ -138,7 +141,7 @@ class Trainer:
                     self._model, self._plan.encoding, False, None, self._exchange.lookup
                 )
             trace.written = [v for v in trace.written if not self._exchange.is_table(v)]
-            self._scorer = Scorer(self._work, trace)
+            self._scorer = Scorer(self._work, trace, self._reads)
         return self._scorer
 
     @handles(Score)

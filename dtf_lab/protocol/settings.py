@@ -36,8 +36,8 @@ def seconds(key: str) -> float:
     return _get(key, lambda v: float(_at_least(parse_timedelta(v), 0)), "a time such as '30s'")
 
 
-def size(key: str) -> int:
-    return _get(key, lambda v: int(_at_least(parse_bytes(v), 1)), "a size such as '64MiB'")
+def size(key: str, least: int = 1) -> int:
+    return _get(key, lambda v: int(_at_least(parse_bytes(v), least)), "a size such as '64MiB'")
 
 
 def count(key: str, least: int = 0) -> int:

@@ -37,7 +37,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Spelling:
-    """`mark` is the length of the byte-order mark. `escaped` says that `\\"` is a quote, as in Spark."""
+    """`mark` is the byte-order mark's length. `escaped` makes `\\"` a quote, as in Spark."""
 
     encoding: str
     mark: int

@@ -84,7 +84,7 @@ class _Sequence(list[Any]):
 
 def _sequence(steps: Any, name_is_taken: bool) -> tuple[str, Any]:
     kind = steps[0].WhichOneof("kind")
-    values = [getattr(step, kind).value if kind else () for step in steps]
+    values: list[Any] = [getattr(step, kind).value if kind else () for step in steps]
     if name_is_taken or any(len(step) != 1 for step in values):
         return _NESTED, ()
     return kind, _Sequence(step[0] for step in values)

@@ -143,10 +143,19 @@ class ParameterServer:
     @handles(Load)
     def load(self, patches: list[Patch]) -> None:
         for patch in patches:
-            if patch.index in self._state:
-                variable, start = self._state[patch.index]
+            if patch.index not in self._state:
+                continue
+            variable, start = self._state[patch.index]
+            if patch.rows is None:
                 values = patch.values.reshape(-1)[start : start + steps.size_of(variable)]
                 variable.assign(values.reshape(variable.shape))
+                continue
+            width = patch.values.shape[1]
+            places = (patch.rows[:, None] * width + np.arange(width) - start).ravel()
+            own = (places >= 0) & (places < steps.size_of(variable))
+            if own.any():
+                indices = np.stack(np.unravel_index(places[own], variable.shape), axis=1)
+                variable.value.scatter_nd_update(indices, patch.values.ravel()[own])
         (self._latest,) = self._pull()
 
     @handles(Export)
