@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from dtf_lab.client.compat import start_tensorflow
     from dtf_lab.client.datasets import to_dataset
     from dtf_lab.client.job import Job
+    from dtf_lab.client.runs import Run, Search
     from dtf_lab.client.startup import connect, start
     from dtf_lab.client.trained import TrainedModel, load
     from dtf_lab.model.tabular import tabular
@@ -27,6 +28,8 @@ __all__ = [
     "Cluster",
     "DtfError",
     "Job",
+    "Run",
+    "Search",
     "TrainedModel",
     "connect",
     "load",
@@ -41,6 +44,8 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Job": "client.job",
+    "Run": "client.runs",
+    "Search": "client.runs",
     "TrainedModel": "client.trained",
     "connect": "client.startup",
     "load": "client.trained",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 import dask.dataframe as dd
@@ -12,7 +13,7 @@ from distributed import Client
 
 from dtf_lab.client import datasets, discovery, scoring
 from dtf_lab.client.job import Job
-from dtf_lab.client.progress import Progress
+from dtf_lab.client.runs import Run, Runs, Search, listed
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.options import FeedKeywords, FeedOptions, Name, ScoreKeywords
@@ -25,9 +26,11 @@ from dtf_lab.driver.options import FitKeywords, FitOptions
 from dtf_lab.driver.producer import Producer
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol import links, network, parcels
+from dtf_lab.protocol.checks import doubts_about
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, JobCancelled
-from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.logs import caution, tolerating
 from dtf_lab.protocol.messages import Step
+from dtf_lab.protocol.records import Wish
 from dtf_lab.protocol.signatures import spelled_out
 from dtf_lab.protocol.status import ClusterStatus, FeedStatus
 from dtf_lab.protocol.to_hosts import RunFunction
@@ -35,7 +38,9 @@ from dtf_lab.protocol.to_scheduler import (
     CancelAll,
     DashboardPage,
     Logs,
+    OpenServers,
     RestartCluster,
+    Scale,
     Status,
     StopCluster,
 )
@@ -44,6 +49,10 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 T = TypeVar("T")
+SERVERS_OPEN = (
+    "TensorFlow's own servers are now open. They do not use the cluster's TLS, and any peer that "
+    "reaches one can run code on it."
+)
 
 
 def tf_spec_of(status: ClusterStatus) -> dict[str, list[str]]:
@@ -83,6 +92,8 @@ class Cluster:
     @property
     def tf_spec(self) -> dict[str, list[str]]:
         """Each job name's TensorFlow servers, as `host:port`."""
+        if self.status().active:
+            self._open_servers()
         return tf_spec_of(self.status())
 
     @property
@@ -112,6 +123,23 @@ class Cluster:
         logs = self._link.call(Logs(dict.fromkeys(names, 0)))
         label = "{line}" if node in logs else "[{name}] {line}"
         return "\n".join(label.format(name=n, line=line) for n in logs for line in logs[n][0])
+
+    def _open_servers(self) -> None:
+        if self._link.long_call(OpenServers(self._link.cluster)):
+            caution(SERVERS_OPEN)
+
+    @property
+    def runs(self) -> Runs:
+        """Every fit and trial on this cluster, from any client, oldest first."""
+        return listed(self._link)
+
+    def scale(self, **jobs: int) -> None:
+        """Change the number of nodes, as in `scale(worker=8)`. A fit goes on with the new ones."""
+        if not jobs:
+            raise ArgumentError("Say how many nodes, as in scale(worker=8).")
+        self._link.long_call(Scale(self._link.cluster, jobs))
+        for doubt in doubts_about(self.status().counts):
+            caution(doubt)
 
     def restart(self) -> None:
         """Give every node a new process. Running jobs and feeds are cancelled."""
@@ -170,7 +198,9 @@ class Cluster:
         return datasets.shared_dataset(self._link, name, timeout)
 
     def _on_nodes(self, step: Step[T], jobs: Sequence[str]) -> tuple[Job[list[T]], RemoteJob]:
-        parcel, remote = parcels.pack(step), RemoteJob(self._link, "run", list(jobs))
+        parcel, remote = parcels.pack(step), RemoteJob(self._link, Wish("run", tuple(jobs)))
+
+        self._open_servers()
 
         def call() -> list[T]:
             with remote:
@@ -210,33 +240,113 @@ class Cluster:
 
     @overload
     def fit(
-        self, model: Any, data: Any, *, wait: Literal[True] = ..., **options: Unpack[FitKeywords]
+        self,
+        model: Any,
+        data: Any,
+        *,
+        wait: Literal[True] = ...,
+        detach: Literal[False] = ...,
+        **options: Unpack[FitKeywords],
     ) -> TrainedModel: ...
     @overload
     def fit(
-        self, model: Any, data: Any, *, wait: Literal[False], **options: Unpack[FitKeywords]
-    ) -> Job[TrainedModel]: ...
+        self,
+        model: Any,
+        data: Any,
+        *,
+        wait: Literal[False],
+        detach: bool = ...,
+        **options: Unpack[FitKeywords],
+    ) -> Run[TrainedModel]: ...
+    @overload
+    def fit(
+        self,
+        model: Any,
+        data: Any,
+        *,
+        wait: bool = ...,
+        detach: Literal[True],
+        **options: Unpack[FitKeywords],
+    ) -> Run[TrainedModel]: ...
     @spelled_out(FeedOptions, FitOptions)
     def fit(
-        self, model: Any, data: Any, *, wait: bool = True, **options: Unpack[FitKeywords]
-    ) -> TrainedModel | Job[TrainedModel]:
+        self,
+        model: Any,
+        data: Any,
+        *,
+        wait: bool = True,
+        detach: bool = False,
+        **options: Unpack[FitKeywords],
+    ) -> TrainedModel | Run[TrainedModel]:
         """Train a copy of `model` on `data` and return it as a `TrainedModel`.
 
         Args:
             model: A compiled Keras 3 model, a function that returns one, or a `TrainedModel`.
             data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
-            wait: False returns a `Job` at once.
+            wait: False returns a `Run` at once.
+            detach: True returns a `Run` at once, which goes on without this process.
         """
         from dtf_lab.client import fitting
-        from dtf_lab.driver.fit import Fit
 
-        request = fitting.request_for(model, data, options)
-        fit = Fit(self._link, request, self.status().counts)
-        running = fitting.job_for(fit)._start(fit.remote.begun)
-        if not wait:
-            return running
-        with running._ending_on_interrupt(), Progress(self.status, request.fit.verbose != 0) as bar:
-            return running._block(bar.update)
+        request = replace(fitting.request_for(model, data, options), detached=bool(detach))
+        run = fitting.start_fit(self._link, request, self.status().counts)
+        return (
+            run
+            if detach or not wait
+            else fitting.wait_for(run, self.status, request.fit.verbose != 0)
+        )
+
+    @overload
+    def search(
+        self,
+        model: Callable[..., Any],
+        data: Any,
+        *,
+        trials: int,
+        metric: str = ...,
+        study: Any = ...,
+        detach: Literal[False] = ...,
+        **fit_options: Unpack[FitKeywords],
+    ) -> Search: ...
+    @overload
+    def search(
+        self,
+        model: Callable[..., Any],
+        data: Any,
+        *,
+        trials: int,
+        metric: str = ...,
+        study: Any = ...,
+        detach: Literal[True],
+        **fit_options: Unpack[FitKeywords],
+    ) -> Run[Search]: ...
+    @spelled_out(FeedOptions, FitOptions, but=("checkpoint_dir", "storage_options"), workers=1)
+    def search(
+        self,
+        model: Callable[..., Any],
+        data: Any,
+        *,
+        trials: int,
+        metric: str = "val_loss",
+        study: Any = None,
+        detach: bool = False,
+        **fit_options: Unpack[FitKeywords],
+    ) -> Search | Run[Search]:
+        """Train many models side by side, each on `workers` of its own, as Optuna suggests.
+
+        Args:
+            model: A function from an Optuna trial to a compiled Keras 3 model.
+            data: Anything that `fit` takes. It is read and encoded once for all trials.
+            trials: How many trials to add to the study.
+            metric: The column of a fit's history that judges a trial.
+            study: An Optuna study, with your own sampler, pruner, direction and storage.
+            detach: True returns a `Run` at once, which goes on without this process.
+        """
+        from dtf_lab.client import fitting
+
+        request = fitting.search_request(model, data, trials, metric, study, fit_options)
+        request = replace(request, fit=replace(request.fit, detached=bool(detach)))
+        return fitting.search(self._link, request, self.status)
 
     @spelled_out(FeedOptions, only=ScoreKeywords.__optional_keys__, batch_size=1024)
     def evaluate(

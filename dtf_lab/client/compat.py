@@ -10,13 +10,15 @@ from typing import Any
 from distributed import Client
 
 from dtf_lab.client import discovery, startup
-from dtf_lab.client.cluster import dask_spec_of, tf_spec_of
+from dtf_lab.client.cluster import SERVERS_OPEN, dask_spec_of, tf_spec_of
 from dtf_lab.protocol import rpc
-from dtf_lab.protocol.to_scheduler import InstallLegacy, Status
+from dtf_lab.protocol.to_scheduler import InstallLegacy, OpenServers, Status
 
 
 async def _start(client: Client, jobs: dict[str, int]) -> tuple[Any, dict[str, list[str]]]:
-    _, cautions = await startup.launch(client, jobs, exclusive=True)
+    cluster, cautions = await startup.launch(client, jobs, exclusive=True)
+    if await rpc.call(client.scheduler, OpenServers(cluster)):
+        cautions.append(SERVERS_OPEN)
     status = await rpc.call(client.scheduler, Status())
     tf_spec, dask_spec = tf_spec_of(status), dask_spec_of(status)
     await rpc.call(client.scheduler, InstallLegacy(tf_spec, dask_spec))

@@ -1,17 +1,34 @@
-"""`fit`, from the caller's arguments to a job. Importing this loads TensorFlow."""
+"""`fit` and `search`, from the caller's arguments to a run. Importing this loads TensorFlow."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+import keras
+from distributed import LocalCluster
+
 from dtf_lab.client.job import Job
+from dtf_lab.client.progress import Progress
+from dtf_lab.client.runs import Run, Search, listed, with_whereabouts
 from dtf_lab.client.trained import TrainedModel, trained_from
+from dtf_lab.driver import detached, studies
 from dtf_lab.driver.fit import Fit
+from dtf_lab.driver.link import Link
 from dtf_lab.driver.options import FitOptions
+from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.request import Earlier, FitRequest
+from dtf_lab.driver.search import Searcher, SearchRequest
 from dtf_lab.model.blueprint import Blueprint
-from dtf_lab.protocol.errors import TrainingFailed
+from dtf_lab.model.tabular import Tabular
+from dtf_lab.protocol import parcels
+from dtf_lab.protocol.checks import whole_number
+from dtf_lab.protocol.errors import ArgumentError, JobCancelled, TrainingFailed
+from dtf_lab.protocol.logs import caution
+from dtf_lab.protocol.runs import RunFacts, RunStatus
+from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
 
 def request_for(model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
@@ -24,15 +41,105 @@ def request_for(model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
     )
 
 
-def job_for(fit: Fit) -> Job[TrainedModel]:
+def _unstarted(remote: RemoteJob, kind: str) -> RunStatus:
+    return RunStatus(
+        JobStatus(remote.attempt.job, kind, name=remote.name), remote.facts or RunFacts()
+    )
+
+
+def _detached(link: Link, kind: str, request: FitRequest, make: Callable[[Link], Any]) -> Run[Any]:
+    if isinstance(link.client.cluster, LocalCluster):
+        caution(
+            "This Dask cluster was made by this kernel and ends with it, and so does the detached "
+            "run. To outlive the kernel, use a cluster started elsewhere, as from the sidebar."
+        )
+    remote = make(link).remote
+    detached.hand_over(remote, request, make)
+    return Run(link, _unstarted(remote, kind))
+
+
+def start_fit(link: Link, request: FitRequest, counts: dict[str, int]) -> Run[TrainedModel]:
+    if request.detached:
+        return _detached(link, "fit", request, partial(Fit, request=request, counts=counts))
+    fit = Fit(link, request, counts)
+
     def work() -> TrainedModel:
         try:
             fit.run()
-        except TrainingFailed as failure:
-            failure.trained = (outcome := fit.outcome()) and trained_from(outcome)
+        except BaseException as error:
+            if outcome := fit.outcome():
+                with_whereabouts(error, fit.remote.name)
+                if isinstance(error, TrainingFailed):
+                    error.trained = run._trained = trained_from(outcome)
             raise
-        outcome = fit.outcome()
+        finally:
+            outcome = fit.outcome()
+            run._outcome = lambda: outcome  # The fit itself holds the data.
+            run._status()
         assert outcome is not None
-        return trained_from(outcome, fit.model)
+        run._trained = trained_from(outcome, fit.model)
+        return run._trained
 
-    return Job("fit", work, fit.remote.stop)
+    run = Run(link, _unstarted(fit.remote, "fit"), work, fit.remote.stop)
+    run._outcome = fit.outcome
+    run._start(fit.remote.begun)
+    link.runs[fit.remote.attempt.job] = link.newest_run = run
+    return run
+
+
+def wait_for(
+    run: Run[TrainedModel], status: Callable[[], ClusterStatus], shown: bool
+) -> TrainedModel:
+    try:
+        with run._ending_on_interrupt(), Progress(status, run._known.job.id, shown) as bar:
+            return run._block(bar.update)
+    except KeyboardInterrupt as interrupt:
+        raise with_whereabouts(interrupt, run.name) if run._outcome() else interrupt from None
+
+
+def search_request(
+    model: Any, data: Any, trials: int, metric: str, study: Any, given: Mapping[str, Any]
+) -> SearchRequest:
+    studies.optuna()
+    if (
+        not callable(model)
+        or isinstance(model, keras.Layer | Tabular)
+        or not inspect.signature(model).parameters
+    ):
+        raise ArgumentError(
+            "search needs a function that takes an Optuna trial and returns a model."
+        )
+    if given.get("checkpoint_dir") is not None:
+        raise ArgumentError("search has no checkpoint_dir. To go on later, give study a storage.")
+    request = request_for(model, data, given)
+    if not isinstance(metric, str):
+        raise ArgumentError(f"metric must be the name of a metric, not {metric!r}.")
+    if metric.startswith("val_") and not (request.validation or request.fit.validation_split):
+        raise ArgumentError(f"metric={metric!r} needs validation_split= or validation_data=.")
+    parcels.pack((model, request.callbacks))
+    trials = whole_number("trials", trials, 1)
+    return SearchRequest(
+        request, trials, metric, studies.checked(study, metric, request.options.seed)
+    )
+
+
+def search(
+    link: Link, request: SearchRequest, status: Callable[[], ClusterStatus]
+) -> Search | Run[Search]:
+    now = status()
+    if now.active and (request.fit.fit.workers or 1) > len(now.workers):
+        raise ArgumentError(f"Each trial needs more workers than the cluster's {len(now.workers)}.")
+    if request.fit.detached:
+        return _detached(link, "search", request.fit, partial(Searcher, request=request))
+    searcher = Searcher(link, request)
+    job, shown = searcher.remote.attempt.job, request.fit.fit.verbose != 0
+    try:
+        with Progress(status, job, shown) as bar:
+            Job("search", searcher.run, searcher.remote.stop)._block(bar.update)
+    except (KeyboardInterrupt, JobCancelled):
+        if searcher.outcome() is None:
+            raise
+        caution("The search was stopped early. Its result holds the trials that had finished.")
+    if (outcome := searcher.outcome()) is None:
+        raise TrainingFailed("Every trial was cancelled or pruned before it had a model.")
+    return Search(trained_from(outcome), searcher.study, listed(link, job))

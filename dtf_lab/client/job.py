@@ -13,7 +13,7 @@ from dtf_lab.protocol.errors import DeadlineExceeded, JobCancelled
 
 T = TypeVar("T")
 
-_CANCEL_SECONDS = 30.0
+CANCEL_SECONDS = 30.0
 
 
 class Job(Generic[T]):
@@ -82,7 +82,7 @@ class Job(Generic[T]):
         self._stop.set()
         withdrawn = self._withdraw()
         if self._thread.ident:
-            concurrent.futures.wait([self._future], _CANCEL_SECONDS)
+            concurrent.futures.wait([self._future], CANCEL_SECONDS)
         return running or withdrawn
 
     def __await__(self) -> Generator[Any, None, T]:

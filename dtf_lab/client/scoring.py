@@ -39,6 +39,7 @@ from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol import parcels
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, NodeLost
 from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.records import Wish
 from dtf_lab.protocol.status import WORKER
 from dtf_lab.protocol.to_scheduler import CallWorker, Settled
 
@@ -63,7 +64,7 @@ def evaluate(
     allowed = tuple(ScoreKeywords.__annotations__)
     options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
     require_same_columns(options, encoding)
-    remote = RemoteJob(link, "evaluate", [WORKER])
+    remote = RemoteJob(link, Wish("evaluate", (WORKER,)))
     work = partial(evaluation.evaluate, remote, blueprint, encoding, as_source(data), options)
     return Job("evaluate", work, remote.stop)._block()
 

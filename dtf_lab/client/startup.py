@@ -16,7 +16,7 @@ from dtf_lab.client.cluster import Cluster
 from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol import network, rpc, settings
-from dtf_lab.protocol.checks import checked_counts
+from dtf_lab.protocol.checks import checked_counts, doubts_about
 from dtf_lab.protocol.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError
 from dtf_lab.protocol.logs import tolerating
@@ -73,17 +73,18 @@ async def launch(
     await prepare_scheduler(client, check_workers=True)
     request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
     cluster, exposed = await rpc.call(client.scheduler, request)
-    cautions = []
+    cautions = doubts_about(counts)
     if exposed:
         cautions.append(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
             "confine it, and any peer that reaches it can run code. Use a firewall."
         )
     status = await rpc.call(client.scheduler, Status())
-    if any(node.host != network.LOOPBACK for node in status.nodes):
+    secured = client.scheduler.address.startswith("tls")
+    if not secured and any(node.host != network.LOOPBACK for node in status.nodes):
         cautions.append(
             "The nodes span several hosts. TensorFlow's servers have no authentication, so the "
-            "network between the hosts must be trusted."
+            "network between the hosts must be trusted, or the Dask cluster must use TLS."
         )
     if problem := (await rpc.call(client.scheduler, DashboardPage())).problem:
         cautions.append(

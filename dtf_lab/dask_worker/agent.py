@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import logging
 import os
 import signal
 import socket
@@ -23,13 +24,14 @@ from dtf_lab.dask_worker.monitor import Monitor
 from dtf_lab.protocol import rpc
 from dtf_lab.protocol.channel import Channel, ChannelClosed
 from dtf_lab.protocol.errors import ClusterError, NodeLost
-from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.logs import is_news, tolerating
 from dtf_lab.protocol.messages import Message, ToNode, ToScheduler, dispatch, handles
 from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
 from dtf_lab.protocol.to_hosts import (
     CallAndReport,
     CallNode,
     Describe,
+    Dismiss,
     Heartbeat,
     KeepOnly,
     ReadLog,
@@ -69,6 +71,7 @@ class Agent(WorkerPlugin):
         worker.handlers[rpc.HANDLER] = rpc.handler(self, self._legacy)
         worker.handlers[transfer.HANDLER] = transfer.rows_handler(worker)
         worker.metrics[rpc.PLUGIN] = self._metrics
+        logging.getLogger("distributed.worker").addFilter(is_news)
         self._background(self._watch())
         if worker.nanny and threading.current_thread() is threading.main_thread():
             # Jupyter interrupts the kernel's whole process group, which would kill this Dask
@@ -156,7 +159,8 @@ class Agent(WorkerPlugin):
         )
         self._nodes[spec.name] = _Node(spec, pid, channel, monitor, asyncio.Event())
         channel.start()
-        port, spare = await self.call_node(spec.name, Reserve(spec))
+        security = self._worker.security if self._worker.address.startswith("tls") else None
+        port, spare = await self.call_node(spec.name, Reserve(spec, security))
         return pid, port, spare
 
     @handles(KeepOnly)
@@ -165,6 +169,7 @@ class Agent(WorkerPlugin):
             if node.spec.life not in lives:
                 await self.remove(name)
 
+    @handles(Dismiss)
     async def remove(self, name: str) -> None:
         if (node := self._nodes.get(name)) is not None:
             node.spec = dataclasses.replace(node.spec, life="")  # Its exit is no news.
@@ -215,11 +220,13 @@ class Agent(WorkerPlugin):
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
 
     def call_any_worker(self, message: ToNode[T], turn: int) -> T:
-        """From a Dask task's thread: call a worker node, on this Dask worker if it has one."""
+        """From a Dask task's thread: call a worker node, on this Dask worker if one is free."""
 
         async def call() -> T:
             here = [
-                n for n, node in self._nodes.items() if node.spec.job == "worker" and not node.cause
+                n
+                for n, node in self._nodes.items()
+                if node.spec.job == "worker" and not (node.cause or node.monitor.report().busy)
             ]
             if here:
                 return await self.call_node(here[turn % len(here)], message)

@@ -16,6 +16,7 @@ class Source:
     partitions: int
     meta: Any = None
     frame: Any = None  # The Dask DataFrame that it is, if it is one.
+    collections: Sequence[Any] = ()  # The Dask collections that it reads.
     has_index = False
     repeatable = True  # Whether Dask can compute a partition again by itself.
 

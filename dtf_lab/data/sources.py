@@ -86,7 +86,7 @@ class DaskSource(Source):
     """A Dask DataFrame, or Dask arrays whose blocks of rows match."""
 
     def __init__(self, *collections: Any) -> None:
-        self._collections = collections
+        self.collections = collections
         self._is_frame = isinstance(collections[0], dd.DataFrame)
         if self._is_frame:
             self.frame, self.has_index = collections[0], True
@@ -97,11 +97,11 @@ class DaskSource(Source):
         self._keys: list[Any] = []
 
     def select(self, columns: list[Name]) -> Source:
-        return DaskSource(self._collections[0][columns]) if self._is_frame else self
+        return DaskSource(self.collections[0][columns]) if self._is_frame else self
 
     def open(self, engine: Engine) -> None:
         with engine.planning():
-            ready = [c.optimize(fuse=False) if self._is_frame else c for c in self._collections]
+            ready = [c.optimize(fuse=False) if self._is_frame else c for c in self.collections]
             graph = graphs.materialize(ready)
             outputs = list(zip(*(flatten(c.__dask_keys__()) for c in ready), strict=True))
         graph = graphs.cull(graph, itertools.chain.from_iterable(outputs))
@@ -132,6 +132,7 @@ class ListSource(Source):
         self._starts: list[int] = []
         self.has_index = all(source.has_index for source in sources)
         self.repeatable = all(source.repeatable for source in sources)
+        self.collections = [one for source in sources for one in source.collections]
         metas = [source.meta for source in sources]
         if all(isinstance(meta, pd.DataFrame) for meta in metas):
             for number, meta in enumerate(metas):

@@ -11,7 +11,8 @@ import math
 import re
 import secrets
 import time
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dtf_lab.data.plan import Position
@@ -28,24 +29,45 @@ from dtf_lab.driver.team import Team
 from dtf_lab.model import keras_internals, tracing
 from dtf_lab.model.state import FitPlan, Opened, Patch, Round, Tally, patched, unseen_rows
 from dtf_lab.model.tabular import Tabular
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, TrainingFailed
+from dtf_lab.protocol.errors import (
+    ArgumentError,
+    ClusterError,
+    DataError,
+    NodeLost,
+    Reshaped,
+    TrainingFailed,
+)
 from dtf_lab.protocol.logs import caution, event
+from dtf_lab.protocol.records import Wish
+from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
 
 
+@dataclass(frozen=True)
+class Trial:
+    """What makes a fit part of a search. `prunes` is told of each epoch, and may end it."""
+
+    intake: Intake
+    facts: RunFacts
+    prunes: Callable[[int, dict[str, Any]], bool]
+
+
 class Fit:
     """`model` is the driver's own copy of the model, once callbacks or the end have needed one."""
 
-    def __init__(self, link: Link, request: FitRequest, counts: dict[str, int]) -> None:
+    def __init__(
+        self, link: Link, request: FitRequest, counts: dict[str, int], trial: Trial | None = None
+    ) -> None:
+        self._trial = trial
         self._request, self._epochs = request, request.options.epochs
         self._mode = request.fit.mode or ("ps" if PS in counts else "sync")
         if self._mode == "ps" and counts and PS not in counts:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
         self._budget = Budget(request.max_restarts, request.interval)
-        self._intake = Intake(link.client, request)
+        self._intake = trial.intake if trial else Intake(link.client, request)
         self._blueprint = request.blueprint
         self._opened = Opened("", 0)
         self._stored: Checkpoint | None = None
@@ -53,7 +75,9 @@ class Fit:
         self._callbacks: Callbacks | None = None
         self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
-        self.remote = RemoteJob(link, "fit", [WORKER, PS] if self._mode == "ps" else [WORKER])
+        self._shared_at = time.monotonic()
+        wish = Wish("fit", (WORKER, PS) if self._mode == "ps" else (WORKER,), request.fit.workers)
+        self.remote = RemoteJob(link, wish, trial.facts if trial else request.facts())
 
     @property
     def model(self) -> Any:
@@ -72,14 +96,26 @@ class Fit:
 
     def run(self) -> None:
         with contextlib.closing(self._intake), self.remote:
-            checkpoints = self._request.checkpoints
-            self._stored = checkpoints.latest() if checkpoints else None
-            while True:
-                try:
-                    self._attempt()
-                    return self._finish()
-                except NodeLost as loss:
-                    self._recover(loss)
+            try:
+                self._train()
+            finally:
+                self.remote.keep(self.outcome())
+
+    def _train(self) -> None:
+        checkpoints = self._request.checkpoints
+        if self.remote.attempt.number and not checkpoints:
+            raise ClusterError(
+                "The Dask worker that drove this fit was lost. With checkpoint_dir, it would go on."
+            )
+        self._stored = checkpoints.latest() if checkpoints else None
+        while True:
+            try:
+                self._attempt()
+                return self._finish()
+            except Reshaped:
+                self.remote.retry("")
+            except NodeLost as loss:
+                self._recover(loss)
 
     def _recover(self, loss: NodeLost) -> None:
         try:
@@ -122,6 +158,7 @@ class Fit:
         self._opened = team.opened
         if self._kept is None:
             self._kept, self._stored = self._first_state(team, plan), None
+            self._note_epochs(0)
         team.load([Patch(index, 0, value) for index, value in enumerate(self._kept.state)])
         if self._request.callbacks and self._callbacks is None:
             self._notify(team, "on_train_begin", {})
@@ -207,21 +244,25 @@ class Fit:
         logs.update({name: _plain(value) for name, value in logs.items()})
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
         remote.link.call(UpdateJob(remote.attempt, metrics=numbers))
+        self._note_epochs(epoch)
         self._write()
+        if self._trial and self._trial.prunes(epoch + 1, logs):
+            self._kept, remote.last_note = replace(self._now, stopped=True), PRUNED
+
+    def _note_epochs(self, first: int) -> None:
+        rows = enumerate(self._now.history[first:], first + 1)
+        numbers = {e: {k: v for k, v in row.items() if isinstance(v, float)} for e, row in rows}
+        self.remote.link.call(NoteEpochs(self.remote.attempt.job, numbers))
 
     def _round(self, team: Team, feed: str) -> bool:
         """Train for a while and keep the outcome; return whether the epoch is over."""
         position = self._now.position
         per_batch = self._callbacks is not None and self._callbacks.per_batch
-        self.remote.link.call(
-            UpdateJob(
-                self.remote.attempt,
-                epoch=position.epoch + 1,
-                rows=position.rows,
-                epoch_rows=self._intake.training.epoch_rows,
-                note="",
-            )
-        )
+        rows, attempt = self._intake.training.epoch_rows, self.remote.attempt
+        if self.remote.link.call(
+            UpdateJob(attempt, "", position.epoch + 1, None, position.rows, rows)
+        ):
+            raise Reshaped
         if per_batch:
             self._notify(team, "on_train_batch_begin", self._batch, {})
         steps = team.opened.steps_per_execution if per_batch else None
@@ -240,7 +281,10 @@ class Fit:
         return self._now.stopped or all(result.epoch_ended for result in results)
 
     def _write(self) -> None:
-        self._written_at = time.monotonic()
+        self._written_at = now = time.monotonic()
+        if self._request.detached and now - self._shared_at >= self._request.interval:
+            self._shared_at = now
+            self.remote.keep(self.outcome())
         if (checkpoints := self._request.checkpoints) and checkpoints.write(self._now):
             at = self._now.position
             event(

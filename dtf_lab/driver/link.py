@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import threading
+import weakref
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -30,6 +31,9 @@ def current_client() -> Client | None:
 class Link:
     def __init__(self, client: Client, cluster: str = "") -> None:
         self.client, self.cluster = client, cluster
+        # The runs that this process drives. The newest is held, so that its model is never lost.
+        self.runs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self.newest_run: Any = None
 
     @property
     def open(self) -> bool:

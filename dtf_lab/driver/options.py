@@ -22,6 +22,8 @@ _KERAS_ARGUMENTS = {
 
 
 class FitKeywords(FeedKeywords, total=False):
+    name: str | None
+    workers: int | None
     mode: str | None
     local_steps: int | None
     validation_data: Any
@@ -46,7 +48,7 @@ class FitOptions:
         0.0, "The share of the rows to hold out for that, spread evenly over the data."
     )
     callbacks: Sequence[Any] | None = option(
-        None, "Keras callbacks. They run once, in this process."
+        None, "Keras callbacks. They run once, where the fit is driven."
     )
     class_weight: Mapping[Any, float] | None = option(
         None, "A weight for each class number or text label."
@@ -55,6 +57,10 @@ class FitOptions:
         None, "A folder or URL for checkpoints. A fit resumes from the newest one there."
     )
     storage_options: Mapping[str, Any] | None = option(None, "fsspec's options for checkpoint_dir.")
+    name: str | None = option(None, "The run's name in every view. The default is fit-1, fit-2, …")
+    workers: int | None = option(
+        None, "Take just this many workers, and wait until they are free. The default is all."
+    )
     verbose: int | str = option("auto", "0 hides the progress bar.")
 
     @classmethod
@@ -79,5 +85,9 @@ class FitOptions:
             raise ArgumentError(f"validation_split must be from 0 to below 1, not {split!r}.")
         if split and self.validation_data is not None:
             raise ArgumentError("Give validation_split or validation_data, not both.")
+        if self.workers is not None:
+            whole_number("workers", self.workers, 1)
+        if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= 200):
+            raise ArgumentError(f"name must be text of 1 to 200 characters, not {self.name!r:.80}.")
         if self.verbose not in ("auto", 0, 1, 2):
             raise ArgumentError(f"verbose must be 'auto', 0, 1 or 2, not {self.verbose!r}.")

@@ -15,10 +15,12 @@ class Outcome:
     encoding: Encoding
     state: Values
     history: list[dict[str, Any]]
+    study: Any = None  # A search's, beside its best model.
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for value in self.state)
+        ids = sum(one.values.nbytes for one in self.encoding.vocabularies.values())
+        return ids + sum(value.nbytes for value in self.state)
 
     def model(self) -> Any:
         from dtf_lab.model import tracing

@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.driver.link import Link
+from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.producer import Producer
 from dtf_lab.protocol import parcels
-from dtf_lab.protocol.errors import DtfError, JobCancelled
+from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled
 from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, Step
 from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Allocation
+from dtf_lab.protocol.records import Allocation, Wish
+from dtf_lab.protocol.runs import KeepModel, RunFacts, TakeOver
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
     AwaitNodes,
@@ -36,8 +38,9 @@ T = TypeVar("T")
 class RemoteJob:
     """Holds its nodes for the length of the `with` block. `begun` is set once it has asked."""
 
-    def __init__(self, link: Link, kind: str, groups: list[str]) -> None:
-        self.link, self.kind, self._groups = link, kind, groups
+    def __init__(self, link: Link, wish: Wish, facts: RunFacts | None = None) -> None:
+        self.link, self._wish, self.facts = link, wish, facts
+        self.name = self.last_note = ""
         self.attempt = Attempt(uuid.uuid4().hex)
         self.allocation = Allocation()
         self.stop, self.begun = threading.Event(), threading.Event()
@@ -46,10 +49,22 @@ class RemoteJob:
         self._feed_error: BaseException | None = None
         self._finished = threading.Event()
 
+    def begin(self) -> None:
+        link = self.link
+        self.name = link.call(
+            BeginJob(self.attempt, link.cluster, link.client.id, self._wish, self.facts)
+        )
+        self.begun.set()
+
+    def take_over(self, job: str, name: str) -> None:
+        """In place of `begin`, for a job that another process has begun."""
+        self.attempt, self.name = self.link.long_call(TakeOver(job)), name
+        self.begun.set()
+
     def __enter__(self) -> RemoteJob:
         link = self.link
-        link.call(BeginJob(self.attempt, link.cluster, self.kind, link.client.id, self._groups))
-        self.begun.set()
+        if not self.begun.is_set():
+            self.begin()
         try:
             threading.Thread(target=self._watch, name="dtf-watch", daemon=True).start()
             self.allocation = link.long_call(AwaitNodes(self.attempt), self.stop)
@@ -88,10 +103,18 @@ class RemoteJob:
         elif error is not None:
             reported = DtfError(f"{type(error).__name__}: {error}")
         with tolerating("report the end of a job", DtfError):
-            self.link.long_call(FinishJob(self.attempt.job, reported))
+            self.link.long_call(FinishJob(self.attempt.job, reported, self.last_note))
         self.stop_feeding()
         if instead is not None and instead is not error:
             raise instead from instead.__cause__
+
+    def keep(self, outcome: Outcome | None) -> None:
+        """Leave the model with the scheduler, where any client finds it."""
+        facts = self.facts
+        if outcome and facts and (facts.detached or outcome.nbytes <= facts.kept_bytes):
+            tolerated = ClusterError if facts.detached else DtfError
+            with tolerating("leave the model with the scheduler", tolerated):
+                self.link.long_call(KeepModel(self.attempt.job, parcels.pack(outcome)))
 
     def perform_packed(
         self, nodes: Sequence[str], parcel: Parcel, own_code: bool = False

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -22,7 +22,9 @@ from dtf_lab.model.blueprint import Blueprint
 from dtf_lab.model.tabular import Tabular
 from dtf_lab.protocol import parcels, settings
 from dtf_lab.protocol.errors import ArgumentError, listing
+from dtf_lab.protocol.runs import RunFacts
 
+_UNSHOWN = ("name", "verbose", "checkpoint_dir", "storage_options")  # The last two may hold keys.
 _REFUSED_CALLBACKS = {
     "BackupAndRestore": "Use checkpoint_dir=, which also restores the position in the data.",
     "ProgbarLogger": "fit shows its own progress bar.",
@@ -86,6 +88,8 @@ class FitRequest:
     )
     max_restarts: int = field(default_factory=lambda: settings.count("recovery.max-restarts"))
     xla: bool = field(default_factory=lambda: settings.flag("node.xla"))
+    kept_bytes: int = field(default_factory=lambda: settings.size("runs.kept-bytes", 0))
+    detached: bool = False
 
     @classmethod
     def checked(
@@ -112,6 +116,18 @@ class FitRequest:
             _checked_callbacks(fit.callbacks),
             None if folder is None else Checkpoints(folder, fit.storage_options),
         )
+
+    def facts(self) -> RunFacts:
+        """The options that differ from their defaults, as the views show them."""
+        shown = {}
+        for record in (self.options, self.fit):
+            for option in fields(record):
+                value = getattr(record, option.name)
+                if option.name not in _UNSHOWN and value != option.default:
+                    shown[option.name] = str(getattr(value, "__name__", value))[:200]
+        if self.checkpoints:
+            shown["checkpoint_dir"] = self.checkpoints.shown
+        return RunFacts(self.fit.name or "", shown, self.kept_bytes, self.detached)
 
     @property
     def task(self) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import tensorflow as tf
 from dtf_lab.data import calendar
 from dtf_lab.data.encoding import Column, Encoding, Field
 from dtf_lab.data.ids import FIRST, PADDING, UNSEEN
+from dtf_lab.protocol.logs import caution
 
 _SECONDS_IN_A_DAY = 86400
 _NO_ID = np.iinfo(np.int64).min
@@ -26,6 +28,22 @@ def class_values(values: Sequence[Any]) -> Any:
     if any(isinstance(value, str) for value in values):
         return tf.constant([str(value) for value in values])
     return tf.constant(np.array(values))
+
+
+def _input_names(columns: Sequence[str]) -> dict[str, str]:
+    """A SavedModel's inputs are named as ops are, and must differ in more than letter case."""
+    names: dict[str, str] = {}
+    taken = set()
+    for column in dict.fromkeys(columns):
+        name = re.sub(r"[^A-Za-z0-9_.-]", "_", column)
+        name = name if name[:1].isalnum() else f"x{name}"
+        while name.lower() in taken:
+            name += "_"
+        names[column] = name
+        taken.add(name.lower())
+    if renamed := [f"{old!r} is {new!r}" for old, new in names.items() if old != new]:
+        caution(f"TensorFlow restricts the names of inputs. In the export, {', '.join(renamed)}.")
+    return names
 
 
 def _fitted(tensor: Any, length: int, padding: Any) -> Any:
@@ -81,6 +99,7 @@ class RawInputs(tf.Module):
     def specs(self) -> dict[str, Any]:
         encoding = self._encoding()
         specs: dict[str, Any] = {}
+        legal = _input_names([str(c.name) for field in encoding.fields for c in field.columns])
         rows = (None, encoding.window) if encoding.window else (None,)
         for field in encoding.fields:
             for column in field.columns:
@@ -92,7 +111,7 @@ class RawInputs(tf.Module):
                 else:
                     dtype = "int64" if field.dtype == "int64" else "float64"
                 shape = (*rows, *((None,) if column.padded else column.shape))
-                specs.setdefault(name, tf.TensorSpec(shape, dtype, name))
+                specs.setdefault(name, tf.TensorSpec(shape, dtype, legal[name]))
         return specs
 
     def _ids(self, column: Column, raw: Any) -> Any:

@@ -65,11 +65,24 @@ def _flat(tensor: Any) -> Any:
     return layers.Reshape((math.prod(tensor.shape[1:]),))(tensor)
 
 
-def _from_ids(field: Field, ids: Any) -> Any:
-    """One vector for the id, or the mean of a list's. A window's come one after another."""
+def _from_ids(field: Field, ids: Any, price: float) -> Any:
+    """One vector for the id, or the mean of a list's. A window's come one after another.
+
+    In training a vector is blurred by a learnt amount, and sharpness has a `price`, as in
+    variational Bayes. So an id says as much as its rows bear out, and unneeded factors die away.
+    """
     (column,) = field.columns
     start = keras.initializers.RandomNormal(stddev=H("IN", 0.02))
-    vectors = layers.Embedding(column.size, _FACTORS, start)(ids)
+    table = layers.Embedding(column.size, 2 * _FACTORS, start)(ids)
+    mean, log_blur = (
+        table[..., :_FACTORS] * H("GA", 4),
+        table[..., _FACTORS:] * H("GB", 1) - H("LB", 3),
+    )
+    blur = ops.exp(log_blur)
+    divergence = (ops.square(mean) + ops.square(blur) - 1) / 2 - log_blur
+    # The layer adds its penalty only if the output depends on it.
+    nothing = 0.0 * layers.ActivityRegularization(l1=price)(divergence)
+    vectors = mean + blur * layers.GaussianNoise(1.0)(nothing)
     if column.shape:
         present = ops.expand_dims(ops.cast(ops.not_equal(ids, PADDING), "float32"), -1)
         count = ops.maximum(ops.sum(present, axis=-2), 1.0)
@@ -92,8 +105,8 @@ def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, f
     units = math.prod(field.shape) if not classes else 1 if classes <= 2 else classes
     raw = layers.Dense(units, kernel_initializer="zeros")(hidden)
     if pairs is not None:
-        alike = ops.sum(pairs, axis=-1, keepdims=True)
-        raw = raw + (alike if units == 1 else layers.Dense(units, use_bias=False)(pairs))
+        start = keras.initializers.RandomUniform(0, H("PS", 0.2))
+        raw = raw + layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
     if classes > 2:
         output = layers.Activation("softmax", name=name)(raw)
         return output, "sparse_categorical_crossentropy", 1.0, ["accuracy"]
@@ -132,13 +145,20 @@ def build(chosen: Tabular, encoding: Encoding) -> Any:
         name = (field.name or "features").replace("/", "_")
         inputs[field.name] = keras.Input(encoding.row_shape(field), dtype=field.dtype, name=name)
         if field.form == "ids":
-            vector = _from_ids(field, inputs[field.name])
-            vectors.append(layers.ActivityRegularization(l2=H("L2", 0.05))(vector))
+            looked_up = chosen.rows * math.prod(encoding.row_shape(field))
+            share = min(field.columns[0].size / looked_up, 1)
+            vectors.append(_from_ids(field, inputs[field.name], H("C", 0.6) * share))
         else:
             parts += _from_numbers(field, inputs[field.name])
-    hidden = _joined([*parts, *(layers.GaussianNoise(H("NZ", 0.1))(v) for v in vectors)])
+    hidden = _joined([*parts, *(v * H("VS", 0.3) for v in vectors)])
     for _ in range(int(H("DP", 2))):
-        hidden = layers.Dropout(H("DO", 0.1))(layers.Dense(chosen.width, "relu")(hidden))
+        hidden = layers.Dropout(H("DO", 0.1))(
+            layers.Dense(
+                chosen.width,
+                "relu",
+                kernel_regularizer=keras.regularizers.L2(H("WD", 4) / chosen.rows),
+            )(hidden)
+        )
     pairs = _pairs(vectors) if len(vectors) > 1 else None
     labels = encoding.role("y")
     heads = {

@@ -28,9 +28,10 @@ from dtf_lab.protocol import memory, network, parcels
 from dtf_lab.protocol.channel import Channel
 from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled, NodeError
 from dtf_lab.protocol.messages import Attempt, Attempts, Message, dispatch, handles
+from dtf_lab.protocol.network import Tls
 from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.records import Beat, NodeSpec
-from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Reach, Reserve, Serve
+from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Pause, Reach, Reserve, Serve
 
 BEAT_SECONDS = 0.25
 _END_SECONDS = 1.5
@@ -67,7 +68,9 @@ class Runtime:
             self._attempts.close(message.ending)
         elif isinstance(message, DoStep):
             if (attempt := message.attempt) not in self._works:
-                self._works[attempt] = Work(attempt, self._spec, self.channel, self._meter)
+                self._works[attempt] = Work(
+                    attempt, self._spec, self.channel, self._meter, self._tls
+                )
                 self._meter.metrics = {}
             self._works[attempt].calls.add(thread)
         thread.start()
@@ -82,7 +85,9 @@ class Runtime:
         report.stack = traceback.StackSummary.from_list(frames or report.stack)
         text = "".join(report.format())
         print(text, file=sys.stderr)
-        last = traceback.format_exception_only(error)[0].strip().split("\n")[0]
+        last, *rest = traceback.format_exception_only(error)[0].strip().split("\n")
+        if last.endswith(":"):  # TensorFlow opens with "Graph execution error:" and a stack.
+            last += next((f" {line}" for line in reversed(rest) if line[:1].isalnum()), "")
         return NodeError(f"{self._name} raised {last}\n\n{text}")
 
     def beat(self) -> Beat:
@@ -91,7 +96,9 @@ class Runtime:
         return self._meter.beat(bool(works), sum(h[0] for h in held), sum(h[1] for h in held))
 
     @handles(Reserve)
-    def reserve(self, spec: NodeSpec) -> tuple[int, int]:
+    def reserve(self, spec: NodeSpec, security: Any = None) -> tuple[int, int]:
+        self._tls = Tls.of(security) if security else None
+        self._server: Any = None
         self._spec, self._name = spec, spec.name
         native.set_threads(spec.threads)
         self._reserved = network.bind(spec.host, spec.settings.ports, spec.port)
@@ -99,14 +106,23 @@ class Runtime:
         return self._reserved.getsockname()[1], self._strategies.spare_port
 
     @handles(Serve)
-    def serve(self, tf_spec: dict[str, list[str]]) -> bool:
+    def serve(self, tf_spec: dict[str, list[str]], shut: bool = False) -> bool:
         self._tf_spec = tf_spec
         task = {"type": self._spec.job, "index": self._spec.index}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": tf_spec, "task": task})
         port = self._reserved.getsockname()[1]
+        if shut:  # The ports stay reserved, and nothing answers on them.
+            for held in (port, self._strategies.spare_port):
+                server.confine(network.LOOPBACK, held)
+            return True
         self._reserved.close()
         self._server, confined = server.start(self._spec, port, tf_spec)
         return confined
+
+    @handles(Pause)
+    def pause(self, attempt: Attempt) -> None:
+        if work := self._works.get(attempt):
+            work.pausing = True
 
     @handles(Reach)
     def reach(self, name: str, host: str, port: int) -> None:

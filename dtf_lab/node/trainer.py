@@ -117,7 +117,7 @@ class Trainer:
         )
         exchange.begin(new_epoch)
         while True:
-            turn = exchange.turn(batches, limit - made, now > deadline)
+            turn = exchange.turn(batches, limit - made, now > deadline or self._work.pausing)
             made, now = made + turn.steps, time.monotonic()
             if not turn.steps or turn.pause or made >= limit:
                 break

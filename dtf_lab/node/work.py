@@ -13,13 +13,17 @@ from dtf_lab.protocol.channel import Channel
 from dtf_lab.protocol.errors import JobCancelled
 from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, ToAgent, ToScheduler
+from dtf_lab.protocol.network import Tls
 from dtf_lab.protocol.records import NodeSpec
 
 T = TypeVar("T")
 
 
 class Work:
-    def __init__(self, attempt: Attempt, spec: NodeSpec, channel: Channel, meter: Meter) -> None:
+    def __init__(
+        self, attempt: Attempt, spec: NodeSpec, channel: Channel, meter: Meter, tls: Tls | None
+    ) -> None:
+        self.tls, self.pausing = tls, False
         self.attempt, self.spec, self.meter = attempt, spec, meter
         self.ended = threading.Event()
         self.calls: set[threading.Thread] = set()

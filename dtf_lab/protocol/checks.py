@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import re
 from collections.abc import Mapping
 from numbers import Integral
@@ -47,3 +48,15 @@ def checked_counts(jobs: Mapping[str, object], limit: int) -> dict[str, int]:
 
 def job_of(name: str) -> str:
     return name.split("/")[0]
+
+
+def doubts_about(counts: Mapping[str, int]) -> list[str]:
+    """Any job name is legal, so these are warnings."""
+    found = [
+        f"{job!r} starts nodes under that job name. Did you mean {near[0]!r}?"
+        for job in counts
+        if job not in _MISSPELT and (near := difflib.get_close_matches(job, _MISSPELT, cutoff=0.7))
+    ]
+    if counts and WORKER not in counts and not found:
+        found.append("This cluster has no worker nodes, so it cannot fit or be fed. Add worker=2.")
+    return found

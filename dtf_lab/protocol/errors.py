@@ -3,12 +3,32 @@
 from __future__ import annotations
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 
 class DtfError(Exception):
     """Base of every error raised by dtf_lab."""
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the message, and then only the frames of the user's own code."""
+        libraries = (
+            *map(sysconfig.get_path, ("stdlib", "purelib")),
+            str(Path(__file__).parents[1]),
+        )
+        lines, error = (
+            [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"],
+            cast(BaseException | None, self),
+        )
+        while error:
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+            lines += [text.rstrip() for text in traceback.format_list(own)]
+            error = error.__cause__
+        return lines
 
 
 class ArgumentError(DtfError, ValueError):
@@ -45,6 +65,10 @@ class JobCancelled(DtfError):
 
 class DeadlineExceeded(DtfError, TimeoutError):
     """A wait ran past its timeout."""
+
+
+class Reshaped(Exception):
+    """A fit must go on with other nodes. Nothing was lost."""
 
 
 class TrainingFailed(DtfError):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import pickle
 import warnings
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 logger = logging.getLogger("dtf_lab")
 TOPIC = "dtf"
+_FORWARDER: ContextVar[Any] = ContextVar("forwarder", default=None)
 
 
 def event(dask: Any, action: str, **facts: object) -> None:
@@ -21,6 +24,27 @@ def event(dask: Any, action: str, **facts: object) -> None:
 def caution(text: str) -> None:
     """Warn the user every time. Python would show a repeated warning only once."""
     warnings.warn_explicit(text, UserWarning, "dtf_lab", 0)
+    if client := _FORWARDER.get():
+        client.log_event(
+            "warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)}
+        )
+
+
+@contextlib.contextmanager
+def forwarding(client: Any) -> Iterator[None]:
+    """Have Dask repeat this thread's warnings in every client that is connected."""
+    token = _FORWARDER.set(client)
+    try:
+        yield
+    finally:
+        _FORWARDER.reset(token)
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """A filter for Dask's log. Bad data fails many tasks alike, and the caller is told once."""
+    texts = [str(argument) for argument in record.args or ()]
+    ours = any(text.startswith(("dtf-", "DataError(")) for text in texts)
+    return not (ours and str(record.msg).startswith("Compute Failed"))
 
 
 @contextlib.contextmanager

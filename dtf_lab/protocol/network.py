@@ -7,14 +7,30 @@ import errno
 import hmac
 import random
 import socket
+import ssl
 import threading
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from dtf_lab.protocol.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
 _HANDSHAKE_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Tls:
+    """Contexts in which each side must show a certificate that the other trusts."""
+
+    dialing: ssl.SSLContext
+    listening: ssl.SSLContext
+
+    @classmethod
+    def of(cls, security: Any) -> Tls:
+        """From a Dask worker's `Security`."""
+        sides = security.get_connection_args("worker"), security.get_listen_args("worker")
+        return cls(*(side["ssl_context"] for side in sides))
 
 
 def bind(host: str, ports: tuple[int, int] | None, prefer: int = 0) -> socket.socket:
@@ -44,8 +60,9 @@ def read_into(connection: socket.socket, buffer: Any) -> None:
     if not view.nbytes:
         return
     view = view.cast("B")
+    flags = 0 if isinstance(connection, ssl.SSLSocket) else socket.MSG_WAITALL
     while view:
-        count = connection.recv_into(view, 0, socket.MSG_WAITALL)
+        count = connection.recv_into(view, 0, flags)
         if not count:
             raise ConnectionResetError("the peer closed the connection")
         view = view[count:]
@@ -60,12 +77,16 @@ def read(connection: socket.socket, size: int) -> bytearray:
 def hang_up(connection: socket.socket) -> None:
     """Close a socket, waking any thread that is blocked on it."""
     with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+        # An SSLSocket's own method first drops the encryption, under a thread that may be sending.
+        socket.socket.shutdown(connection, socket.SHUT_RDWR)
     connection.close()
 
 
-def dial(host: str, port: int, token: bytes, timeout: float) -> socket.socket:
+def dial(
+    host: str, port: int, token: bytes, timeout: float, tls: Tls | None = None
+) -> socket.socket:
     connection = socket.create_connection((host, port), timeout)
+    connection = tls.dialing.wrap_socket(connection) if tls else connection
     connection.settimeout(None)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     connection.sendall(token)
@@ -81,7 +102,9 @@ class Listener:
         token: bytes,
         serve: Callable[[socket.socket], None],
         ports: tuple[int, int] | None,
+        tls: Tls | None = None,
     ) -> None:
+        self._tls = tls
         self._socket = bind(host, ports)
         self._token, self._serve = token, serve
         self.port: int = self._socket.getsockname()[1]
@@ -98,6 +121,8 @@ class Listener:
     def _admit(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(_HANDSHAKE_SECONDS)
+            if self._tls:
+                connection = self._tls.listening.wrap_socket(connection, server_side=True)
             known = hmac.compare_digest(read(connection, len(self._token)), self._token)
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

@@ -103,6 +103,15 @@ class Allocation:
 
 
 @dataclass(frozen=True)
+class Wish:
+    """A job wants the nodes under the job names `groups`, or just so many of the `workers`."""
+
+    kind: str
+    groups: tuple[str, ...] = ()
+    workers: int | None = None
+
+
+@dataclass(frozen=True)
 class Page:
     """Where the dashboard page is served, or else why it is not."""
 

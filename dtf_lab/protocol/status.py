@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dtf_lab.protocol.tables import as_html, as_text
+from dtf_lab.protocol.tables import as_html, as_text, clock
 
 ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
 NodeState = Literal["starting", "running", "unresponsive", "lost", "stopped"]
-JobState = Literal["running", "finished", "failed", "cancelled"]
+JobState = Literal["waiting", "running", "finished", "failed", "cancelled"]
 FeedState = Literal["preparing", "streaming", "queued", "finished", "failed", "cancelled"]
 
 WORKER = "worker"
@@ -46,6 +46,7 @@ class NodeStatus:
     restarts: int = 0
     error: str = ""
     metrics: Mapping[str, float] = field(default_factory=dict)
+    run: str = ""
 
     @property
     def label(self) -> str:
@@ -57,7 +58,11 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """A call of `fit`, `evaluate` or `run`. `epoch` counts from 1; `rows` is within it."""
+    """A call of `fit`, `search`, `evaluate` or `run`.
+
+    `epoch` counts from 1, and `rows` is within it. A search counts its trials as epochs, and each
+    trial has the search's id in `search`. `started` is a Unix time; `seconds` count from it.
+    """
 
     id: str
     kind: str
@@ -71,6 +76,21 @@ class JobStatus:
     note: str = ""
     error: str = ""
     mode: str = ""
+    name: str = ""
+    search: str = ""
+    nodes: tuple[str, ...] = ()
+    started: float = 0.0
+    seconds: float = 0.0
+    seconds_left: float | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("waiting", "running")
+
+    @property
+    def times(self) -> str:
+        left = "" if self.seconds_left is None else f", {clock(self.seconds_left)} left"
+        return f"{clock(self.seconds)} elapsed{left}"
 
     @property
     def progress(self) -> float:
@@ -85,12 +105,14 @@ class JobStatus:
     def __str__(self) -> str:
         parts = [f"{self.kind} {self.state}"]
         if self.epoch:
-            parts.append(f"epoch {self.epoch} of {self.epochs}")
+            unit = "trial" if self.kind == "search" else "epoch"
+            parts.append(f"{unit} {self.epoch} of {self.epochs}")
         parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
         if self.restarts:
             parts.append(f"recovered {self.restarts}×")
-        last_line = self.error.strip().rsplit("\n", 1)[-1]
-        return " · ".join(parts + [text for text in (self.note, last_line) if text])
+        cause = self.error.strip().split("\n", 1)[0]
+        parts += [self.times if self.started else "", self.note, cause]
+        return (f"{self.name}: " if self.name else "") + " · ".join(filter(None, parts))
 
 
 @dataclass(frozen=True)
@@ -119,7 +141,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ClusterStatus:
-    """The whole cluster at one moment. `job` is the running job, or else the last one."""
+    """The whole cluster at one moment. `jobs` have not ended; `job` leads them, or is the last."""
 
     id: str = ""
     state: ClusterState = "stopped"
@@ -129,6 +151,7 @@ class ClusterStatus:
     feeds: tuple[FeedStatus, ...] = ()
     verdict: Verdict = Verdict("idle", "No cluster is running.")
     error: str = ""
+    jobs: tuple[JobStatus, ...] = ()
 
     @property
     def workers(self) -> tuple[NodeStatus, ...]:

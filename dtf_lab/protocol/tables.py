@@ -18,7 +18,26 @@ STATE_COLORS = {
     "lost": "#d1383d",
     "stopped": "#b0b0b0",
 }
-_HEADINGS = ("node", "state", "address", "queue", "rows/s", "CPU", "memory", "restarts", "error")
+_JOBS_SHOWN = 6
+_HEADINGS = (
+    "node",
+    "state",
+    "run",
+    "address",
+    "queue",
+    "rows/s",
+    "CPU",
+    "memory",
+    "restarts",
+    "error",
+)
+
+
+def clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return (
+        f"{minutes // 60}:{minutes % 60:02}:{rest:02}" if minutes >= 60 else f"{minutes}:{rest:02}"
+    )
 
 
 def shape(counts: dict[str, int]) -> str:
@@ -33,7 +52,7 @@ def headline(status: ClusterStatus) -> str:
 
 def notes(status: ClusterStatus) -> list[str]:
     """The lines that go under the headline."""
-    lines = [status.error, str(status.job or "")]
+    lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
     lines += [
         f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued {feed.error}".strip()
         for feed in status.feeds
@@ -49,6 +68,7 @@ def _cells(node: NodeStatus) -> list[str]:
     return [
         node.name,
         node.label,
+        node.run,
         f"{node.host}:{node.port}" if node.port else "",
         f"{node.queue_depth:,}" if feeds else "",
         f"{node.rows_per_second:,.0f}" if feeds or node.rows else "",
@@ -59,11 +79,14 @@ def _cells(node: NodeStatus) -> list[str]:
     ]
 
 
+def aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
+
+
 def as_text(status: ClusterStatus) -> str:
     rows = [list(_HEADINGS), *map(_cells, status.nodes)] if status.nodes else []
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([headline(status), *notes(status), *table])
+    return "\n".join([headline(status), *notes(status), *aligned(rows)])
 
 
 def bar(share: float, width: str = "70px") -> str:
@@ -78,12 +101,12 @@ def _html_row(node: NodeStatus) -> str:
     cells = [escape(cell) for cell in _cells(node)]
     cells[1] = f'<span style="color:{STATE_COLORS[node.label]}">●</span> {cells[1]}'
     if node.queue_capacity:
-        cells[3] = f"{bar(node.queue_bytes / node.queue_capacity)} {cells[3]}"
+        cells[4] = f"{bar(node.queue_bytes / node.queue_capacity)} {cells[4]}"
     cells[-1] = f'<span title="{escape(node.error)}" style="white-space:normal">{cells[-1]}</span>'
-    return _row("td", cells)
+    return row("td", cells)
 
 
-def _row(tag: str, cells: list[str]) -> str:
+def row(tag: str, cells: list[str]) -> str:
     style = "text-align:left;padding:2px 18px 2px 0;white-space:nowrap;line-height:1.6"
     return "<tr>" + "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells) + "</tr>"
 
@@ -91,7 +114,7 @@ def _row(tag: str, cells: list[str]) -> str:
 def node_table(status: ClusterStatus) -> str:
     if not status.nodes:
         return ""
-    rows = _row("th", list(_HEADINGS)) + "".join(map(_html_row, status.nodes))
+    rows = row("th", list(_HEADINGS)) + "".join(map(_html_row, status.nodes))
     return f'<table style="margin:4px 0;font-variant-numeric:tabular-nums">{rows}</table>'
 
 

@@ -27,6 +27,10 @@ class KeepOnly(ToAgent[None]):
     lives: list[str]
 
 
+class Dismiss(ToAgent[None]):
+    name: str
+
+
 class CallNode(ToAgent[T]):
     name: str
     message: ToNode[T]
@@ -61,12 +65,20 @@ class Reserve(ToNode[tuple[int, int]]):
     """Hold a port for the server and a spare one, until all nodes know each other's."""
 
     spec: NodeSpec
+    security: Any = None  # Dask's, on a cluster with TLS.
 
 
 class Serve(ToNode[bool]):
-    """Start the server. Answered with whether it is confined to its interface."""
+    """Start the server, unless it is to stay `shut`. Answered with whether it is confined."""
 
     tf_spec: dict[str, list[str]]
+    shut: bool = False
+
+
+class Pause(ToNode[None]):
+    """End each round of training after its next step."""
+
+    attempt: Attempt
 
 
 class Reach(ToNode[None]):

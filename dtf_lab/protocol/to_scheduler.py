@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from dtf_lab.protocol.errors import DtfError
 from dtf_lab.protocol.messages import Attempt, T, ToNode, ToScheduler
 from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Allocation, Page
+from dtf_lab.protocol.records import Allocation, Page, Wish
+from dtf_lab.protocol.runs import RunFacts
 from dtf_lab.protocol.settings import ClusterSettings
 from dtf_lab.protocol.status import ClusterStatus
 
@@ -83,14 +86,31 @@ class NodeExited(ToScheduler[None]):
     cause: str
 
 
-class BeginJob(ToScheduler[None]):
-    """Ask for the nodes under the job names `groups`. This is refused at once if they are busy."""
+class BeginJob(ToScheduler[str]):
+    """Ask for nodes. Answered with the run's name, if the job has `facts` and so is a run."""
 
     attempt: Attempt
     cluster: str
-    kind: str
     owner: str
-    groups: list[str]
+    wish: Wish
+    facts: RunFacts | None = None
+
+
+class CancelJob(ToScheduler[bool]):
+    """Answered with whether there was such a job to cancel."""
+
+    job: str
+
+
+class Scale(ToScheduler[None]):
+    cluster: str
+    jobs: dict[str, Any]
+
+
+class OpenServers(ToScheduler[bool]):
+    """Have TensorFlow's servers run, and know each other. Answered with whether they were shut."""
+
+    cluster: str
 
 
 class AwaitNodes(ToScheduler[Allocation]):
@@ -115,8 +135,8 @@ class Fail(ToScheduler[None]):
     error: DtfError
 
 
-class UpdateJob(ToScheduler[None]):
-    """Change what the views show. None leaves a figure as it is."""
+class UpdateJob(ToScheduler[bool]):
+    """Change what the views show. Answered with whether the job should move to other nodes."""
 
     attempt: Attempt
     note: str | None = None
@@ -129,7 +149,7 @@ class UpdateJob(ToScheduler[None]):
 
 
 class RetryJob(ToScheduler[None]):
-    """Clear away a failed attempt. The next one begins with `AwaitNodes`."""
+    """Clear an attempt away: a failed one if there is a `cause`. `AwaitNodes` begins the next."""
 
     attempt: Attempt
     cause: str
@@ -144,3 +164,4 @@ class AwaitEnd(ToScheduler[DtfError | None]):
 class FinishJob(ToScheduler[None]):
     job: str
     error: DtfError | None
+    note: str = ""

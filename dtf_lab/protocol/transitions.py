@@ -16,7 +16,7 @@ E = TypeVar("E")
 
 ClusterEvent = Literal["start", "ready", "repair", "restart", "stop", "stopped", "failed"]
 NodeEvent = Literal["ready", "stillborn", "silent", "heard", "lose", "relaunch", "stop"]
-JobEvent = Literal["finish", "fail", "cancel"]
+JobEvent = Literal["grant", "wait", "finish", "fail", "cancel"]
 
 CLUSTER: Mapping[ClusterEvent, tuple[set[ClusterState], ClusterState]] = {
     "start": ({"stopped", "failed"}, "starting"),
@@ -37,9 +37,11 @@ NODE: Mapping[NodeEvent, tuple[set[NodeState], NodeState]] = {
     "stop": ({"starting", "running", "unresponsive", "lost"}, "stopped"),
 }
 JOB: Mapping[JobEvent, tuple[set[JobState], JobState]] = {
+    "grant": ({"waiting"}, "running"),
+    "wait": ({"running"}, "waiting"),
     "finish": ({"running"}, "finished"),
-    "fail": ({"running"}, "failed"),
-    "cancel": ({"running"}, "cancelled"),
+    "fail": ({"waiting", "running"}, "failed"),
+    "cancel": ({"waiting", "running"}, "cancelled"),
 }
 
 

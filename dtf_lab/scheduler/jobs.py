@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from dtf_lab.data.messages import FillQueue, FillQueues
@@ -21,67 +22,33 @@ from dtf_lab.protocol.errors import (
 from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, Attempts, ToNode, handles
 from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Allocation, Beat
-from dtf_lab.protocol.status import WORKER, JobState, JobStatus
-from dtf_lab.protocol.to_hosts import CallAndReport, DoStep, End
+from dtf_lab.protocol.records import Allocation, Beat, Wish
+from dtf_lab.protocol.runs import RunFacts
+from dtf_lab.protocol.status import WORKER, JobStatus
+from dtf_lab.protocol.to_hosts import CallAndReport, DoStep, End, Pause
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
     AwaitNodes,
     BeginJob,
+    CancelJob,
     Fail,
     FinishJob,
     Perform,
     RetryJob,
     UpdateJob,
 )
-from dtf_lab.protocol.transitions import JOB, JobEvent, Machine
 from dtf_lab.scheduler.allocations import Allocations
 from dtf_lab.scheduler.feeds import Feeds
-from dtf_lab.scheduler.supervisor import NodeRecord, Supervisor
+from dtf_lab.scheduler.job_record import JobRecord
+from dtf_lab.scheduler.node_record import NodeRecord
+from dtf_lab.scheduler.supervisor import Supervisor
 
 _END_SECONDS = 4.0
 _CAUSE_SECONDS = 1.0
-_ENDED_KEPT = 20
+_ENDED_KEPT, _RUNS_KEPT = 20, 1000
 
 
 T = TypeVar("T")
-
-
-@dataclass
-class JobRecord:
-    """`error` is what ended the present attempt. `touched` are the nodes that it has called."""
-
-    shown: JobStatus
-    attempt: Attempt
-    cluster: str
-    owner: str
-    nodes: tuple[str, ...]
-    life: Machine[JobEvent, JobState] = field(default_factory=lambda: Machine(JOB, "running"))
-    error: DtfError | None = None
-    troubled: asyncio.Event = field(default_factory=asyncio.Event)
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-    touched: set[str] = field(default_factory=set)
-    rows_then: int | None = None
-    cleaning: asyncio.Task[None] | None = None
-
-    @property
-    def status(self) -> JobStatus:
-        return replace(self.shown, state=self.life.state)
-
-    @property
-    def running(self) -> bool:
-        return self.life.can("cancel")
-
-    def require_running(self) -> None:
-        if not self.running:
-            raise self.error or JobCancelled("The job has ended.")
-
-    def trouble(self, error: DtfError) -> None:
-        if self.error is None or (
-            isinstance(self.error, NodeLost) and not isinstance(error, NodeLost)
-        ):
-            self.error = error
-        self.troubled.set()
 
 
 class Jobs:
@@ -89,42 +56,88 @@ class Jobs:
         self._supervisor, self._feeds, self._allocations = supervisor, feeds, allocations
         self.records: dict[str, JobRecord] = {}
         self.attempts = Attempts()
+        self.begun: Counter[str] = Counter()
 
-    def _record(self, job: str) -> JobRecord:
+    def record(self, job: str) -> JobRecord:
         if job not in self.records:
             raise JobCancelled("The job has ended.")
         return self.records[job]
 
     def interrupt(self, error: DtfError, names: Collection[str] | None) -> None:
-        for record in self.records.values():
+        for record in self.running():
             if names is None:
                 self._finish(record, error)
-            elif record.running and set(names) & {*record.nodes, *record.touched}:
+            elif set(names) & {*record.nodes, *record.touched}:
                 record.trouble(error)
         if names is None:
             self._feeds.end_all(error)
 
+    def running(self) -> list[JobRecord]:
+        return [record for record in self.records.values() if record.running]
+
+    def _forget_old(self) -> None:
+        for is_run, kept in ((False, _ENDED_KEPT), (True, _RUNS_KEPT)):
+            alike = [
+                job for job, r in self.records.items() if bool(r.facts) == is_run and not r.running
+            ]
+            for old in alike[:-kept]:
+                del self.records[old]
+
     @handles(BeginJob)
     def begin(
-        self, attempt: Attempt, cluster: str, kind: str, owner: str, groups: list[str]
-    ) -> None:
+        self, attempt: Attempt, cluster: str, owner: str, wish: Wish, facts: RunFacts | None = None
+    ) -> str:
         self._supervisor.require(cluster)
-        self._allocations.grant(attempt.job, kind, groups, list(self._supervisor.nodes))
-        ended = [job for job, record in self.records.items() if not record.running]
-        for old in ended[:-_ENDED_KEPT]:
-            del self.records[old]
-        names = self._allocations.of(attempt.job).nodes
-        self.records[attempt.job] = JobRecord(
-            JobStatus(attempt.job, kind), attempt, cluster, owner, names
+        name, search = (facts.name, facts.search) if facts else ("", "")
+        if search:
+            self.record(search).require_running()
+        self._allocations.request(attempt.job, wish, self._supervisor.on_offer())
+        self._forget_old()
+        if facts and not search:
+            self.begun[wish.kind] += 1
+            name = name or f"{wish.kind}-{self.begun[wish.kind]}"
+        shown = JobStatus(attempt.job, wish.kind, name=name, search=search, started=time.time())
+        self.records[attempt.job] = record = JobRecord(shown, attempt, cluster, owner, facts)
+        self._follow_allocations()
+        self._supervisor.log(
+            "job-started", job=attempt.job, kind=wish.kind, nodes=list(record.nodes)
         )
-        self._supervisor.log("job-started", job=attempt.job, kind=kind, nodes=list(names))
+        return name
+
+    def _follow_allocations(self) -> None:
+        for record in self.running():
+            held = self._allocations.granted(record.attempt.job)
+            record.nodes = held.nodes if held else ()
+            record.life.move("grant" if held else "wait")
+            (record.granted.set if held else record.granted.clear)()
+
+    async def reallocate(self) -> None:
+        """After nodes have come, or been told to go."""
+        nodes = self._supervisor.on_offer()
+        self._allocations.advance(nodes)
+        self._follow_allocations()
+        for record in self.running():
+            if record.shown.kind == "fit" and self._allocations.is_outdated(
+                record.attempt.job, nodes
+            ):
+                await self.reshape(record)
+
+    async def reshape(self, record: JobRecord) -> None:
+        """Have a fit keep its state at the next step, and go on with a new allocation."""
+        record.reshaping = True
+        nodes = [self._supervisor.nodes[name] for name in record.nodes]
+        asking = [self._supervisor.ask_node(node, Pause(record.attempt)) for node in nodes]
+        await asyncio.gather(*asking, return_exceptions=True)  # A lost node ends the round too.
+
+    async def cleaned(self) -> None:
+        waited = [r.cleaning for r in self.records.values() if r.cleaning and not r.cleaning.done()]
+        await asyncio.gather(*map(asyncio.shield, waited))
 
     @handles(AwaitNodes)
     async def await_nodes(self, attempt: Attempt) -> Allocation:
-        record = self._record(attempt.job)
-        await asyncio.gather(
-            *(asyncio.shield(r.cleaning) for r in self.records.values() if r.cleaning)
-        )
+        record = self.record(attempt.job)
+        await record.granted.wait()
+        await self.cleaned()
         with contextlib.suppress(ClusterError):  # A job that it ended has the better words for it.
             await self._supervisor.settled(record.cluster)
         record.require_running()
@@ -141,7 +154,7 @@ class Jobs:
         self, attempt: Attempt, names: list[str], parcel: Parcel, own_code: bool = False
     ) -> list[Parcel]:
         """Call the nodes side by side. The first failure, there or elsewhere, ends the wait."""
-        record = self._record(attempt.job)
+        record = self.record(attempt.job)
         if record.error:
             raise record.error
         record.touched.update(names)
@@ -190,20 +203,23 @@ class Jobs:
 
     @handles(Fail)
     def fail(self, attempt: Attempt, error: DtfError) -> None:
-        self._record(attempt.job).trouble(error)
+        self.record(attempt.job).trouble(error)
 
     @handles(UpdateJob)
-    def update(self, attempt: Attempt, *_: Any, **figures: Any) -> None:
-        record = self._record(attempt.job)
+    def update(self, attempt: Attempt, *_: Any, **figures: Any) -> bool:
+        record = self.record(attempt.job)
         record.require_running()
         changes = {name: value for name, value in figures.items() if value is not None}
         record.shown = replace(record.shown, **changes)
         if "rows" in changes:
             record.rows_then = None if changes.get("note") else self.rows_of(record)
+        if record.shown.epoch and record.paced_from is None:
+            record.paced_from = time.time(), record.shown.progress
+        return record.reshaping
 
     @handles(AwaitEnd)
     async def await_end(self, job: str) -> DtfError | None:
-        record = self._record(job)
+        record = self.record(job)
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(record.ended.wait(), 10)
         return None if record.running else record.error
@@ -213,35 +229,54 @@ class Jobs:
 
     @handles(RetryJob)
     async def retry(self, attempt: Attempt, cause: str) -> None:
-        record = self._record(attempt.job)
+        record = self.record(attempt.job)
         record.require_running()
-        note = "recovering: " + cause.split("\n")[0]
-        record.shown = replace(record.shown, restarts=record.shown.restarts + 1, note=note)
+        note = "recovering: " + cause.split("\n")[0] if cause else "changing its nodes"
+        record.shown = replace(
+            record.shown, restarts=record.shown.restarts + bool(cause), note=note
+        )
         record.rows_then = None
         record.trouble(NodeLost(cause))
         self.attempts.close(attempt)
         record.attempt = attempt.next()
-        self._supervisor.log("job-restarted", job=attempt.job, cause=cause)
+        self._supervisor.log(
+            "job-restarted" if cause else "job-reshaped", job=attempt.job, cause=cause
+        )
         await self._clean(attempt, record)
+        self._supervisor.move(
+            [n for n in record.moves if self._allocations.holders(n) == [attempt.job]]
+        )
+        record.reshaping, record.moves, record.paced_from = False, set(), None
+        self._allocations.renew(attempt.job, self._supervisor.on_offer())
+        self._follow_allocations()
 
-    def _finish(self, record: JobRecord, error: DtfError | None) -> None:
-        cancelled = isinstance(error, JobCancelled)
-        if not record.life.move("cancel" if cancelled else "fail" if error else "finish"):
+    def _finish(self, record: JobRecord, error: DtfError | None, note: str = "") -> None:
+        if not record.end(error, note):
             return
-        record.shown = replace(record.shown, note="", error=str(error or "")[:4000])
-        record.error = None
-        record.trouble(error or JobCancelled("The job has ended."))
-        record.ended.set()
-        self._allocations.free(record.attempt.job)
-        self._supervisor.log(f"job-{record.life.state}", job=record.attempt.job)
+        job = record.attempt.job
+        self._allocations.free(job, self._supervisor.on_offer())
+        self._supervisor.log(f"job-{record.life.state}", job=job)
         record.cleaning = asyncio.create_task(self._clean(record.attempt, record))
+        for trial in (other for other in self.running() if other.shown.search == job):
+            self._finish(trial, JobCancelled("Its search has ended."))
+        self._follow_allocations()
 
     @handles(FinishJob)
-    async def finish(self, job: str, error: DtfError | None) -> None:
+    async def finish(self, job: str, error: DtfError | None, note: str = "") -> None:
+        """For a job whose driver has said its last."""
         if record := self.records.get(job):
-            self._finish(record, error)
+            record.attended = False
+            self._finish(record, error, note)
             if record.cleaning:
                 await asyncio.shield(record.cleaning)
+
+    @handles(CancelJob)
+    async def cancel(self, job: str) -> bool:
+        if (record := self.records.get(job)) is None or not record.running:
+            return False
+        self._finish(record, JobCancelled("The job was cancelled."))
+        await self.cleaned()
+        return True
 
     async def _clean(self, attempt: Attempt, record: JobRecord) -> None:
         supervisor = self._supervisor
@@ -256,24 +291,19 @@ class Jobs:
             self._feeds.detach(name)
         if supervisor.state not in ("running", "recovering"):
             return
-        alive = [
-            n
-            for name in touched
-            if (n := supervisor.nodes[name]).state in ("running", "unresponsive")
-        ]
+        known = [supervisor.nodes[name] for name in touched if name in supervisor.nodes]
+        alive = [node for node in known if node.state in ("running", "unresponsive")]
         answers = await asyncio.gather(*(self._end(attempt, node) for node in alive))
         stuck = [node.name for node, (is_stuck, _) in zip(alive, answers, strict=True) if is_stuck]
         if any(spent for _, spent in answers):
-            busy = {
-                n
-                for r in self.records.values()
-                if r.running and r is not record
-                for n in r.nodes
-                if r.touched
-            }
+            busy = {n for r in self.running() if r is not record and r.touched for n in r.nodes}
             stuck += [name for name in supervisor.nodes if name not in busy]
         if stuck:
             # Python cannot stop a thread, so code that will not end is ended with its process.
+            shared = NodeLost("A node was replaced, since another job's code would not end.")
+            for other in self.running():
+                if other is not record and other.touched & {*stuck}:
+                    other.trouble(shared)
             supervisor.relaunch(stuck)
             if not record.running:
                 with tolerating("replace the nodes after a job", ClusterError):

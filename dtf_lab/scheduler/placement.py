@@ -34,6 +34,20 @@ def place(
     return result
 
 
+def crowded(
+    homes: Mapping[str, str], movable: Sequence[str], addresses: Sequence[str]
+) -> list[str]:
+    """Those of `movable` that share a Dask worker while another has no node at all."""
+    load = Counter(homes.values())
+    empty = sum(not load[address] for address in addresses)
+    chosen: list[str] = []
+    for name in movable:
+        if len(chosen) < empty and load[homes[name]] > 1:
+            load[homes[name]] -= 1
+            chosen.append(name)
+    return chosen
+
+
 def _sharing(placed: Mapping[str, Host], pool: Callable[[Host], object]) -> list[list[str]]:
     pools: dict[object, list[str]] = {}
     for name in sorted(placed, key=lambda name: job_of(name) != WORKER):

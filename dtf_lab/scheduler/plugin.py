@@ -44,6 +44,8 @@ from dtf_lab.protocol.to_scheduler import (
 from dtf_lab.scheduler.allocations import Allocations
 from dtf_lab.scheduler.feeds import Feeds
 from dtf_lab.scheduler.jobs import Jobs
+from dtf_lab.scheduler.runs import Runs
+from dtf_lab.scheduler.scaling import Scaler
 from dtf_lab.scheduler.silence import Silence
 from dtf_lab.scheduler.snapshot import Snapshots
 from dtf_lab.scheduler.supervisor import Supervisor
@@ -60,17 +62,29 @@ class Controller(SchedulerPlugin):
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        self.supervisor = Supervisor(scheduler, self._interrupt)
         allocations = Allocations()
+
+        def in_fit(name: str) -> bool:
+            return any(allocations.kind(job) != "run" for job in allocations.holders(name))
+
+        self.supervisor = Supervisor(scheduler, self._interrupt, in_fit)
         self._feeds = Feeds(scheduler, self.supervisor, allocations)
         self._jobs = Jobs(self.supervisor, self._feeds, allocations)
         self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs)
+        self.runs = Runs(scheduler, self._jobs, self._snapshots)
+        self._scaler = Scaler(self.supervisor, self._jobs, self._feeds, allocations)
         self.history: deque[ClusterStatus] = deque(maxlen=HISTORY_SECONDS)
         self.page = Page(problem="it has not been mounted")
         self._tasks: set[asyncio.Task[Any]] = set()
         self._silence = Silence(scheduler, self.supervisor, allocations)
         scheduler.handlers[rpc.HANDLER] = rpc.handler(
-            self, self.supervisor, self._feeds, self._jobs, attempts=self._jobs.attempts
+            self,
+            self.supervisor,
+            self._feeds,
+            self._jobs,
+            self.runs,
+            self._scaler,
+            attempts=self._jobs.attempts,
         )
         self._background(self._tick())
 
@@ -90,8 +104,12 @@ class Controller(SchedulerPlugin):
                 if self.supervisor.state in ("starting", "running", "recovering"):
                     self._read_reports()
                     self._silence.check(stalled=time.time() - before > 2)
-                for clearing in self._silence.welcome_back():
-                    self._background(clearing)
+                for work in (
+                    *self._silence.welcome_back(),
+                    *self.runs.tend(),
+                    self._scaler.spread(),
+                ):
+                    self._background(work)
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
                 if live and time.time() - last.time > 0.9:
@@ -123,7 +141,7 @@ class Controller(SchedulerPlugin):
             for consumer in [name for name in ledger.consumers if name.startswith(client)]:
                 self._feeds.detach(consumer)
         for job, record in self._jobs.records.items():
-            if record.running and record.owner == client:
+            if record.attended and record.owner == client:
                 self._background(self._jobs.finish(job, gone))
 
     def restart(self, scheduler: Any) -> None:
@@ -158,6 +176,8 @@ class Controller(SchedulerPlugin):
         counts = checked_counts(jobs, settings.max_nodes)
         if self.supervisor.state in ("stopped", "failed"):
             self._jobs.records.clear()
+            self._jobs.begun.clear()
+            self.runs.clear()
             self._feeds.ledgers.clear()
             self._feeds.running.clear()
             self.history.clear()
@@ -185,9 +205,9 @@ class Controller(SchedulerPlugin):
     @handles(CancelAll)
     async def cancel(self) -> int:
         cancelled = JobCancelled("The job was cancelled.")
-        jobs = [job for job, record in self._jobs.records.items() if record.running]
+        jobs = [record.attempt.job for record in self._jobs.running()]
         feeds = [f.id for f in self._feeds.ledgers.values() if f.ended_at is None and not f.job]
-        await asyncio.gather(*(self._jobs.finish(job, cancelled) for job in jobs))
+        await asyncio.gather(*map(self._jobs.cancel, jobs))
         for feed in feeds:
             self._feeds.end_feed(feed, cancelled)
         return len(jobs) + len(feeds)
@@ -217,6 +237,7 @@ class Controller(SchedulerPlugin):
         workers = [node for node in self.supervisor.nodes.values() if node.job == WORKER]
         if not workers:
             raise ClusterError("The cluster has no worker nodes.")
+        workers = [node for node in workers if not node.report.busy] or workers
         chosen = workers[turn % len(workers)]
         return chosen.name, chosen.dask_worker
 

@@ -46,7 +46,7 @@ class Silence:
             silent = node.report.silent or quiet.get(node.dask_worker, 0) > _UNRESPONSIVE_SECONDS
             node.life.move("silent" if silent else "heard")
         starting = supervisor.state == "recovering"
-        awaited = {n.dask_worker for n in nodes if starting or self._allocations.holder(n.name)}
+        awaited = {n.dask_worker for n in nodes if starting or self._allocations.holders(n.name)}
         for address in to_shun(
             quiet, awaited - supervisor.shunned, supervisor.settings.node_timeout
         ):

@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 
 from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus
 from dtf_lab.scheduler import verdict
 from dtf_lab.scheduler.feeds import Feeds
+from dtf_lab.scheduler.job_record import JobRecord
 from dtf_lab.scheduler.jobs import Jobs
-from dtf_lab.scheduler.supervisor import NodeRecord, Supervisor
+from dtf_lab.scheduler.node_record import NodeRecord
+from dtf_lab.scheduler.supervisor import Supervisor
 
 
 class Snapshots:
     def __init__(self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
         self._supervisor, self._feeds, self._jobs = supervisor, feeds, jobs
-        self._progress = (0, "")
+        self._progress, self._steady = (0, ""), verdict.Steady()
         self._progressed = time.monotonic()
 
-    def _node(self, node: NodeRecord, capacity: int) -> NodeStatus:
+    def _node(self, node: NodeRecord, capacity: int, run: str) -> NodeStatus:
         report = node.report
         queues = [
             (ledger.queues[node.name], ledger.layout.batch_size)
@@ -57,32 +60,42 @@ class Snapshots:
             restarts=node.restarts,
             error=node.error,
             metrics=report.metrics,
+            run=run,
         )
 
-    def _job(self) -> JobStatus | None:
-        records = list(self._jobs.records.values())
-        if not records:
-            return None
-        record = next((r for r in reversed(records) if r.running), records[-1])
-        status = record.status
+    def job(self, record: JobRecord) -> JobStatus:
+        counting = record.running and record.rows_then is not None
+        status = record.status(
+            max(self._jobs.rows_of(record) - (record.rows_then or 0), 0) if counting else 0
+        )
         live: dict[str, list[float]] = {}
         if record.running or status.kind == "run":
-            for name in record.nodes:
-                for key, value in self._supervisor.nodes[name].report.metrics.items():
+            for node in filter(None, map(self._supervisor.nodes.get, record.nodes)):
+                for key, value in node.report.metrics.items():
                     live.setdefault(key, []).append(value)
         means = {key: sum(values) / len(values) for key, values in live.items()}
-        rows = status.rows
-        if record.running and record.rows_then is not None:
-            rows += max(self._jobs.rows_of(record) - record.rows_then, 0)
-        return replace(status, rows=rows, metrics={**status.metrics, **means})
+        return replace(status, metrics={**status.metrics, **means})
+
+    def _leading(self, jobs: Sequence[JobStatus]) -> JobStatus | None:
+        """The newest job at work, or else the last. A search stands for its trials."""
+        for job in reversed(jobs):
+            if job.state == "running" and not job.search:
+                return job
+        last = next((r for r in reversed(self._jobs.records.values()) if not r.shown.search), None)
+        return self.job(last) if last else None
 
     def take(self) -> ClusterStatus:
         supervisor = self._supervisor
         if not supervisor.id:
             return ClusterStatus(time=time.time())
         capacity = supervisor.queue_bytes()
-        nodes = tuple(self._node(node, capacity) for node in supervisor.nodes.values())
-        job = self._job()
+        jobs = tuple(map(self.job, self._jobs.running()))
+        held = {name: job.name or job.kind for job in jobs for name in job.nodes}
+        nodes = tuple(
+            self._node(node, capacity, held.get(name, ""))
+            for name, node in supervisor.nodes.items()
+        )
+        job = self._leading(jobs)
         progress = (sum(node.rows for node in nodes), f"{job.id}{job.note}" if job else "")
         if progress != self._progress or not progress[0]:
             self._progress, self._progressed = progress, time.monotonic()
@@ -95,9 +108,16 @@ class Snapshots:
             job=job,
             feeds=tuple(named.values()),
             error=supervisor.error,
+            jobs=jobs,
         )
         if not status.active:
             return status
-        return replace(
-            status, verdict=verdict.judge(nodes, job, time.monotonic() - self._progressed)
-        )
+        # Runs side by side train different models, so only one run's workers can be compared.
+        judged = next((one for one in jobs if job and one.search == job.id), job)
+        own = [
+            n
+            for n in nodes
+            if n.state != "running" or len(jobs) < 2 or (judged and n.name in judged.nodes)
+        ]
+        found = verdict.judge(own, judged, time.monotonic() - self._progressed)
+        return replace(status, verdict=self._steady.follow(found, time.monotonic()))

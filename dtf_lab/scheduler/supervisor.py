@@ -5,66 +5,50 @@ from __future__ import annotations
 import asyncio
 import uuid
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from dtf_lab.protocol import logs, network, rpc
 from dtf_lab.protocol.checks import job_of
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, JobCancelled, NodeLost
+from dtf_lab.protocol.errors import (
+    ArgumentError,
+    ClusterError,
+    DtfError,
+    JobCancelled,
+    NodeLost,
+    NodeRetired,
+)
 from dtf_lab.protocol.messages import ToAgent, ToNode, handles
 from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
 from dtf_lab.protocol.settings import ClusterSettings
-from dtf_lab.protocol.status import WORKER, ClusterState, NodeState
-from dtf_lab.protocol.to_hosts import CallNode, Describe, Reach, Serve, Spawn
+from dtf_lab.protocol.status import WORKER, ClusterState
+from dtf_lab.protocol.to_hosts import CallNode, Describe, Dismiss, Reach, Serve, Spawn
 from dtf_lab.protocol.to_scheduler import NodeExited, Settled
-from dtf_lab.protocol.transitions import CLUSTER, NODE, ClusterEvent, Machine, NodeEvent
+from dtf_lab.protocol.transitions import CLUSTER, ClusterEvent, Machine
 from dtf_lab.scheduler import placement
+from dtf_lab.scheduler.node_record import NodeRecord
 
 T = TypeVar("T")
 _LAUNCH_ATTEMPTS = 4
 _STOP_SECONDS = 15.0
 
 
-@dataclass
-class NodeRecord:
-    job: str
-    index: int
-    life: Machine[NodeEvent, NodeState] = field(default_factory=lambda: Machine(NODE, "starting"))
-    home: Host | None = None
-    spec: NodeSpec | None = None
-    pid: int = 0
-    port: int = 0
-    spare_port: int = 0
-    confined: bool = True
-    restarts: int = 0
-    error: str = ""
-    report: NodeReport = field(default_factory=NodeReport)
-
-    @property
-    def state(self) -> NodeState:
-        return self.life.state
-
-    @property
-    def name(self) -> str:
-        return f"{self.job}/{self.index}"
-
-    @property
-    def dask_worker(self) -> str:
-        return self.home.dask_worker if self.home else ""
-
-    @property
-    def host(self) -> str:
-        return self.spec.host if self.spec else ""
-
-
 class Supervisor:
-    """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost."""
+    """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost.
+
+    `in_fit(name)` says whether a node is at work that has no need of TensorFlow's server. With TLS,
+    the servers stay `shut` until something asks for them.
+    """
 
     settings: ClusterSettings
 
     def __init__(
-        self, scheduler: Any, interrupt: Callable[[DtfError, Collection[str] | None], None]
+        self,
+        scheduler: Any,
+        interrupt: Callable[[DtfError, Collection[str] | None], None],
+        in_fit: Callable[[str], bool],
     ) -> None:
+        self._in_fit, self.shut = in_fit, False
+        self.leaving: set[str] = set()
         self._scheduler, self._interrupt = scheduler, interrupt
         self.id = ""
         self.life: Machine[ClusterEvent, ClusterState] = Machine(CLUSTER, "stopped")
@@ -95,6 +79,21 @@ class Supervisor:
             name: network.address(node.host, node.spare_port if spare else node.port)
             for name, node in self.nodes.items()
         }
+
+    def tf_spec(self) -> dict[str, list[str]]:
+        spec: dict[str, list[str]] = {}
+        for name, address in self.addresses().items():
+            spec.setdefault(job_of(name), []).append(address)
+        return spec
+
+    def on_offer(self) -> list[str]:
+        return [name for name in self.nodes if name not in self.leaving]
+
+    def hospitable(self) -> list[str]:
+        """The Dask workers that may be given nodes."""
+        workers = self._scheduler.workers.items()
+        up = [address for address, one in workers if one.status.name in ("running", "paused")]
+        return [address for address in up if address not in self.shunned] or up
 
     def queue_bytes(self) -> int:
         """The bytes per queue: as set, or less where that would crowd a Dask worker's memory."""
@@ -138,6 +137,7 @@ class Supervisor:
         if not available:
             raise ClusterError("The Dask cluster has no workers. Start some, then try again.")
         self.life.move("start")
+        self.shut = self._scheduler.address.startswith("tls")
         self.id, self.error, self.settings, self._agent = uuid.uuid4().hex, "", settings, agent
         records = [
             NodeRecord(job, index) for job, count in counts.items() for index in range(count)
@@ -169,6 +169,45 @@ class Supervisor:
         if self.life.move(why):
             self._launching = asyncio.create_task(self._launch())
 
+    async def grow(self, counts: dict[str, int]) -> None:
+        wanted = [NodeRecord(job, index) for job, count in counts.items() for index in range(count)]
+        if new := {node.name: node for node in wanted if node.name not in self.nodes}:
+            hosts = await self._describe_hosts()
+            homes = {name: node.home for name, node in self.nodes.items() if node.home}
+            placed = placement.place(list(new), hosts, homes)
+            placement.require_memory({name: placed[name] for name in new}, self.settings.min_memory)
+            await self.settled(self.id)
+            groups = list(dict.fromkeys(map(job_of, self.nodes | new)))
+            ordered = sorted((self.nodes | new).values(), key=lambda node: groups.index(node.job))
+            self.nodes = {node.name: node for node in ordered}
+            self.relaunch(new)
+            await self.settled(self.id)
+
+    async def remove(self, names: Collection[str]) -> None:
+        for node in [self.nodes.pop(name) for name in names]:
+            with logs.tolerating("end a node", NodeLost):
+                await self.ask(node.dask_worker, Dismiss(node.name))
+
+    def move(self, names: Collection[str]) -> None:
+        """Place these nodes afresh."""
+        if names and self.state == "running":
+            for node in (self.nodes[name] for name in names):
+                node.former, node.home, node.displaced = node.dask_worker, None, False
+            self.relaunch(names)
+
+    async def open_servers(self) -> bool:
+        """Return whether they were shut."""
+        was_shut, self.shut = self.shut, False
+        if was_shut:
+            await self._serve(list(self.nodes.values()))
+        return was_shut
+
+    async def _serve(self, nodes: list[NodeRecord]) -> None:
+        order = Serve(self.tf_spec(), self.shut)
+        answers = await _all([self.ask_node(node, order) for node in nodes])
+        for node, confined in zip(nodes, answers, strict=True):
+            node.confined, node.tf_spec = confined, order.tf_spec
+
     def lose(self, node: NodeRecord, cause: str, kind: type[NodeLost] = NodeLost) -> None:
         if node.life.move("lose"):
             node.error = cause
@@ -188,6 +227,7 @@ class Supervisor:
         self._hosts.pop(address, None)
         for node in self.nodes.values():
             if node.dask_worker == address:
+                node.displaced = True
                 self.lose(node, f"{node.name} was lost: its Dask worker {address} {how}.", kind)
         for calling, callee in self._calls.items():
             if callee == address:
@@ -222,20 +262,19 @@ class Supervisor:
             )
             self._begin_stop(ClusterError(self.error), "stopped" if first else "failed")
 
-    async def _place(self, first: bool) -> None:
-        def usable() -> list[str]:
-            workers = self._scheduler.workers.items()
-            up = [address for address, one in workers if one.status.name in ("running", "paused")]
-            return [address for address in up if address not in self.shunned] or up
-
-        while not usable():
-            await asyncio.sleep(0.1)
-        unknown = [address for address in usable() if address not in self._hosts]
+    async def _describe_hosts(self) -> list[Host]:
+        unknown = [address for address in self.hospitable() if address not in self._hosts]
         asking = [self.ask(address, Describe(self.settings.interface)) for address in unknown]
         self._hosts.update(zip(unknown, await rpc.all_or_first_error(list(asking)), strict=True))
-        hosts = [self._hosts[address] for address in usable() if address in self._hosts]
+        hosts = [self._hosts[address] for address in self.hospitable() if address in self._hosts]
         if not hosts:
             raise NodeLost("The Dask workers have gone.")
+        return hosts
+
+    async def _place(self, first: bool) -> None:
+        while not self.hospitable():
+            await asyncio.sleep(0.1)
+        hosts = await self._describe_hosts()
         kept = {
             n.name: n.home for n in self.nodes.values() if n.home and n.dask_worker in self._hosts
         }
@@ -249,42 +288,54 @@ class Supervisor:
         homes = {name: node.home for name, node in self.nodes.items() if node.home}
         shares = placement.share(homes)
         one_host = len({home.ip for home in homes.values()}) == 1
-        before = self.addresses()
+        before = {name: at for name, at in self.addresses().items() if self.nodes[name].port}
+
+        def host_of(node: NodeRecord) -> str:
+            return network.LOOPBACK if one_host else homes[node.name].ip
 
         async def spawn(node: NodeRecord) -> None:
             home, (threads, gpus) = homes[node.name], shares[node.name]
-            host = network.LOOPBACK if one_host else home.ip
+            if former := node.former:
+                node.former = ""
+                with logs.tolerating("end a node that has moved", NodeLost):
+                    await self.ask(former, Dismiss(node.name))
             threads = self.settings.threads or threads
             life = uuid.uuid4().hex
             spec = node.spec = NodeSpec(
-                node.job, node.index, life, host, node.port, threads, gpus, self.settings
+                node.job, node.index, life, host_of(node), node.port, threads, gpus, self.settings
             )
             node.report = NodeReport()
             answer = await self.ask(home.dask_worker, Spawn(spec, bool(home.gpus)))
             node.pid, node.port, node.spare_port = answer
 
         await _all([spawn(node) for node in pending])
-        others = [n for n in self.nodes.values() if not any(n is p for p in pending)]
-        if others and self.addresses() != before:
-            # Every server holds the addresses of all, so when one moves, all start anew.
-            moved = NodeLost(f"{pending[0].name} moved to another address, so all nodes restarted.")
-            self._interrupt(moved, list(self.nodes))
+        moved = not before.items() <= self.addresses().items()
+        # Every server holds the addresses of all, so when one moves, the others start anew.
+        others = [
+            node
+            for node in self.nodes.values()
+            if not any(node is one for one in pending)
+            and (
+                (moved and not self._in_fit(node.name))
+                or (node.host == network.LOOPBACK) != one_host
+            )
+        ]
+        if others:
+            kind = NodeLost if moved else NodeRetired
+            cause = kind(f"{pending[0].name} has a new address, so other nodes restarted.")
+            self._interrupt(cause, [node.name for node in others])
             for node in others:
                 node.life.move("relaunch")
             await _all([spawn(node) for node in others])
-            pending = list(self.nodes.values())
-        tf_spec: dict[str, list[str]] = {}
-        for name, address in self.addresses().items():
-            tf_spec.setdefault(job_of(name), []).append(address)
-        confined = await _all([self.ask_node(node, Serve(tf_spec)) for node in pending])
-        if not one_host:
+            pending = [*pending, *others]
+        await self._serve(pending)
+        if not one_host and not self.shut:
             one_each = {node.host: node for node in self.nodes.values()}.values()
             pairs = [(a, b) for a in one_each for b in one_each if a is not b]
             await _all([self.ask_node(a, Reach(b.name, b.host, b.port)) for a, b in pairs])
-        for node, is_confined in zip(pending, confined, strict=True):
+        for node in pending:
             alive = node.spec and node.spec.life and node.dask_worker in self._hosts
             node.life.move("ready" if alive else "stillborn")
-            node.confined = is_confined
 
     def _begin_stop(self, reason: DtfError, final: ClusterEvent) -> None:
         if self.life.move("stop"):

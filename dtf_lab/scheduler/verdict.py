@@ -8,6 +8,7 @@ from statistics import mean, median
 from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
 
 _WAITING = 0.25
+_STEADY_SECONDS = 3.0
 _SLOWER = 2.0
 _EXCHANGING = 0.5
 
@@ -64,3 +65,16 @@ def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float
         f"Compute-bound: workers wait for data {waiting:.0%} of the time. For more speed, "
         "add workers on more cores or raise batch_size.",
     )
+
+
+class Steady:
+    """Bursty input swings between two verdicts. A new one must last a while to replace the old."""
+
+    def __init__(self) -> None:
+        self._shown, self._confirmed = Verdict("idle", ""), 0.0
+
+    def follow(self, found: Verdict, now: float) -> Verdict:
+        urgent = {found.kind, self._shown.kind} & {"idle", "stalled"}
+        if urgent or found.kind == self._shown.kind or now - self._confirmed > _STEADY_SECONDS:
+            self._shown, self._confirmed = found, now
+        return self._shown

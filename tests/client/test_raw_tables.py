@@ -73,7 +73,7 @@ def as_tensors(frame):
     def padded(lists, padding):
         return [[*(items or []), *[padding] * (4 - len(items or []))] for items in lists]
 
-    given = {name: frame[name].tolist() for name in frame if name != "kind"}
+    given = {name.replace(" ", "_"): frame[name].tolist() for name in frame if name != "kind"}
     given |= {name: frame[name].fillna("").tolist() for name in ("user", "color")}
     given |= {"tags": padded(frame.tags, ""), "past": padded(frame.past, np.nan)}
     given["at"] = (frame["at"] - pd.Timestamp(0)).dt.total_seconds().tolist()
@@ -97,7 +97,8 @@ def test_tabular_learns_from_ids(trained):
 
 def test_an_export_gives_what_predict_gives_without_dtf_lab(trained, tmp_path):
     frame = with_gaps_and_strangers()
-    trained.export(tmp_path / "1")
+    with pytest.warns(UserWarning, match="'unit price' is 'unit_price'"):
+        trained.export(tmp_path / "1")
     command = [sys.executable, "-c", SERVE, tmp_path / "1"]
     done = subprocess.run(
         command, input=pickle.dumps(as_tensors(frame)), stdout=subprocess.PIPE, check=True
@@ -151,7 +152,7 @@ def test_no_window_is_in_both_parts_and_predictions_keep_their_rows(cluster, tmp
     frame = numbered(600).assign(site=[0, 1, 2] * 200)
     ids = keras.Input((3,), dtype="int64", name="id")
     model = keras.Model({"id": ids}, keras.layers.Embedding(600, 1, "zeros")(ids[:, -1]))
-    model.compile(keras.optimizers.SGD(1.0), visit_counter(1).loss, ["mae"])
+    model.compile(keras.optimizers.SGD(1.0), visit_counter(1).loss, metrics=["mae"])
     data = partitioned(frame.assign(v=0.0), [100, 2, 498])
     options = {"window": 3, "window_by": "site", "validation_split": 0.25, "mode": "sync"}
     trained = cluster.fit(model, data, **COUNTED, **options)

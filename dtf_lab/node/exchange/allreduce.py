@@ -11,6 +11,7 @@ import contextlib
 import math
 import select
 import socket
+import ssl
 import sys
 from typing import Any
 
@@ -20,6 +21,7 @@ from numpy.typing import NDArray
 from dtf_lab.protocol import network
 
 _HALVING_BYTES = 512 * 1024
+_BUFFERED_BYTES = 16 * 1024
 
 
 def _core(size: int) -> int:
@@ -35,9 +37,20 @@ def partners(rank: int, size: int) -> list[int]:
     return paired + ([rank + core] if rank + core < size else [])
 
 
+def _swap_in_turn(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> None:
+    """TLS cannot send and receive at once. What fits the system's buffers need not wait."""
+    if first := peer.server_side or len(out) <= _BUFFERED_BYTES:
+        peer.sendall(out)
+    network.read_into(peer, into)
+    if not first:
+        peer.sendall(out)
+
+
 def _swap(peer: socket.socket, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
     """Send and receive at once: if both sides only sent, full buffers would deadlock them."""
     out, into = ours.view(np.uint8).data, theirs.view(np.uint8).data
+    if isinstance(peer, ssl.SSLSocket):
+        return _swap_in_turn(peer, out, into)
     # macOS ignores MSG_DONTWAIT when sending, so there the socket itself must not block.
     if sys.platform != "linux":
         peer.setblocking(False)

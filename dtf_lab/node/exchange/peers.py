@@ -52,7 +52,9 @@ def dial(work: Work, name: str, place: Opened, token: bytes) -> socket.socket:
     chosen = work.spec.settings
 
     def connection(purpose: bytes) -> socket.socket:
-        opened = network.dial(place.host, place.port, token + purpose, chosen.connect_timeout)
+        opened = network.dial(
+            place.host, place.port, token + purpose, chosen.connect_timeout, work.tls
+        )
         work.on_end(partial(network.hang_up, opened))
         return opened
 
@@ -74,7 +76,7 @@ def listen(work: Work, token: bytes, serve: Callable[[socket.socket], None]) -> 
             if network.read(connection, 1) == _DATA:
                 serve(connection)
 
-    listener = network.Listener(work.spec.host, token, admit, work.spec.settings.ports)
+    listener = network.Listener(work.spec.host, token, admit, work.spec.settings.ports, work.tls)
     work.on_end(listener.close)
     return listener.port
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from dtf_lab.protocol.run_tables import PALETTE
 from dtf_lab.protocol.status import ClusterStatus
 from dtf_lab.protocol.tables import STATE_COLORS
 
 History = Sequence[ClusterStatus]
 Columns = dict[str, list[Any]]
 
-PALETTE = ("#3b7dd8", "#e8772e", "#2e9e6b", "#a35fc4", "#d1383d", "#1fa9b8", "#b8952b", "#d467a5")
 _TOTAL = "#30343b"
 
 

@@ -1,0 +1,75 @@
+"""Drive a run from a Dask task, so that it needs no kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import dask
+from distributed import Reschedule, futures_of, get_worker, worker_client
+
+from dtf_lab.data.engines import DaskEngine
+from dtf_lab.data.source import Source
+from dtf_lab.driver.link import Link
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.driver.request import FitRequest
+from dtf_lab.protocol import parcels
+from dtf_lab.protocol.dask_internals import Task
+from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.protocol.logs import forwarding, logger
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.runs import HandOver
+
+
+def _persisted(source: Source | None) -> list[Any]:
+    if source is not None and not source.repeatable:
+        raise ArgumentError(
+            "A Spark DataFrame needs this kernel's session, so it cannot feed a detached run. "
+            "Write it to Parquet and feed that."
+        )
+    return [future.key for future in futures_of(source.collections if source else [])]
+
+
+def hand_over(remote: RemoteJob, request: FitRequest, make: Callable[[Link], Any]) -> None:
+    """Begin the job here, where a refusal can be raised, and then leave it to the cluster.
+
+    `make` gives the driver: a `Fit` or a `Searcher`.
+    """
+    for callback in request.callbacks:
+        try:
+            parcels.pack(callback)
+        except ArgumentError as error:
+            raise ArgumentError(
+                f"{type(callback).__name__} cannot run in a detached fit. {error}"
+            ) from None
+    keys = [*_persisted(request.source), *_persisted(request.validation)]
+    link, job = remote.link, remote.attempt.job
+    parcel = parcels.pack((make, dask.config.get("dtf")))
+    remote.begin()
+    try:
+        key = f"dtf-driver-{job}"
+        task = Task(key, _drive, parcel, link.cluster, job, remote.name)
+        (future,) = DaskEngine(link.client).submit({key: task}, [key])
+        link.long_call(HandOver(job, future.key, keys))
+    except BaseException as error:
+        remote.__exit__(type(error), error, None)
+        raise
+
+
+def _drive(parcel: Parcel, cluster: str, job: str, name: str) -> None:
+    """If its Dask worker dies, Dask runs this again on another."""
+    dask_worker = get_worker()
+    with worker_client() as client:
+        make, chosen = parcels.unpack(parcel)
+        dask.config.set({"dtf": chosen})
+        driver = make(Link(client, cluster))
+        try:
+            driver.remote.take_over(job, name)
+            with forwarding(client):
+                driver.run()
+        except Exception:
+            if dask_worker.status.name.startswith("clos"):
+                raise Reschedule from None
+            if not driver.remote.begun.is_set():
+                raise
+            logger.info("The detached run %s ended with an error.", name, exc_info=True)

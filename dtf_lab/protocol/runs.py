@@ -1,0 +1,85 @@
+"""What the scheduler keeps of each run, and the messages about it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from dtf_lab.protocol.messages import Attempt, ToScheduler
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.status import JobStatus
+
+
+@dataclass(frozen=True)
+class RunFacts:
+    """What is settled when a run begins. A trial has the id of its `search`, and its `params`."""
+
+    name: str = ""
+    options: dict[str, str] = field(default_factory=dict)
+    kept_bytes: int = 0
+    detached: bool = False
+    search: str = ""
+    params: dict[str, str | float] = field(default_factory=dict)
+    metric: str = ""
+    maximize: bool = False
+
+
+@dataclass(frozen=True)
+class RunStatus:
+    """`history` is by epoch. A run is `over` once it has ended and its model has been handed in."""
+
+    job: JobStatus
+    facts: RunFacts
+    history: dict[int, dict[str, Any]] = field(default_factory=dict)
+    over: bool = False
+
+    @property
+    def figures(self) -> dict[str, float]:
+        """The metrics of the last whole epoch."""
+        last = next(reversed(self.history.values()), {})
+        return {name: value for name, value in last.items() if isinstance(value, float)}
+
+    @property
+    def state(self) -> str:
+        return "pruned" if self.job.note == PRUNED else self.job.state
+
+
+PRUNED = "pruned"
+
+
+class ListRuns(ToScheduler[list[RunStatus]]):
+    """Oldest first: the one `job`, or else all. `curves` limits whose whole history is sent."""
+
+    cluster: str
+    job: str = ""
+    curves: list[str] | None = None
+
+
+class NoteEpochs(ToScheduler[None]):
+    job: str
+    history: dict[int, dict[str, Any]]
+
+
+class KeepModel(ToScheduler[None]):
+    """Hold a run's packed outcome or, with None, let it go."""
+
+    job: str
+    parcel: Parcel | None
+
+
+class GetModel(ToScheduler[Parcel | None]):
+    job: str
+
+
+class HandOver(ToScheduler[None]):
+    """Let a job outlive its client: the Dask `task` drives it, and needs the `data` keys."""
+
+    job: str
+    task: str
+    data: list[Any]
+
+
+class TakeOver(ToScheduler[Attempt]):
+    """From a detached driver. The attempt is past the first if another driver came before it."""
+
+    job: str

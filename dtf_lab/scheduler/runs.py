@@ -1,0 +1,126 @@
+"""What outlives a run: its curves and its model. And the tasks that drive detached runs."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import math
+import time
+from collections.abc import Coroutine
+from typing import Any
+
+from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.protocol.messages import Attempt, handles
+from dtf_lab.protocol.parcels import Parcel
+from dtf_lab.protocol.runs import (
+    GetModel,
+    HandOver,
+    KeepModel,
+    ListRuns,
+    NoteEpochs,
+    RunStatus,
+    TakeOver,
+)
+from dtf_lab.scheduler.jobs import Jobs
+from dtf_lab.scheduler.snapshot import Snapshots
+
+_HOLDER = "dtf-runs"
+_MOST_EPOCHS = 1000
+_ARRIVAL_SECONDS = 60.0
+
+
+def thinned(history: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+    """At most `_MOST_EPOCHS` of them, evenly spaced, with the last."""
+    last = max(history, default=0)
+    stride = 2 ** math.ceil(math.log2(max(last / _MOST_EPOCHS, 1)))
+    return {epoch: row for epoch, row in history.items() if epoch % stride == 0 or epoch == last}
+
+
+class Runs:
+    def __init__(self, scheduler: Any, jobs: Jobs, snapshots: Snapshots) -> None:
+        self._scheduler, self._jobs, self._snapshots = scheduler, jobs, snapshots
+        self._models: dict[str, Parcel] = {}
+        self._tasks: dict[str, list[Any]] = {}  # By job: its driver's key, then those of its data.
+        self._driven: set[str] = set()
+
+    @handles(ListRuns)
+    def listed(
+        self, cluster: str, job: str = "", curves: list[str] | None = None
+    ) -> list[RunStatus]:
+        found = []
+        for key, record in self._jobs.records.items():
+            if record.facts and record.cluster == cluster and job in ("", key):
+                history = record.history
+                if curves is not None and key not in curves:
+                    history = dict(itertools.islice(reversed(history.items()), 1))
+                status = self._snapshots.job(record)
+                found.append(
+                    RunStatus(status, record.facts, history, status.ended and not record.attended)
+                )
+        return found
+
+    @handles(NoteEpochs)
+    def note_epochs(self, job: str, history: dict[int, dict[str, Any]]) -> None:
+        record = self._jobs.record(job)
+        record.history = thinned(record.history | history)
+
+    @handles(KeepModel)
+    def keep_model(self, job: str, parcel: Parcel | None) -> None:
+        """Past the bound, the oldest go. A detached run's model exists only here, and goes last."""
+        self._models.pop(job, None)
+        facts = {key: record.facts for key, record in self._jobs.records.items() if record.facts}
+        if parcel is None or job not in facts:
+            return
+        others = [key for key in self._models if key in facts]
+        others.sort(key=lambda key: facts[key].detached)
+        self._models = {key: self._models[key] for key in others} | {job: parcel}
+        for key in others:
+            if sum(map(len, self._models.values())) > facts[job].kept_bytes:
+                del self._models[job if facts[key].detached > facts[job].detached else key]
+            if job not in self._models:
+                return
+
+    @handles(GetModel)
+    def model(self, job: str) -> Parcel | None:
+        return self._models.get(job)
+
+    def clear(self) -> None:
+        self._models.clear()
+
+    @handles(HandOver)
+    async def hand_over(self, job: str, task: str, data: list[Any]) -> None:
+        record, deadline = self._jobs.record(job), time.monotonic() + _ARRIVAL_SECONDS
+        while task not in self._scheduler.tasks:  # Dask sends graphs by another connection.
+            if time.monotonic() > deadline:
+                raise ClusterError("The run did not reach the Dask scheduler in time.")
+            await asyncio.sleep(0.01)
+        self._scheduler.client_desires_keys(keys=[task, *data], client=_HOLDER)
+        self._tasks[job], record.owner = [task, *data], _HOLDER
+
+    @handles(TakeOver)
+    async def take_over(self, job: str) -> Attempt:
+        record = self._jobs.record(job)
+        record.require_running()
+        if job in self._driven:
+            await self._jobs.retry(record.attempt, "the Dask worker that ran its driver was lost")
+            for trial in self._jobs.running():
+                if trial.shown.search == job:
+                    await self._jobs.finish(trial.attempt.job, ClusterError("Its driver was lost."))
+        self._driven.add(job)
+        return record.attempt
+
+    def tend(self) -> list[Coroutine[Any, Any, None]]:
+        """Let go of the drivers' tasks that are over. Return the calls that end their jobs."""
+        calls = []
+        for job, keys in list(self._tasks.items()):
+            task = self._scheduler.tasks.get(keys[0])
+            if task is None or task.state in ("memory", "erred"):
+                cause = getattr(task, "exception_text", "") or "Dask has dropped its task."
+                calls.append(
+                    self._jobs.finish(job, ClusterError(f"The run's driver failed: {cause}"))
+                )
+                del self._tasks[job]
+                self._driven.discard(job)
+                needed = {key for others in self._tasks.values() for key in others}
+                self._scheduler.client_releases_keys([k for k in keys if k not in needed], _HOLDER)
+        return calls

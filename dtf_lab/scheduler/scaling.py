@@ -1,0 +1,101 @@
+"""Change the nodes of a running cluster: their number, their Dask workers and their servers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection
+from typing import Any
+
+from dtf_lab.protocol.checks import checked_counts, job_of
+from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.protocol.messages import handles
+from dtf_lab.protocol.status import WORKER
+from dtf_lab.protocol.to_scheduler import OpenServers, Scale
+from dtf_lab.scheduler import placement
+from dtf_lab.scheduler.allocations import Allocations
+from dtf_lab.scheduler.feeds import Feeds
+from dtf_lab.scheduler.jobs import Jobs
+from dtf_lab.scheduler.supervisor import Supervisor
+
+
+class Scaler:
+    def __init__(
+        self, supervisor: Supervisor, jobs: Jobs, feeds: Feeds, allocations: Allocations
+    ) -> None:
+        self._supervisor, self._jobs, self._feeds = supervisor, jobs, feeds
+        self._allocations = allocations
+        self._turn = asyncio.Lock()
+
+    def _own_code_runs(self) -> bool:
+        """Such a job may use any node's server, whichever nodes it holds."""
+        return any(record.shown.kind == "run" for record in self._jobs.running())
+
+    def _require_spare(self, leaving: Collection[str], counts: dict[str, int]) -> None:
+        if self._own_code_runs():
+            raise ClusterError("A run job may be using the nodes. Wait for it or cancel it first.")
+        for record in self._jobs.running():
+            needed = {WORKER, *map(job_of, record.nodes)}
+            for group in needed - counts.keys():
+                who = record.shown.name or record.shown.kind
+                raise ClusterError(f"{who} needs a {group} node. Keep one, or cancel it first.")
+        for ledger in self._feeds.ledgers.values():
+            if not ledger.job and ledger.ended_at is None and ledger.queues.keys() & leaving:
+                raise ClusterError(
+                    f"The feed {ledger.name!r} has rows queued. Read or cancel it first."
+                )
+
+    @handles(Scale)
+    async def scale(self, cluster: str, jobs: dict[str, Any]) -> None:
+        supervisor = self._supervisor
+        async with self._turn:
+            await supervisor.settled(cluster)
+            present = Counter(map(job_of, supervisor.nodes))
+            counts = checked_counts({**present, **jobs}, supervisor.settings.max_nodes)
+            if leaving := {
+                n.name for n in supervisor.nodes.values() if n.index >= counts.get(n.job, 0)
+            }:
+                self._require_spare(leaving, counts)
+            await supervisor.grow(counts)
+            try:
+                supervisor.leaving = leaving
+                await self._jobs.reallocate()
+                while any(map(self._allocations.holders, leaving)):
+                    await asyncio.sleep(0.02)
+                await self._jobs.cleaned()
+                await supervisor.settled(cluster)
+                await supervisor.remove(leaving)
+            finally:
+                supervisor.leaving = set()
+            supervisor.log("cluster-scaled", cluster=cluster, counts=counts)
+
+    @handles(OpenServers)
+    async def open_servers(self, cluster: str) -> bool:
+        supervisor = self._supervisor
+        await supervisor.settled(cluster)
+        was_shut = await supervisor.open_servers()
+        if not self._own_code_runs():
+            # A server cannot learn of new addresses, so its node is replaced.
+            stale = [n.name for n in supervisor.nodes.values() if n.tf_spec != supervisor.tf_spec()]
+            if free := [name for name in stale if not self._allocations.holders(name)]:
+                supervisor.relaunch(free)
+                await supervisor.settled(cluster)
+        return was_shut
+
+    async def spread(self) -> None:
+        """Move nodes that had to double up onto Dask workers that have come since."""
+        supervisor = self._supervisor
+        busy = self._turn.locked() or self._own_code_runs()
+        if busy or supervisor.state != "running" or any(r.reshaping for r in self._jobs.running()):
+            return
+        homes = {name: node.dask_worker for name, node in supervisor.nodes.items()}
+        displaced = [name for name, node in supervisor.nodes.items() if node.displaced]
+        names = placement.crowded(homes, displaced, supervisor.hospitable())
+        supervisor.move([name for name in names if not self._allocations.holders(name)])
+        for record in self._jobs.running():
+            own = {
+                name for name in names if self._allocations.holders(name) == [record.attempt.job]
+            }
+            if own and record.shown.kind == "fit":
+                record.moves = own
+                await self._jobs.reshape(record)
