@@ -20,7 +20,7 @@ demo: $(READY)
 
 lab: $(READY)
 	$(BIN)/jupyter lab workspaces import binder/workspace.json --name dtf
-	$(BIN)/jupyter lab --LabApp.default_url=/lab/workspaces/dtf $(LAB_OPTIONS)
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/jupyter lab --LabApp.default_url=/lab/workspaces/dtf $(LAB_OPTIONS)
 
 test: $(READY)
 	$(BIN)/pytest -q -m "not slow"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import nbformat
 import requests
+from playwright.sync_api import expect
 
 from tests.support import BIN, free_port, running, until
 
@@ -88,8 +89,8 @@ def drive_the_sidebar(lab, page):
 
     button("New local Dask cluster").click()
     sidebar.get_by_label("worker").fill("3")
-    button("Start").and_(page.locator(":enabled")).focus()
-    page.keyboard.press("Enter")
+    expect(button("Start")).to_be_enabled(timeout=60_000)
+    sidebar.get_by_label("worker").press("Enter")
     sidebar.locator("[data-node='worker/2']").get_by_text("idle").wait_for()
     run_cell(page, 0)
     page.get_by_text("model ready").wait_for()
@@ -115,5 +116,6 @@ def drive_the_sidebar(lab, page):
     page.reload()
     frame.get_by_text("No TensorFlow cluster is running").wait_for()
     button("Close Dask").click()
+    page.get_by_role("dialog").get_by_role("button", name="Close", exact=True).click()
     button("New local Dask cluster").wait_for()
     assert requests.get(f"{lab.url}dtf/clusters", timeout=9).status_code == 403

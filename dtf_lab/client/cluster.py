@@ -70,7 +70,18 @@ class Cluster:
     """A running TensorFlow cluster. Get one from `start` or `connect`."""
 
     def __init__(self, link: Link, owned: bool) -> None:
-        self._link, self._owned = link, owned
+        self._line, self._owned = link, owned
+        self._follows = False  # A notebook's `dtf` stands for whichever cluster its scheduler has.
+
+    @property
+    def _link(self) -> Link:
+        link = self._line
+        if self._follows:
+            with contextlib.suppress(ClusterError):
+                if (status := link.call(Status())).active and status.id != link.cluster:
+                    link.cluster = status.id
+                    link.runs.clear()
+        return link
 
     def __enter__(self) -> Cluster:
         return self

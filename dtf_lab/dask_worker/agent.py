@@ -143,6 +143,8 @@ class Agent(WorkerPlugin):
             fork = (spec.settings.start_method or usual) == "fork"
             self._launcher = processes.Launcher(fork, spec.settings.queue_bytes // 2, self._exited)
         ours, theirs = socket.socketpair()
+        if spec.name in self._logs:
+            self._logs[spec.name].mark(f"--- {spec.name} was started again ---")
         log = self._logs[spec.name].pipe()
         try:
             environment = processes.node_environment(spec.threads, spec.gpus)

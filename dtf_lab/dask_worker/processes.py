@@ -54,6 +54,11 @@ class Log:
         if not data:
             self._close(descriptor)
 
+    def mark(self, line: str) -> None:
+        self.drain()
+        self.lines.append(line)
+        self.total += 1
+
     def drain(self) -> None:
         for descriptor in list(self._open):
             self._read(descriptor)

@@ -22,10 +22,12 @@ from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page
 from dtf_lab.protocol.to_scheduler import (
     CancelAll,
+    CancelJob,
     DashboardPage,
     Logs,
     Recent,
     RestartCluster,
+    Scale,
     Status,
     StopCluster,
 )
@@ -95,8 +97,9 @@ async def snapshot(entry: Entry) -> dict[str, Any]:
     status = history[-1]
     shown = dataclasses.asdict(status)
     shown["rows_per_second"] = status.rows_per_second
-    if status.job:
-        shown["job"] |= {"progress": status.job.progress, "text": str(status.job)}
+    for job, own in zip((status.job, *status.jobs), (shown["job"], *shown["jobs"]), strict=True):
+        if job:
+            own |= {"progress": job.progress, "text": str(job)}
     past = [{node.name: node for node in earlier.nodes} for earlier in history]
     for node, own in zip(status.nodes, shown["nodes"], strict=True):
         line = [nodes[node.name] for nodes in past if node.name in nodes]
@@ -110,10 +113,14 @@ async def dashboard_page(entry: Entry) -> Page:
     return await ask(entry, DashboardPage())
 
 
-async def steer(entry: Entry, action: str) -> None:
+async def scale(entry: Entry, jobs: dict[str, Any]) -> None:
+    await ask(entry, Scale((await ask(entry, Status())).id, jobs), SLOW_SECONDS)
+
+
+async def steer(entry: Entry, action: str, job: str) -> None:
     cluster = (await ask(entry, Status())).id
     messages: dict[str, ToScheduler[Any]] = {
-        "cancel": CancelAll(),
+        "cancel": CancelJob(job) if job else CancelAll(),
         "restart": RestartCluster(cluster),
         "stop": StopCluster(cluster),
     }

@@ -125,7 +125,7 @@ class Action(_Handler):
 
     async def _act(self, entry: Entry, action: str) -> None:
         calls = self.calls
-        if action == "start":
+        if action in ("start", "scale"):
             body = self.get_json_body() if len(self.request.body) < _MAX_BODY_BYTES else None
             if (
                 not isinstance(body, dict)
@@ -133,8 +133,8 @@ class Action(_Handler):
                 or not isinstance(body["jobs"], dict)
             ):
                 raise ArgumentError('Send {"jobs": {"ps": 2, "worker": 4}} and nothing else.')
-            return await calls.start(entry, body["jobs"])
-        await calls.steer(entry, action)
+            return await getattr(calls, action)(entry, body["jobs"])
+        await calls.steer(entry, action, self.get_query_argument("job", ""))
 
 
 class Logs(_Handler):
@@ -146,14 +146,26 @@ class Logs(_Handler):
         await self.answer(self.calls.log_lines(entry, node))
 
 
+def _without_panels(model: dict[str, Any], **_: object) -> None:
+    """A reopened notebook has no widget behind a panel. Saved without it, it shows the table."""
+    cells = (model.get("content") or {}).get("cells", ()) if model.get("type") == "notebook" else ()
+    for output in (output for cell in cells for output in cell.get("outputs", ())):
+        if 'class="dtf-status"' in "".join(output.get("data", {}).get("text/html", "")):
+            output["data"].pop("application/vnd.jupyter.widget-view+json", None)
+
+
 class Extension(ExtensionApp):
     name = "dtf_lab"
+
+    def initialize_settings(self) -> None:
+        if self.serverapp:
+            self.serverapp.contents_manager.register_pre_save_hook(_without_panels)
 
     def initialize_handlers(self) -> None:
         self.handlers += [
             (r"/dtf/clusters", Clusters),
             (r"/dtf/clusters/(\w+)", Cluster),
-            (r"/dtf/clusters/(\w+)/(start|restart|stop|cancel)", Action),
+            (r"/dtf/clusters/(\w+)/(start|scale|restart|stop|cancel)", Action),
             (r"/dtf/clusters/(\w+)/logs", Logs),
         ]
         if importlib.util.find_spec("jupyter_server_proxy") and self.serverapp:

@@ -15,7 +15,9 @@ from dtf_lab.data.ids import PADDING
 from dtf_lab.model.tabular import Tabular
 
 H = lambda k, d: float(os.environ.get(k, d))
-_FACTORS = int(H("F", 32))
+_FACTORS = 16
+_PRICE = H("C", 0.6)
+_MEAN_GAIN, _SHARPNESS_GAIN = H("GA", 6), H("GB", 1)
 _MOST_EMBEDDED = 128
 # Adam visits every row of a table in every step. Past this many, Adagrad visits only those in use.
 _MOST_ADAM_ROWS = 50_000
@@ -65,24 +67,24 @@ def _flat(tensor: Any) -> Any:
     return layers.Reshape((math.prod(tensor.shape[1:]),))(tensor)
 
 
-def _from_ids(field: Field, ids: Any, price: float) -> Any:
+def _from_ids(field: Field, ids: Any, rows: int, large: bool) -> Any:
     """One vector for the id, or the mean of a list's. A window's come one after another.
 
-    In training a vector is blurred by a learnt amount, and sharpness has a `price`, as in
-    variational Bayes. So an id says as much as its rows bear out, and unneeded factors die away.
+    In training a vector is blurred by a learnt amount, and sharpness has a price, as in variational
+    Bayes. So an id says as much as its rows bear out, and factors that are not needed die away.
     """
     (column,) = field.columns
-    start = keras.initializers.RandomNormal(stddev=H("IN", 0.02))
-    table = layers.Embedding(column.size, 2 * _FACTORS, start)(ids)
-    mean, log_blur = (
-        table[..., :_FACTORS] * H("GA", 4),
-        table[..., _FACTORS:] * H("GB", 1) - H("LB", 3),
-    )
-    blur = ops.exp(log_blur)
-    divergence = (ops.square(mean) + ops.square(blur) - 1) / 2 - log_blur
-    # The layer adds its penalty only if the output depends on it.
-    nothing = 0.0 * layers.ActivityRegularization(l1=price)(divergence)
-    vectors = mean + blur * layers.GaussianNoise(1.0)(nothing)
+    # A large table is charged for the rows that a step reads, so that the others are not visited.
+    share = min(column.size / (rows * math.prod(ids.shape[1:])), 1) if large else 1 / rows
+    price, charged = _PRICE * share, "activity_regularizer" if large else "embeddings_regularizer"
+
+    def table(start: Any, penalty: Any) -> Any:
+        return layers.Embedding(column.size, _FACTORS, start, **{charged: penalty})(ids)
+
+    starts, penalties = keras.initializers, keras.regularizers
+    mean = _MEAN_GAIN * table(starts.RandomNormal(stddev=0.02), penalties.L2(price * _MEAN_GAIN**2 / 2))
+    sharpness = _SHARPNESS_GAIN * table(starts.Constant(H("LB", 3) / _SHARPNESS_GAIN), penalties.L1(price * _SHARPNESS_GAIN))
+    vectors = mean + ops.exp(-ops.abs(sharpness)) * layers.GaussianNoise(1.0)(ops.zeros_like(mean))
     if column.shape:
         present = ops.expand_dims(ops.cast(ops.not_equal(ids, PADDING), "float32"), -1)
         count = ops.maximum(ops.sum(present, axis=-2), 1.0)
@@ -129,8 +131,7 @@ def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, f
     return output, "mse", float(1 / np.mean(scale**2)), [error]
 
 
-def _optimizer(chosen: Tabular, encoding: Encoding) -> Any:
-    large = sum(encoding.sizes.values()) > H("MA", _MOST_ADAM_ROWS)
+def _optimizer(chosen: Tabular, large: bool) -> Any:
     peak = chosen.learning_rate or (H("LRA", 0.05) if large else H("LR", 0.005))
     warm = chosen.steps // 20
     rate = keras.optimizers.schedules.CosineDecay(
@@ -141,13 +142,12 @@ def _optimizer(chosen: Tabular, encoding: Encoding) -> Any:
 
 def build(chosen: Tabular, encoding: Encoding) -> Any:
     inputs, parts, vectors = {}, [], []
+    large = sum(encoding.sizes.values()) > H("MA", _MOST_ADAM_ROWS)
     for field in encoding.role("x"):
         name = (field.name or "features").replace("/", "_")
         inputs[field.name] = keras.Input(encoding.row_shape(field), dtype=field.dtype, name=name)
         if field.form == "ids":
-            looked_up = chosen.rows * math.prod(encoding.row_shape(field))
-            share = min(field.columns[0].size / looked_up, 1)
-            vectors.append(_from_ids(field, inputs[field.name], H("C", 0.6) * share))
+            vectors.append(_from_ids(field, inputs[field.name], chosen.rows, large))
         else:
             parts += _from_numbers(field, inputs[field.name])
     hidden = _joined([*parts, *(v * H("VS", 0.3) for v in vectors)])
@@ -173,5 +173,5 @@ def build(chosen: Tabular, encoding: Encoding) -> Any:
         nested({name: head[part] for name, head in heads.items()}) for part in range(4)
     )
     model = keras.Model(nested(inputs), outputs, name="tabular")
-    model.compile(_optimizer(chosen, encoding), losses, loss_weights=weights, metrics=metrics)
+    model.compile(_optimizer(chosen, large), losses, loss_weights=weights, metrics=metrics)
     return model

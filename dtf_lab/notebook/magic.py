@@ -12,13 +12,15 @@ from IPython.display import display
 
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.driver.options import FitOptions
-from dtf_lab.notebook import cells, words
+from dtf_lab.notebook import cells, completion, words
 from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
+from dtf_lab.protocol import tables
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
 
 _FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
-_FIT_KEYS = (*(field.name for field in fields(FitOptions)), "into")
+_FIT_KEYS = (*(field.name for field in fields(FitOptions)), "into", "detach")
+_JOBS = ("ps", "worker", "chief", "evaluator")
 _NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
 
 
@@ -34,7 +36,7 @@ COMMANDS = {
     "start": Command(
         "ps=2 worker=4 [client=ADDRESS]",
         "Start a cluster and bind it to `dtf`",
-        ("ps", "worker", "chief", "evaluator", "client"),
+        (*_JOBS, "client"),
     ),
     "connect": Command("[client=ADDRESS]", "Attach to a running cluster", ("client",)),
     "status": Command("", "Show the nodes and the job"),
@@ -44,6 +46,8 @@ COMMANDS = {
     "fit": Command(
         "MODEL DATA label=y [into=trained ...]", "Train", (*_FEED_KEYS, *_FIT_KEYS), range(2, 3)
     ),
+    "runs": Command("", "Show every fit and trial, with curves"),
+    "scale": Command("worker=8", "Change the number of nodes", _JOBS),
     "logs": Command("[NODE]", "Print what the nodes printed", ("node",), range(2)),
     "dashboard": Command("", "Link to the dashboard page"),
     "cancel": Command("", "Cancel running jobs and feeds"),
@@ -84,7 +88,7 @@ class Magic:
         for key in pairs.keys() - set(command.keys):
             hint = suggestion(key, command.keys)
             # Any job name may start, but not one that is a slip for a usual word.
-            if name != "start" or _is_slip(key, command.keys):
+            if name not in ("start", "scale") or _is_slip(key, command.keys):
                 raise ArgumentError(f"{name} has no option {key!r}.{hint}")
         options = {key: self._value(key, text) for key, text in pairs.items()}
         return getattr(self, f"_{name}")(*rest, *([] if cell is None else [cell]), **options)
@@ -92,7 +96,7 @@ class Magic:
     def _value(self, key: str, text: str) -> Any:
         if key in _NAME_VARIABLES and text.isidentifier() and text not in ("None", NEW_LOCAL):
             return self._session.variable(text)
-        return words.value(text)
+        return text if key == "name" and not words.is_quoted(text) else words.value(text)
 
     def _data(self, word: str) -> Any:
         return self._session.variable(word) if word.isidentifier() else words.value(word)
@@ -117,9 +121,16 @@ class Magic:
         if into is not None and not str(into).isidentifier():
             raise ArgumentError(f"into must be a variable's name, not {into!r}.")
         session = self._session
-        trained = session.require().fit(session.variable(model), self._data(data), **options)
-        print(session.keep(trained, into or "trained"))
+        trained = session.require().fit(session.model(model), self._data(data), **options)
+        print(session.keep(trained, into or ("run" if options.get("detach") else "trained")))
         return trained
+
+    def _runs(self) -> Any:
+        return self._session.require().runs
+
+    def _scale(self, **jobs: Any) -> None:
+        (cluster := self._session.require()).scale(**jobs)
+        print(f"Scaled to {tables.shape(cluster.status().counts)}.")
 
     def _logs(self, node: str | None = None) -> None:
         print(self._session.require().logs(node) or "The nodes have printed nothing.")
@@ -146,21 +157,6 @@ class Magic:
     def _run(self, cell: str, /, job: Any = "worker") -> None:
         cells.run(self._session.require(), cell, job if isinstance(job, list) else [job])
 
-    def complete(self, shell: Any, event: Any) -> list[str]:
-        typed = event.line.split()[1:]
-        if typed and not event.line.endswith(" "):
-            typed.pop()
-        if not typed:
-            return ["run"] if event.line.lstrip().startswith("%%") else list(COMMANDS)
-        command = {**COMMANDS, "run": _RUN}.get(typed[0], Command("", ""))
-        session = self._session
-        if event.line.split(" ")[-1].startswith(("label=", "features=", "weight=")):
-            frames = [session.variable(name) for name in session.frames() if name in typed]
-            return [str(column) for frame in frames for column in frame.columns]
-        if typed[0] in ("feed", "fit") and len(typed) < command.words.stop:
-            return session.models() if typed == ["fit"] else session.frames()
-        return [f"{key}=" for key in command.keys]
-
 
 def _is_slip(key: str, known: tuple[str, ...]) -> bool:
     return bool(difflib.get_close_matches(key, known, cutoff=0.8))
@@ -185,9 +181,7 @@ def register(shell: Any) -> None:
 
     dtf.__doc__ = help_text()
     shell.register_magic_function(dtf, "line_cell")
-    for key in ("%dtf", "%%dtf"):
-        shell.set_hook(
-            "complete_command", lambda shell, event: magic.complete(shell, event), str_key=key
-        )
+    keys = {name: command.keys for name, command in COMMANDS.items()}
+    shell.Completer.custom_matchers.append(completion.matcher(session, keys))
     if hasattr(shell, "kernel"):
         shell.events.register("post_run_cell", session.announce)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 
-from dtf_lab.notebook.session import NEW_LOCAL, Session
+from dtf_lab.driver.options import MODES
+from dtf_lab.notebook.runs_view import RunsView
+from dtf_lab.notebook.session import NEW_LOCAL, TABULAR, Session
 from dtf_lab.protocol import tables
 from dtf_lab.protocol.errors import ArgumentError, DtfError, JobCancelled
 from dtf_lab.protocol.logs import tolerating
@@ -20,7 +23,7 @@ _ADDRESS = "address"
 
 
 def _field(kind: Any, description: str, width: int, **options: Any) -> Any:
-    layout, style = {"width": f"{width}px"}, {"description_width": "64px"}
+    layout, style = {"width": f"{width}px"}, {"description_width": "72px"}
     return kind(description=description, layout=layout, style=style, **options)
 
 
@@ -40,7 +43,9 @@ class Panel(widgets.VBox):
     def __init__(self, session: Session) -> None:
         self._session = session
         self._closed = threading.Event()
-        self._changing = False
+        self._acting: set[str] = set()
+        self._counts: dict[str, int] = {}
+        self._job = ""
         self._links: dict[str, str | None] = {}
         clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
         self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
@@ -50,14 +55,20 @@ class Panel(widgets.VBox):
         self.data = _field(widgets.Dropdown, "Data", 230)
         self.model = _field(widgets.Dropdown, "Model", 230)
         self.label = _field(widgets.Dropdown, "Label", 230)
-        self.features = _field(widgets.SelectMultiple, "Features", 264, rows=5)
+        self.features = _field(widgets.SelectMultiple, "Features", 220, rows=6)
         self.batch_size = _field(widgets.BoundedIntText, "Batch", 160, value=256, min=1, max=2**24)
         self.epochs = _field(widgets.BoundedIntText, "Epochs", 160, value=1, min=1, max=10**6)
+        self.ids = _field(widgets.SelectMultiple, "Ids", 200, rows=6)
+        modes = [("Default", None), *((mode, mode) for mode in MODES)]
+        self.mode = _field(widgets.Dropdown, "Mode", 160, options=modes)
+        self.held_out = _field(widgets.BoundedIntText, "Hold out %", 160, value=0, max=90)
+        self.runs = RunsView()
         self.normalize = widgets.Checkbox(False, description="Normalize numbers", indent=False)
         self.normalize.layout = {"width": "150px", "margin": "2px 0 0 12px"}
         self.message, self.report = widgets.HTML(), widgets.HTML()
         self.buttons = {
             "Start": self._button("Start", self._start, "primary"),
+            "Scale": self._button("Scale", self._scale),
             "Restart": self._button("Restart", self._restart),
             "Stop": self._button("Stop", session.stop),
             "Feed": self._button("Feed", self._feed),
@@ -65,16 +76,18 @@ class Panel(widgets.VBox):
             "Cancel": self._button("Cancel", self._cancel),
         }
         buttons = list(self.buttons.values())
-        sources = widgets.VBox([self.data, self.label, self.model])
-        sizes = widgets.VBox([self.batch_size, self.epochs, self.normalize])
-        actions = widgets.VBox(buttons[3:])
+        sources = widgets.VBox([self.data, self.label, self.model, self.normalize])
+        sizes = widgets.VBox([self.batch_size, self.epochs, self.mode, self.held_out])
+        actions = _line(*buttons[4:])
         super().__init__(
             [
-                _line(self.client, self.address, self.ps, self.worker, *buttons[:3]),
+                _line(self.client, self.address, self.ps, self.worker, *buttons[:4]),
                 widgets.HTML('<hr style="border:0;border-top:1px solid rgba(128,128,128,.3)">'),
-                _line(sources, self.features, sizes, actions),
+                _line(sources, self.features, self.ids, sizes),
+                actions,
                 self.message,
                 self.report,
+                self.runs,
             ],
             layout={
                 "padding": "10px",
@@ -94,6 +107,10 @@ class Panel(widgets.VBox):
         self._closed.set()
         super().close()
 
+    @property
+    def _changing(self) -> bool:
+        return bool(self._acting & {"Start", "Restart", "Stop", "Scale"})
+
     def _viewed(self, _: object) -> None:
         """A panel that was never shown, or whose output was cleared, has no thread."""
         if self._view_count:
@@ -102,11 +119,16 @@ class Panel(widgets.VBox):
     def _poll(self) -> None:
         while self._view_count and not self._closed.is_set() and self._polling.acquire(False):
             try:
-                with tolerating("refresh the panel", DtfError):
-                    self.refresh()
+                self._refresh_or_say_so()
                 self._closed.wait(_POLL_SECONDS)
             finally:
                 self._polling.release()
+
+    def _refresh_or_say_so(self) -> None:
+        try:
+            self.refresh()
+        except DtfError as error:
+            self.report.value = f"<b>Nothing is known of the cluster now.</b> {escape(str(error))}"
 
     def _button(self, name: str, action: Callable[[], str], style: str = "") -> Any:
         def act() -> None:
@@ -117,12 +139,14 @@ class Panel(widgets.VBox):
             except Exception as error:
                 self._say(str(error) or repr(error), "var(--jp-error-color1, #d1383d)")
             finally:
-                self._changing = False
+                self._acting.discard(name)
             with tolerating("refresh the panel", DtfError):
                 self.refresh()
 
         def clicked(_: object) -> None:
-            self._changing = name in ("Start", "Restart", "Stop")
+            if name in self._acting:  # A double click sends two before the button is disabled.
+                return
+            self._acting.add(name)
             button.disabled = True
             self._say(f"{name}…")
             threading.Thread(target=act, name="dtf-button", daemon=True).start()
@@ -142,9 +166,9 @@ class Panel(widgets.VBox):
         columns = list(getattr(self._session.namespace.get(self.data.value), "columns", []))
         options = [(str(column), column) for column in columns]
         if list(self.features.options) != options:
-            self.features.options = options
+            self.features.options = self.ids.options = options
             self.label.options = [("(none)", None), *options]
-            self.label.value = columns[-1] if columns else None
+            self.label.value = None
 
     def refresh(self) -> None:
         cluster = self._session.cluster
@@ -152,11 +176,20 @@ class Panel(widgets.VBox):
         if cluster and not status.active and not self._changing and cluster._link.open:
             status = (cluster := self._session.running() or cluster).status()
         _offer(self.data, self._session.frames())
-        _offer(self.model, self._session.models())
+        _offer(self.model, [*self._session.models(), TABULAR])
         self._data_chosen()
         if cluster and status.active and status.id not in self._links:
             self._links = {status.id: cluster.dashboard_link}
+        if status.active and status.counts != self._counts:
+            self._counts = status.counts
             self.ps.value, self.worker.value = (status.counts.get(j, 0) for j in ("ps", "worker"))
+        if status.jobs and self._job != (newest := status.jobs[-1].id) and not self._acting:
+            self._job = newest
+            self._say("")  # What was said is about an earlier job.
+        if "Start" in self._acting and not status.active:
+            status = replace(status, state="starting")
+        self.runs.show(cluster._link if cluster and status.id else None)
+        self.buttons["Stop"].tooltip = f"Stop {tables.shape(status.counts)} and its jobs"
         link = self._links.get(status.id) if status.active else None
         anchor = (
             f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Open the dashboard</a>'
@@ -164,10 +197,11 @@ class Panel(widgets.VBox):
             else ""
         )
         self.report.value = tables.as_html(status) + anchor
-        busy = bool(status.job and status.job.state == "running")
+        busy = bool(status.jobs)
         feeding = any(feed.state in ("preparing", "streaming", "queued") for feed in status.feeds)
         enabled = {
             "Start": not status.active,
+            "Scale": status.active,
             "Restart": status.active,
             "Stop": status.active,
             "Feed": status.active and self.data.value,
@@ -175,13 +209,17 @@ class Panel(widgets.VBox):
             "Cancel": busy or feeding,
         }
         for name, button in self.buttons.items():
-            button.disabled = self._changing or not enabled[name]
+            button.disabled = self._changing or name in self._acting or not enabled[name]
 
     def _start(self) -> str:
         client = self.client.value or None
         if client == _ADDRESS and not (client := self.address.value.strip()):
             raise ArgumentError("Type the Dask scheduler's address.")
         return self._session.start({"ps": self.ps.value, "worker": self.worker.value}, client)
+
+    def _scale(self) -> str:
+        (cluster := self._session.require()).scale(ps=self.ps.value, worker=self.worker.value)
+        return f"Scaled to {tables.shape(cluster.status().counts)}."
 
     def _restart(self) -> str:
         self._session.require().restart()
@@ -194,6 +232,7 @@ class Panel(widgets.VBox):
         return {
             "label": self.label.value,
             "features": [c for c in self.features.value if c != self.label.value] or None,
+            "ids": list(self.ids.value),
             "batch_size": self.batch_size.value,
             "epochs": self.epochs.value,
             "normalize": self.normalize.value,
@@ -207,7 +246,8 @@ class Panel(widgets.VBox):
 
     def _train(self) -> str:
         session = self._session
-        model, data = session.variable(self.model.value), session.variable(self.data.value)
-        job = session.require().fit(model, data, wait=False, **self._options())
+        model, data = session.model(self.model.value), session.variable(self.data.value)
+        chosen = {"mode": self.mode.value, "validation_split": self.held_out.value / 100}
+        job = session.require().fit(model, data, wait=False, **self._options() | chosen)
         self._say(f"Training `{self.model.value}` on `{self.data.value}`…")
         return session.keep(job.result())

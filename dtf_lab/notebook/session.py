@@ -16,6 +16,7 @@ from dtf_lab.client.cluster import Cluster
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.data.sources import is_spark
 from dtf_lab.driver.link import Link, current_client
+from dtf_lab.model.tabular import Tabular, tabular
 from dtf_lab.protocol import tables
 from dtf_lab.protocol.checks import checked_counts
 from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, suggestion
@@ -23,6 +24,7 @@ from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import count
 
 NEW_LOCAL = "local"
+TABULAR = "tabular()"
 
 
 class Session:
@@ -52,7 +54,7 @@ class Session:
         for name, value in list(self.namespace.items()):
             if value is before and before is not None and not name.startswith("_"):
                 self.namespace[name] = cluster
-        self.cluster = cluster
+        self.cluster, cluster._follows = cluster, True
         return cluster
 
     def bind(self, name: str, value: object) -> str:
@@ -83,7 +85,8 @@ class Session:
             return self._bound(startup.start(client, **jobs), "Started")
         if counts and counts != (shape := running.status().counts):
             raise ClusterError(
-                f"A cluster with {tables.shape(shape)} is running. Run %dtf stop first."
+                f"A cluster with {tables.shape(shape)} is running. Use %dtf scale, or "
+                "%dtf stop first."
             )
         return self._bound(running, "Kept the cluster that is already running:")
 
@@ -96,14 +99,19 @@ class Session:
             self.cluster.stop()
         return "Stopped." if running else "No cluster is running."
 
-    def keep(self, trained: TrainedModel, name: str = "trained") -> str:
-        return f"The trained model is in `{self.bind(name, trained)}`."
+    def keep(self, trained: object, name: str = "trained") -> str:
+        what = "trained model" if isinstance(trained, TrainedModel) else "run"
+        return f"The {what} is in `{self.bind(name, trained)}`."
 
     def variable(self, name: str) -> Any:
         if name not in self.namespace:
             public = [known for known in self.namespace if not known.startswith("_")]
             raise ArgumentError(f"There is no variable {name!r}.{suggestion(name, public)}")
         return self.namespace[name]
+
+    def model(self, name: str) -> Any:
+        default = name in ("tabular", TABULAR) and self.namespace.get(name, tabular) is tabular
+        return tabular() if default else self.variable(name)
 
     def _names(self, test: Any) -> list[str]:
         return sorted(
@@ -118,7 +126,7 @@ class Session:
     def models(self) -> list[str]:
         model = getattr(sys.modules.get("keras"), "Model", ())
         return self._names(
-            lambda v: isinstance(v, TrainedModel) or (isinstance(v, model) and v.compiled)
+            lambda v: isinstance(v, TrainedModel | Tabular) or (isinstance(v, model) and v.compiled)
         )
 
     def announce(self, *_: object) -> None:

@@ -212,6 +212,10 @@ class Controller(SchedulerPlugin):
             self._feeds.end_feed(feed, cancelled)
         return len(jobs) + len(feeds)
 
+    def cancel_soon(self, jobs: Collection[str]) -> None:
+        for job in jobs:
+            self._background(self._jobs.cancel(job))
+
     @handles(Logs)
     async def logs(self, seen: dict[str, int]) -> dict[str, tuple[list[str], int]]:
         nodes = self.supervisor.nodes

@@ -18,17 +18,29 @@ export interface INode {
   memory: number;
   restarts: number;
   error: string;
+  run: string;
   queue_depth: number;
   rows_per_second: number;
   rate_history: number[];
   depth_history: number[];
 }
 
+export interface IJob {
+  id: string;
+  name: string;
+  kind: string;
+  state: string;
+  progress: number;
+  epochs: number;
+  text: string;
+}
+
 export interface IStatus {
   state: string;
   error: string;
   nodes: INode[];
-  job: { state: string; progress: number; epochs: number; text: string } | null;
+  job: IJob | null;
+  jobs?: IJob[];
   feeds?: { state: string }[];
   verdict?: { kind: string; text: string };
   rows_per_second?: number;
@@ -43,7 +55,9 @@ export async function request<T>(
 ): Promise<T> {
   const settings = ServerConnection.makeSettings();
   const url = URLExt.join(settings.baseUrl, 'dtf', 'clusters') + path;
-  const init = { method, body: body && JSON.stringify(body) };
+  // On a cut network a poll would wait for minutes, and the sidebar would look current.
+  const signal = method === 'GET' ? AbortSignal.timeout(10000) : undefined;
+  const init = { method, signal, body: body && JSON.stringify(body) };
   const response = await ServerConnection.makeRequest(url, init, settings);
   if (!response.ok) {
     throw await ServerConnection.ResponseError.create(response);

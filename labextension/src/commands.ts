@@ -1,5 +1,5 @@
 import { JupyterFrontEnd } from '@jupyterlab/application';
-import { WidgetTracker } from '@jupyterlab/apputils';
+import { Dialog, showDialog, WidgetTracker } from '@jupyterlab/apputils';
 import { INotebookTracker } from '@jupyterlab/notebook';
 
 import { IDaskCluster } from './api';
@@ -11,6 +11,7 @@ export enum Command {
   startLocal = 'dtf:start-local',
   closeLocal = 'dtf:close-local',
   start = 'dtf:start',
+  scale = 'dtf:scale',
   restart = 'dtf:restart',
   stop = 'dtf:stop',
   cancel = 'dtf:cancel',
@@ -19,7 +20,9 @@ export enum Command {
 }
 
 /** The cell is for the user to read and run. JSON's strings are valid in Python too. */
-function connectingCell(cluster: IDaskCluster, running: boolean): string {
+function connectingCell(cluster: IDaskCluster, model: Model): string {
+  const jobs = model.jobs;
+  const counts = jobs ? ` ps=${jobs.ps} worker=${jobs.worker}` : '';
   const tls = Object.entries(cluster.tls)
     .map(([name, file]) => `${name}=${JSON.stringify(file)}`)
     .join(', ');
@@ -29,7 +32,7 @@ function connectingCell(cluster: IDaskCluster, running: boolean): string {
     '',
     `client = Client(${JSON.stringify(cluster.address)}${security})`,
     '%load_ext dtf_lab',
-    running ? '%dtf connect' : '%dtf start'
+    model.active ? '%dtf connect' : `%dtf start${counts}`
   ].join('\n');
 }
 
@@ -41,10 +44,12 @@ export function addCommands(
 ): void {
   const add = (
     command: Command,
-    label: string,
+    label: string | (() => string),
     isEnabled: () => boolean,
     execute: () => unknown
   ) => app.commands.addCommand(command, { label, isEnabled, execute });
+  const named = (label: string) => () =>
+    model.cluster ? `${label} of ${model.nameOf()}` : label;
   const owned = () => model.clusters.some(cluster => cluster.owned);
 
   add(
@@ -63,7 +68,20 @@ export function addCommands(
     Command.closeLocal,
     'Close the Local Dask Cluster',
     () => !!model.cluster?.owned && !model.pending,
-    () => model.closeLocal()
+    async () => {
+      const answer = await showDialog({
+        title: 'Close the local Dask cluster?',
+        body: 'Its data and its runs are lost, for every notebook that uses it.',
+        buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Close' })]
+      });
+      return answer.button.accept && model.closeLocal();
+    }
+  );
+  add(
+    Command.scale,
+    named('Scale the TensorFlow Cluster'),
+    () => model.canScale,
+    () => model.act('scale')
   );
   add(
     Command.start,
@@ -73,19 +91,19 @@ export function addCommands(
   );
   add(
     Command.restart,
-    'Restart the TensorFlow Cluster',
+    named('Restart the TensorFlow Cluster'),
     () => model.active && !model.pending,
     () => model.act('restart')
   );
   add(
     Command.stop,
-    'Stop the TensorFlow Cluster',
+    named('Stop the TensorFlow Cluster'),
     () => model.active,
     () => model.act('stop')
   );
   add(
     Command.cancel,
-    'Cancel the TensorFlow Job',
+    named('Cancel the TensorFlow Job'),
     () => model.canCancel,
     () => model.act('cancel')
   );
@@ -111,7 +129,7 @@ export function addCommands(
       const panel = notebooks.currentWidget;
       if (panel && model.cluster) {
         const place = panel.content.activeCellIndex + 1;
-        const source = connectingCell(model.cluster, model.active);
+        const source = connectingCell(model.cluster, model);
         panel.model?.sharedModel.insertCell(place, { cell_type: 'code', source });
         panel.content.activeCellIndex = place;
         app.shell.activateById(panel.id);

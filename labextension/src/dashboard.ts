@@ -1,4 +1,3 @@
-import { Poll } from '@lumino/polling';
 import { Widget } from '@lumino/widgets';
 
 import { dtfIcon } from './icon';
@@ -8,7 +7,6 @@ import { Model } from './model';
 export class DashboardTab extends Widget {
   private readonly _frame = document.createElement('iframe');
   private readonly _notice = document.createElement('p');
-  private readonly _waiting: Poll;
   private _shown = '';
 
   constructor(private readonly _model: Model) {
@@ -23,17 +21,7 @@ export class DashboardTab extends Widget {
     this.node.append(this._notice, this._frame);
     _model.changed.connect(this._show, this);
     this._show();
-    this._waiting = new Poll({
-      factory: () => _model.refresh(),
-      frequency: { interval: 2000 },
-      standby: () => !this.isVisible || !!this._shown || _model.visible()
-    });
-  }
-
-  dispose(): void {
-    this._waiting.dispose();
-    super.dispose();
-  }
+    }
 
   protected onCloseRequest(): void {
     this.dispose();

@@ -18,6 +18,10 @@ function activate(
   restorer: ILayoutRestorer | null
 ): void {
   const model = new Model();
+  model.notebookOf = kernel =>
+    Array.from(app.serviceManager.sessions.running()).find(
+      session => session.kernel?.id === kernel
+    )?.name;
   const tabs = new WidgetTracker<DashboardTab>({ namespace: 'dtf' });
   addCommands(app, model, notebooks, tabs);
   for (const command of Object.values(Command)) {

@@ -24,6 +24,15 @@ function Sparkline(props: { values: number[]; text: string }): JSX.Element {
   );
 }
 
+/** A reversed column stays scrolled to its end, where the newest lines are. */
+function Log({ lines }: { lines: string[] }): JSX.Element {
+  return (
+    <div className="dtf-log" tabIndex={0}>
+      <pre>{lines.join('\n') || 'Nothing printed yet.'}</pre>
+    </div>
+  );
+}
+
 export function NodeRow(props: { node: INode; model: Model }): JSX.Element {
   const { node, model } = props;
   const logs = model.logs?.node === node.name ? model.logs.lines : null;
@@ -42,6 +51,7 @@ export function NodeRow(props: { node: INode; model: Model }): JSX.Element {
           {node.label} · {Math.round(node.memory / 2 ** 20)} MiB{restarts}
         </span>
       </button>
+      {node.run && <div className="dtf-muted dtf-job">{node.run}</div>}
       {node.job === 'worker' && (
         <div className="dtf-sparks">
           <Sparkline
@@ -57,11 +67,7 @@ export function NodeRow(props: { node: INode; model: Model }): JSX.Element {
       {node.error && (
         <div className="dtf-error">{node.error.split('\n')[0]}</div>
       )}
-      {logs && (
-        <pre className="dtf-log" tabIndex={0}>
-          {logs.join('\n') || 'Nothing printed yet.'}
-        </pre>
-      )}
+      {logs && <Log lines={logs} />}
     </li>
   );
 }

@@ -7,7 +7,7 @@ import {
 } from '@jupyterlab/ui-components';
 import React from 'react';
 
-import { IStatus } from './api';
+import { IJob, IStatus } from './api';
 import { Command } from './commands';
 import { dtfIcon } from './icon';
 import { Model } from './model';
@@ -21,46 +21,77 @@ interface IProps {
 function Action(
   props: IProps & { command: Command; text: string; primary?: boolean }
 ): JSX.Element {
+  // A button that is truly disabled would drop the keyboard's focus.
+  const enabled = props.commands.isEnabled(props.command);
   const kind = props.primary ? 'jp-mod-accept' : 'dtf-plain';
   return (
     <Button
       className={`jp-mod-styled ${kind}`}
-      disabled={!props.commands.isEnabled(props.command)}
-      onClick={() => void props.commands.execute(props.command)}
+      title={props.commands.label(props.command)}
+      aria-disabled={!enabled}
+      onClick={() => enabled && void props.commands.execute(props.command)}
     >
       {props.text}
     </Button>
   );
 }
 
-function Count(props: { model: Model; job: 'ps' | 'worker' }): JSX.Element {
-  const { model, job } = props;
+function Count(props: IProps & { job: 'ps' | 'worker' }): JSX.Element {
+  const { model, commands, job } = props;
+  const command = model.active ? Command.scale : Command.start;
   return (
     <label>
       {job}
       <input
         className="jp-mod-styled"
-        type="number"
-        min={0}
+        inputMode="numeric"
         value={model.counts[job]}
-        disabled={model.active}
-        onChange={event => model.setCount(job, Number(event.target.value))}
+        disabled={!!model.pending}
+        onChange={event => model.setCount(job, event.target.value)}
+        onKeyDown={event => {
+          if (event.key === 'Enter' && commands.isEnabled(command)) {
+            void commands.execute(command);
+          }
+        }}
       />
     </label>
   );
 }
 
-function Activity({ status }: { status: IStatus }): JSX.Element {
+function JobRow({ job, model }: { job: IJob; model: Model }): JSX.Element {
+  const live = job.state === 'running' || job.state === 'waiting';
+  return (
+    <div className="dtf-run">
+      <div className="dtf-job">
+        {live && !!job.epochs && (
+          <progress aria-label="Job progress" value={job.progress} />
+        )}
+        {job.text}
+      </div>
+      {live && (
+        <Button
+          minimal
+          title={`Cancel ${job.name || job.kind}`}
+          aria-label={`Cancel ${job.name || job.kind}`}
+          onClick={() => void model.act('cancel', job.id)}
+        >
+          ✕
+        </Button>
+      )}
+    </div>
+  );
+}
+
+function Activity(props: { status: IStatus; model: Model }): JSX.Element {
+  const { status, model } = props;
   const rate = Math.round(status.rows_per_second ?? 0);
+  const jobs = status.jobs?.length ? status.jobs : [status.job];
   return (
     <section>
       <div className="dtf-rate">
         {rate.toLocaleString('en')} <span className="dtf-muted">rows/s</span>
       </div>
-      {!!status.job?.epochs && (
-        <progress aria-label="Job progress" value={status.job.progress} />
-      )}
-      {status.job && <div className="dtf-job">{status.job.text}</div>}
+      {jobs.map(job => job && <JobRow key={job.id} job={job} model={model} />)}
       <div className="dtf-verdict" data-kind={status.verdict?.kind}>
         {status.verdict?.text}
       </div>
@@ -68,25 +99,40 @@ function Activity({ status }: { status: IStatus }): JSX.Element {
   );
 }
 
+function Chooser({ model }: IProps): JSX.Element {
+  const options = model.clusters.map(cluster => ({
+    value: cluster.id,
+    label: [...new Set([model.nameOf(cluster), cluster.address])].join(' · ')
+  }));
+  const none = model.cluster ? [] : [{ value: '', label: 'Choose a cluster' }];
+  return (
+    <HTMLSelect
+      aria-label="Dask cluster"
+      value={model.cluster?.id ?? ''}
+      onChange={event => model.choose(event.target.value)}
+      options={[...none, ...options]}
+    />
+  );
+}
+
 function Controls(props: IProps): JSX.Element {
   const { model } = props;
   return (
     <section>
-      <HTMLSelect
-        aria-label="Dask cluster"
-        value={model.cluster?.id}
-        onChange={event => model.choose(event.target.value)}
-        options={model.clusters.map(cluster => ({
-          value: cluster.id,
-          label: cluster.address + (cluster.owned ? ' (local)' : '')
-        }))}
-      />
+      <Chooser {...props} />
       <div className="dtf-row">
-        <Count model={model} job="ps" />
-        <Count model={model} job="worker" />
+        <Count {...props} job="ps" />
+        <Count {...props} job="worker" />
       </div>
+      {!model.jobs && (
+        <div className="dtf-error">Counts are whole numbers from 0 up.</div>
+      )}
       <div className="dtf-row">
-        <Action {...props} command={Command.start} text="Start" primary />
+        {model.active ? (
+          <Action {...props} command={Command.scale} text="Scale" primary />
+        ) : (
+          <Action {...props} command={Command.start} text="Start" primary />
+        )}
         <Action {...props} command={Command.restart} text="Restart" />
         <Action {...props} command={Command.stop} text="Stop" />
       </div>
@@ -106,23 +152,24 @@ function Controls(props: IProps): JSX.Element {
 
 function Body(props: IProps): JSX.Element {
   const { model } = props;
+  const unreachable = model.status?.state === 'unreachable';
   const problem = model.offline || model.error || model.status?.error;
   return (
     <>
       <header>
         <h2>TensorFlow</h2>
         <span className="dtf-state dtf-muted" role="status">
-          {model.pending || model.status?.state}
+          {model.offline ? 'stale' : model.pending || model.status?.state}
         </span>
       </header>
-      {model.cluster ? (
-        <Controls {...props} />
-      ) : (
+      {model.cluster && <Controls {...props} />}
+      {(!model.cluster || (unreachable && !model.cluster.owned)) && (
         <section>
           <p>
-            No Dask cluster yet. Run <code>%dtf start</code> in a notebook, or
-            start one here.
+            No Dask cluster for this notebook. Run <code>%dtf start</code> in
+            it, or start one here.
           </p>
+          {!model.cluster && !!model.clusters.length && <Chooser {...props} />}
           <Action
             {...props}
             command={Command.startLocal}
@@ -136,9 +183,9 @@ function Body(props: IProps): JSX.Element {
           {problem}
         </section>
       )}
-      {model.status && model.active && (
+      {model.status && model.active && !model.offline && (
         <>
-          <Activity status={model.status} />
+          <Activity status={model.status} model={model} />
           <ul>
             {model.status.nodes.map(node => (
               <NodeRow key={node.name} node={node} model={model} />

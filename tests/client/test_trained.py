@@ -10,7 +10,7 @@ import pytest
 
 import dtf_lab
 from dtf_lab.protocol import storage
-from tests.support import ROOT, learnable
+from tests.support import ROOT, learnable, small_model
 
 SAMPLE = ROOT / "tests/samples/model-1"
 RAW = pd.DataFrame({"kind": ["b", "unseen", None], "a": [0.5, np.nan, -1.0]}, index=[5, 3, 9])
@@ -103,3 +103,9 @@ def test_format_1_with_windows_dates_lists_and_two_inputs_opens_whole():
     )
     expected = json.loads((SAMPLE.parent / "model-1-windows-predictions.json").read_text())
     np.testing.assert_allclose(loaded.predict(raw).prediction[2:], expected, atol=1e-6)
+
+
+def test_a_column_whose_kind_has_changed_is_refused_by_name(cluster):
+    trained = cluster.fit(small_model(), learnable(50).assign(a=range(50)), label="y")
+    with pytest.raises(ValueError, match=r"'a' held numbers in training, and here it holds dates"):
+        trained.predict(learnable(2).assign(a=pd.to_datetime([1, 2], unit="s")))

@@ -10,6 +10,7 @@ import pytest
 
 from dtf_lab.driver import checkpoints
 from dtf_lab.driver.checkpoints import Checkpoint, Checkpoints
+from dtf_lab.protocol import storage
 from tests.support import (
     COUNTED,
     ROOT,
@@ -52,9 +53,9 @@ def test_a_write_that_runs_out_of_space_leaves_the_last_checkpoint_whole(tmp_pat
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 2)
+        patch.setattr(checkpoints, "FORMAT", 3)
         Checkpoints(tmp_path, None).write(SMALL)
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         Checkpoints(tmp_path, None).latest()
 
 
@@ -85,3 +86,24 @@ def test_a_format_1_checkpoint_from_mid_epoch_ends_where_its_own_release_did(clu
     np.testing.assert_allclose(weights, expected["weights"], atol=1e-4)
     assert trained.history.loss.tolist() == pytest.approx(expected["loss"], abs=1e-5)
     assert sum(node.rows for node in cluster.status().nodes) - rows == 960 - 7 * 3 * 16
+
+
+def test_a_resume_says_so_and_names_what_has_changed(cluster, tmp_path):
+    options = {"label": "y", "checkpoint_dir": tmp_path}
+    cluster.fit(small_model(optimizer=keras.optimizers.SGD(1e-6)), learnable(50), **options)
+    with pytest.warns(UserWarning, match=r"Resuming from .*learning_rate was 1e-06 and is now 0.1"):
+        cluster.fit(small_model(optimizer=keras.optimizers.SGD(0.1)), learnable(50), **options)
+
+
+def test_an_outage_that_is_no_os_error_costs_only_one_checkpoint(tmp_path, monkeypatch):
+    folder, write, failures = Checkpoints(tmp_path, None), storage.write, [RuntimeError("503")] * 4
+
+    def flaky(*arguments):
+        if failures:
+            raise failures.pop()
+        write(*arguments)
+
+    monkeypatch.setattr(storage, "write", flaky)
+    with pytest.warns(UserWarning, match="training goes on: 503"):
+        assert not folder.write(SMALL)
+    assert folder.write(SMALL) and folder.latest().seed == 1

@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
-import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.driver import remote
 from dtf_lab.driver.team import Team
@@ -17,11 +16,12 @@ from dtf_lab.model.messages import Load, OpenTrainer
 from dtf_lab.protocol import parcels
 from tests.support import (
     COUNTED,
+    assert_same_weights,
     blocks_held,
+    global_batches,
     learnable,
     numbered,
     partitioned,
-    public_data,
     sleeper,
     small_model,
     until,
@@ -30,20 +30,6 @@ from tests.support import (
 )
 
 optimizers = keras.optimizers
-
-
-def assert_same_weights(first, second, tolerance=2e-5):
-    for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
-        np.testing.assert_allclose(ours, theirs, atol=tolerance)
-
-
-def global_batches(cluster, data, **options):
-    """What a sync fit sees at each step: all workers' batches together."""
-    cluster.feed(data, **options)
-    shares = cluster.run(lambda node: list(node.dataset().as_numpy_iterator()))
-    for step in range(max(map(len, shares))):
-        present = [share[step] for share in shares if step < len(share)]
-        yield [np.concatenate(tensors) for tensors in zip(*present, strict=True)]
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
@@ -70,35 +56,6 @@ def test_sync_equals_one_process_on_the_same_global_batches(cluster, reduction):
 
 def one_row():
     return learnable(1)
-
-
-OPTIMIZERS = {
-    "Adam": {"global_clipnorm": 0.01, "amsgrad": True},
-    "AdamW": {"weight_decay": 0.5},
-    "Nadam": {},
-    "Adafactor": {},
-    "Lamb": {"clipnorm": 0.05},
-    "Muon": {},
-    "RMSprop": {"centered": True, "momentum": 0.5, "use_ema": True},
-    "Ftrl": {"clipvalue": 0.01},
-    "SGD": {"gradient_accumulation_steps": 2},
-}
-
-
-@pytest.mark.parametrize("name", OPTIMIZERS)
-def test_ps_nodes_apply_an_optimizer_exactly_as_keras_does(cluster, name):
-    schedule = optimizers.schedules.ExponentialDecay(0.05, 1, 0.7)
-    optimizer = getattr(optimizers, name)(schedule, **OPTIMIZERS[name])
-    if name == "AdamW":
-        optimizer.exclude_from_weight_decay(var_names=["kernel"])
-    bounded = keras.layers.Dense(4, kernel_constraint=keras.constraints.MaxNorm(0.5))
-    model = small_model(bounded, optimizer=optimizer)
-    # With one row, one worker steps at a time, so the outcome is free of races.
-    trained = cluster.fit(model, one_row(), label="y", epochs=4, mode="ps")
-    model.fit(one_row()[list("abc")].to_numpy(), one_row().y.to_numpy(), epochs=4, verbose=0)
-    assert_same_weights(trained.model, model)
-    for ours, theirs in zip(trained.model.optimizer.variables, optimizer.variables, strict=True):
-        np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=2e-5)
 
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
@@ -310,7 +267,7 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
             cluster.fit(small_model(sleeper(0.05)), data, label="y", epochs=99, shuffle=False)
         finally:
             over.set()
-    assert cluster.status().job.state == "cancelled"
+    assert cluster.runs[-1].state == "cancelled" and cluster.runs[-1].trained
     until(lambda: not blocks_held(cluster))
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
@@ -339,42 +296,12 @@ def two_optimizers():
         (small_model, {"class_weight": {"cat": 2}}, "class_weight names 'cat'"),
         (small_model, {"callbacks": [keras.callbacks.BackupAndRestore("x")]}, "checkpoint_dir"),
         (small_model, {"transform": lambda part: part[:0]}, "no rows"),
-        (small_model, {"features": ["a", "b"]}, r"shape \(None, 2\)"),
+        (small_model, {"features": ["a", "b"]}, r"shape \(3,\).*shape \(2,\)"),
     ],
 )
 def test_what_cannot_work_is_refused(cluster, model, options, message):
     with pytest.raises(DtfError, match=message):
         cluster.fit(model(), learnable(10), label="y", **options)
-
-
-def reference_model(activation, loss):
-    layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(32, "relu")]
-    model = keras.Sequential([*layers, keras.layers.Dense(1, activation)])
-    model.compile("adam", loss, metrics=["accuracy" if activation else "root_mean_squared_error"])
-    return model
-
-
-def test_adult_reaches_its_mark(cluster, mode):
-    train, test = (
-        dtf_lab.read(public_data(f"adult/adult-{part}.csv")) for part in ("train", "test")
-    )
-    model = reference_model("sigmoid", "binary_crossentropy")
-    trained = cluster.fit(model, train, label=14, epochs=5, normalize=True, mode=mode, seed=0)
-    assert trained.classes == ["<=50K", ">50K"]
-    with pytest.raises(ValueError, match=r"holds '<=50K\.', which is not among"):
-        cluster.evaluate(trained, test)
-    test = test.compute().replace({14: {"<=50K.": "<=50K", ">50K.": ">50K"}})
-    assert cluster.evaluate(trained, test)["accuracy"] >= 0.845
-
-
-def test_housing_reaches_its_mark(cluster, mode):
-    frame = dtf_lab.read(public_data("housing.csv")).compute()
-    frame["median_house_value"] /= 100_000
-    held_out = np.arange(len(frame)) % 5 == 0
-    options = {"label": "median_house_value", "epochs": 20, "batch_size": 128, "normalize": True}
-    train = partitioned(frame[~held_out], [2064] * 8)
-    trained = cluster.fit(reference_model(None, "mse"), train, mode=mode, seed=0, **options)
-    assert cluster.evaluate(trained, frame[held_out])["root_mean_squared_error"] <= 0.62
 
 
 def test_a_model_too_large_to_relay_at_once_reaches_the_nodes_in_turns(cluster, mode, monkeypatch):

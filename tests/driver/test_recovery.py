@@ -1,3 +1,4 @@
+import ctypes
 import os
 import signal
 import socket
@@ -135,3 +136,59 @@ def test_a_checkpoint_resumes_mid_epoch_with_another_worker_count(fragile, clust
         pytest.approx(-16, abs=1),
     ]
     assert 0 < sum(one.rows for one in cluster.status().nodes) - before < ROWS
+
+
+def test_a_fit_grows_and_shrinks_without_losing_a_step(fragile, mode):
+    before = sum(one.rows for one in fragile.status().nodes)
+    with dask.config.set({"dtf.recovery.checkpoint-interval": "1h"}):
+        job = under_way(fragile, mode, epochs=4)
+    fragile.scale(worker=3, ps=1)
+    until(lambda: node(fragile, "worker/2").rows)
+    fragile.scale(worker=2, ps=2)
+    assert not job.done() and visits(job.result(120)) == {4}
+    status = fragile.status()
+    assert status.counts == {"ps": 2, "worker": 2} and status.job.restarts == 0
+    assert sum(one.rows for one in status.nodes) - before < 4 * ROWS, "worker/2 took a share"
+
+
+def test_a_loss_in_one_run_leaves_the_other_alone(fragile):
+    jobs = [under_way(fragile, "sync", workers=1) for _ in range(2)]
+    os.kill(node(fragile, "worker/1").pid, signal.SIGKILL)
+    assert [visits(job.result(120)) for job in jobs] == [{2}, {2}]
+    assert [job._status().job.restarts for job in jobs] == [0, 1]
+
+
+def test_nodes_spread_out_again_when_a_dask_worker_comes():
+    with dask_client(2) as client, dtf_lab.start(client, worker=2) as cluster:
+
+        def homes():
+            return len(
+                {one.dask_worker for one in cluster.status().nodes if one.state == "running"}
+            )
+
+        job = under_way(cluster, "sync", epochs=9999)
+        client.retire_workers([node(cluster, "worker/1").dask_worker])
+        until(lambda: cluster.status().job.restarts and not cluster.status().job.note)
+        assert homes() == 1
+        client.cluster.scale(len(client.cluster.workers) + 1)
+        until(lambda: homes() == 2, 60)
+        epochs = len(job.history)
+        client.cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=1)
+        until(lambda: len(job.history) > epochs + 1, 60)
+        assert homes() == 2 and cluster.status().job.restarts == 1
+        job.cancel()
+        assert visits(job.trained) <= {len(job.history), len(job.history) + 1}
+
+
+def test_scaling_refuses_to_strand_a_fit(fragile):
+    job = under_way(fragile, "ps")
+    with pytest.raises(DtfError, match="needs a ps node"):
+        fragile.scale(ps=0)
+    assert visits(job.result(60)) == {2}
+
+
+def test_a_dask_worker_that_holds_the_gil_is_never_taken_away(fragile):
+    before = set(fragile.client.nthreads())
+    fragile.client.submit(lambda: ctypes.PyDLL(None).sleep(11), pure=False).result(60)
+    assert set(fragile.client.nthreads()) >= before
+    assert visits(fragile.fit(visit_counter(ROWS), DATA, **OPTIONS)) == {2}

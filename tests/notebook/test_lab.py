@@ -1,4 +1,5 @@
 import pytest
+from playwright.sync_api import expect
 
 from tests.lab import MODEL, drive_the_sidebar, jupyter_lab, run_cell
 from tests.support import until
@@ -35,18 +36,25 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     click("Start")
     panel.get_by_text("Type the Dask scheduler's address.").wait_for()
     panel.get_by_label("Dask", exact=True).select_option("New local cluster")
-    click("Start")
+    panel.get_by_role("button", name="Start", exact=True).dblclick()
     panel.get_by_text("Started ps=1 worker=2, as `dtf`").wait_for()
     assert "<img id=evil src=x>" in panel.get_by_label("Features").inner_text().replace("\xa0", " ")
     assert page.locator("#evil").count() == 0
+    assert len(lab.ask("GET", "dtf/clusters").json()["clusters"]) == 1
+    panel.get_by_label("Label").select_option("y")
     click("Feed")
     panel.get_by_text("200,000 rows queued").wait_for()
     click("Cancel")
     panel.get_by_text("Cancelled.", exact=True).wait_for()
+    panel.get_by_label("Model").select_option("tabular()")
+    panel.get_by_label("Hold out %").fill("10")
+    panel.get_by_label("Epochs").fill("3")
     click("Train")
     panel.get_by_text("The trained model is in `trained`").wait_for()
     run_cell(page, 2)
-    page.get_by_text("epochs: 1").wait_for()
+    page.get_by_text("epochs: 3").wait_for()
+    panel.locator(".dtf-curves").get_by_text("dashed: validation").first.wait_for()
+    panel.screenshot(path=lab.folder / "panel.png")
     assert panel.get_by_role("link").get_attribute("href").endswith("/tensorflow")
 
     page.get_by_role("tab", name="TensorFlow on Dask").click()
@@ -56,3 +64,53 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     page.locator("#dtf-sidebar").get_by_role("button", name="New local Dask cluster").wait_for()
     page.keyboard.press("Control+s")
     until(lambda: "dtf-status" in (lab.folder / "panel.ipynb").read_text())
+    assert 'class=\\"dtf-status' in (saved := (lab.folder / "panel.ipynb").read_text())
+    assert "widget-view" not in saved, "reopened, it would show an error in place of the table"
+
+
+def test_each_notebook_keeps_its_own_cluster_and_the_sidebar_says_when_it_is_stale(lab, page):
+    start = "import os\n%load_ext dtf_lab\n%dtf start worker=1"
+    other = page.context.new_page()
+    for tab, name in ((other, "first"), (page, "second")):
+        lab.open(
+            tab, name, start, "print('nodes:', dtf.status().counts)", "os.kill(os.getpid(), 9)"
+        )
+        run_cell(tab, 0)
+        tab.get_by_text("Started worker=1").wait_for()
+    other.close()
+
+    def states():
+        listed = lab.ask("GET", "dtf/clusters").json()["clusters"]
+        return sorted(lab.ask("GET", f"dtf/clusters/{one['id']}").json()["state"] for one in listed)
+
+    def stop_is_offered():
+        page.keyboard.press("Escape")
+        page.keyboard.press("Control+Shift+C")
+        page.keyboard.type("Stop the TensorFlow")
+        return stop.count()
+
+    stop = page.locator("[data-command='dtf:stop']:not(.lm-mod-disabled)", has_text="second.ipynb")
+    until(stop_is_offered)
+    stop.click()
+    until(lambda: states() == ["running", "stopped"])
+
+    page.get_by_role("tab", name="TensorFlow on Dask").click()
+    sidebar = page.locator("#dtf-sidebar")
+    expect(sidebar.get_by_role("status")).to_have_text("stopped")
+    sidebar.get_by_label("worker").fill("-1")
+    expect(sidebar.get_by_role("button", name="Start", exact=True)).to_be_disabled()
+    for count in (2, 3):  # Enter starts the cluster, and then scales it.
+        sidebar.get_by_label("worker").fill(str(count))
+        sidebar.get_by_label("worker").press("Enter")
+        sidebar.locator(f"[data-node='worker/{count - 1}']").get_by_text("idle").wait_for()
+        expect(sidebar.get_by_role("status")).to_have_text("running")
+    run_cell(page, 1)
+    page.get_by_text("nodes: {'worker': 3}").wait_for()
+
+    page.context.set_offline(True)
+    expect(sidebar.get_by_role("status")).to_have_text("stale", timeout=20_000)
+    page.context.set_offline(False)
+    expect(sidebar.get_by_role("status")).to_have_text("running", timeout=20_000)
+    run_cell(page, 2)
+    sidebar.get_by_text("No Dask cluster for this notebook").wait_for()
+    until(lambda: states() == ["running"])

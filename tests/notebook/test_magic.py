@@ -1,13 +1,13 @@
 import sys
-from types import SimpleNamespace
 
 import pytest
+from IPython.core.completer import provisionalcompleter
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from dtf_lab import Cluster, DtfError, TrainedModel
+from dtf_lab.driver.options import MODES
 from dtf_lab.notebook import words
-from dtf_lab.notebook.magic import Magic
 from dtf_lab.notebook.panel import Panel
 from tests.support import learnable, small_model, until
 
@@ -79,9 +79,15 @@ def test_values_are_never_evaluated():
 def test_tab_completes_commands_variables_and_keys(shell):
     assert "restart" in shell.complete("re", "%dtf re")[1]
     assert "batch_size=" in shell.complete("ba", "%dtf feed df ba")[1]
-    complete = Magic(shell.dtf_session).complete
-    assert complete(shell, SimpleNamespace(line="%dtf feed ")) == ["df"]
-    assert "y" in complete(shell, SimpleNamespace(line="%dtf feed df label="))
+
+    def offered(line):
+        with provisionalcompleter():
+            return {line[: c.start] + c.text for c in shell.Completer.completions(line, len(line))}
+
+    assert offered("%dtf feed ") == {"%dtf feed df"}
+    assert offered("%dtf feed df label=") == {f"%dtf feed df label={c}" for c in ("'a, b'", *"bcy")}
+    assert offered("%dtf fit m df mode=") == {f"%dtf fit m df mode={mode}" for mode in MODES}
+    assert offered("%dtf logs ps/") == {"%dtf logs ps/0", "%dtf logs ps/1"}
 
 
 def test_plain_ipython_shows_tables_and_links(shell, cluster, capsys):
@@ -99,6 +105,21 @@ def test_a_closed_panel_stops_polling(shell):
         return any(thread.name == "dtf-panel" for thread in threading.enumerate())
 
     panel = Panel(shell.dtf_session)
-    assert polling()
+    assert not polling(), "it was never shown"
+    panel._view_count = 1
+    until(polling)
     panel.close()
     until(lambda: not polling(), 5)
+
+
+def test_tabular_trains_from_the_magic_and_the_run_is_listed(shell):
+    shell.run_line_magic("dtf", "fit tabular df label=y validation_split=0.1 name=2024 mode=local")
+    runs = shell.run_line_magic("dtf", "runs")
+    assert runs[-1].name == "2024" and "val_accuracy" in runs._repr_html_()
+
+
+def test_an_error_shows_its_cause_and_only_the_users_frames(shell, cluster, capsys):
+    shell.user_ns["model"] = small_model()
+    shell.run_cell("dtf.fit(model, df, label='yy')")
+    lines = capsys.readouterr().out.strip().splitlines()
+    assert "Did you mean 'y'" in lines[0] and "dtf.fit(model" in lines[2] and len(lines) < 5

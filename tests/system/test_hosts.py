@@ -67,10 +67,9 @@ def train_and_lose_a_host(address, cut):
     assert visits(dtf.fit(visit_counter(6000), data, mode="ps", **options)) == {2}
     job = dtf.fit(visit_counter(6000, 0.01), data, mode="sync", wait=False, **options)
     until(lambda: dtf.status().job.rows > 500)
-    if cut:
-        subprocess.run(cut, check=True)
+    subprocess.run(cut, check=True)
     assert visits(job.result(120)) == {2}
-    assert any("fell silent" in node.error for node in dtf.status().nodes) == bool(cut)
+    assert any("fell silent" in node.error for node in dtf.status().nodes)
     dtf.stop()
 
 
@@ -81,14 +80,99 @@ def test_training_finishes_when_a_host_is_cut_off_and_ignores_proxies(network, t
     on_host_0(network, tmp_path, train_and_lose_a_host, address, cut)
 
 
-def test_training_works_under_tls(network, tmp_path):
+def train_among_strangers(address, stranger, secured):
+    import socket
+    import subprocess
+    import sys
+    import threading
+
+    import keras
+    import numpy as np
+    import pytest
+    from distributed import Client
+
+    import dtf_lab
+    from tests.support import COUNTED, numbered, until, visit_counter, visits
+
+    knock = """if True:
+        import os, socket, sys
+        silent, opened = [], 0
+        for host, port in ((h, p) for h in sys.argv[1:] for p in range(20000, 20013)):
+            for payload in (b"", os.urandom(4096), b"\\xff" * 64):
+                peer = socket.socket()
+                if not peer.connect_ex((host, port)):
+                    peer.sendall(payload)
+                    silent.append(peer)
+                    opened += not payload
+        print(opened, flush=True)
+        sys.stdin.read()
+    """
+    client = Client(address)
+    client.wait_for_workers(2)
+    dtf = dtf_lab.start(client, ps=1, worker=2)
+    hosts = sorted({node.host for node in dtf.status().nodes})
+
+    # This host has a worker and the ps node, so weights cross its link.
+    marker, seen = np.full(16, 1234.5, "float32"), []
+    tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+    tap.bind(("eth0", 0))
+
+    def listen():
+        while True:
+            packet = tap.recv(70_000)
+            port = min(int.from_bytes(packet[at : at + 2]) for at in (34, 36))
+            seen.append((20000 <= port < 20013, marker.tobytes() in packet))
+
+    threading.Thread(target=listen, daemon=True).start()
+    model = keras.Sequential(
+        [
+            keras.Input((1,)),
+            keras.layers.Dense(16, bias_initializer=keras.initializers.Constant(1234.5)),
+        ]
+    )
+    model.compile(keras.optimizers.SGD(0.0), "mse")
+    dtf.fit(model, numbered(2000), label="v", mode="ps")
+    assert any(ours for ours, _ in seen) and any(clear for _, clear in seen) != secured
+
+    for mode in ("sync", "ps", "local"):
+        options = {"epochs": 2, "batch_size": 16, "mode": mode, **COUNTED}
+        job = dtf.fit(visit_counter(3000, 0.02), numbered(3000), wait=False, **options)
+        until(lambda: dtf.status().job.rows)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(
+            [*stranger, sys.executable, "-c", knock, *hosts], **pipes
+        ) as knocking:
+            opened = int(knocking.stdout.readline())
+            assert visits(job.result(60)) == {2} and not dtf.status().job.restarts
+        assert not secured or opened == (1 if mode == "ps" else 2), "only the fit's own ports"
+
+    wide = keras.Sequential([keras.Input((1,)), keras.layers.Dense(500_000), keras.layers.Dense(1)])
+    wide.compile("sgd", "mae")
+    assert len(dtf.fit(wide, numbered(8), label="v", batch_size=2, mode="sync").history) == 1
+    if secured:
+        with pytest.warns(UserWarning, match="servers are now open") as warned:
+            assert dtf.run(lambda node: bool(node.server.target)) == dtf.run(lambda node: True)
+        assert sum("now open" in str(one.message) for one in warned) == 1
+    dtf.stop()
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "tls"])
+def test_strangers_harm_no_fit_and_under_tls_see_no_weights(network, tmp_path, scheme):
     security = Security.temporary()
     (pem := tmp_path / "all.pem").write_text(security.tls_client_key + security.tls_ca_file)
     roles = ["CA_FILE", "SCHEDULER__CERT", "WORKER__CERT", "CLIENT__CERT"]
     tls = {f"DASK_DISTRIBUTED__COMM__TLS__{role}": str(pem) for role in roles}
-    tls["DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION"] = "True"
-    address = network.start_dask([1, 2, 3], "tls", **tls)
-    on_host_0(network, tmp_path, train_and_lose_a_host, address, [], **tls)
+    tls = tls | {"DASK_DISTRIBUTED__COMM__REQUIRE_ENCRYPTION": "True"} if scheme == "tls" else {}
+    address = network.start_dask([0, 1], scheme, **tls)
+    arguments = address, network.command(2), scheme == "tls"
+    on_host_0(
+        network,
+        tmp_path,
+        train_among_strangers,
+        *arguments,
+        DASK_DTF__NETWORK__PORTS="20000:20012",
+        **tls,
+    )
 
 
 def fail_to_start(address):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from html import escape
 from typing import Any
 
@@ -17,6 +19,7 @@ from bokeh.models import (
 from bokeh.plotting import figure
 
 from dtf_lab.protocol import tables
+from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard import series
 from dtf_lab.scheduler.dashboard.series import Columns, History
 
@@ -63,7 +66,7 @@ def _follow(plot: Any, history: History) -> None:
 
 
 def _style_legend(plot: Any, **style: Any) -> None:
-    usual = {"label_text_font_size": "10px", "padding": 3, "spacing": 0, "margin": 2}
+    usual = {"label_text_font_size": "10px", "padding": 0, "spacing": 0, "margin": 2}
     sizes = {"glyph_height": 12, "label_height": 12, "glyph_width": 14}
     plot.legend.update(border_line_color=None, background_fill_alpha=0.7, **usual | sizes | style)
 
@@ -79,20 +82,49 @@ class Lines:
         self, name: str, title: str, data: Callable[[History], Columns], counts: bool
     ) -> None:
         self._data = data
-        self.source = ColumnDataSource(series.columns("name xs ys color width", []), name=name)
+        self.source = ColumnDataSource(series.columns(series.LINE, []), name=name)
         self.root = _over_time(title, [("", "@name"), ("value", "$snap_y{0,0.[0000]}")])
         self.root.multi_line(
-            "xs", "ys", color="color", line_width="width", source=self.source, legend_field="name"
+            "xs",
+            "ys",
+            color="color",
+            line_width="width",
+            line_dash="dash",
+            source=self.source,
+            legend_field="legend",
         )
         if counts:
             self.root.y_range.start = 0
             self.root.yaxis.formatter = NumeralTickFormatter(format="0.[0]a")
-        _style_legend(self.root, location="top_left")
+        _style_legend(self.root, orientation="horizontal", spacing=6, ncols=3, location="top_left")
+        self.root.add_layout(self.root.legend[0], "below")
 
     def update(self, history: History) -> None:
         self.source.data = data = self._data(history)
-        self.root.legend.visible = len(data["name"]) <= _MAX_LEGEND
+        self.root.legend.visible = len(set(data["legend"])) <= _MAX_LEGEND
         _follow(self.root, history)
+
+
+class Curves(Lines):
+    """The chosen runs by epoch or, after a job of the user's own code, its reports over time."""
+
+    def __init__(self, name: str, title: str, losses: bool) -> None:
+        super().__init__(name, title, partial(series.metrics, losses=losses), False)
+        self._title, self._losses = title, losses
+        self.runs: Sequence[RunStatus] = ()
+
+    def update(self, history: History) -> None:
+        self.root.xaxis.formatter.format = "%g" if self.runs else "%d s"
+        self.root.title.text = f"{self._title} by epoch" if self.runs else self._title
+        if not self.runs:
+            self.root.x_range.end = 0
+            return super().update(history)
+        self.source.data = data = series.curves(self.runs, history, self._losses)
+        self.root.legend.visible = len(set(data["legend"])) <= _MAX_LEGEND
+        ends = [float(end) for xs in data["xs"] for end in (xs[0], xs[-1])] or [1]
+        self.root.x_range.update(
+            start=math.ceil(min(ends)) - (min(ends) < 1 or max(ends) == 1), end=math.ceil(max(ends))
+        )
 
 
 class Queues:
@@ -101,7 +133,7 @@ class Queues:
             series.columns("name depth bytes capacity color", []), name="queues"
         )
         tips = [("", "@name"), ("batches", "@depth"), ("size", "@bytes{0.0 b} of @capacity{0 b}")]
-        self.root = _figure("Queues now, against capacity", tips, y_range=FactorRange())
+        self.root = _figure("Queues now", tips, y_range=FactorRange(), x_range=(0, 1))
         self.root.hbar("name", right="capacity", height=0.7, color="#e9edf2", source=self.source)
         self.root.hover.renderers = self.root.renderers[:]
         self.root.hbar("name", right="bytes", height=0.7, color="color", source=self.source)
@@ -112,6 +144,9 @@ class Queues:
 
     def update(self, history: History) -> None:
         self.source.data = data = series.queues(history[-1])
+        # Small data never fills a queue, so the scale is that of the fullest one of late.
+        fullest = max((n.queue_bytes for status in history for n in status.workers), default=0)
+        self.root.x_range.end = 2 ** math.ceil(math.log2(max(fullest, 1024)))
         _label_nodes(self.root.yaxis, self.root.y_range, data["name"][::-1])
 
 
@@ -136,7 +171,7 @@ class States:
         _follow(self.root, history)
 
 
-def _div(name: str, **styles: str) -> Div:
+def div(name: str, **styles: str) -> Div:
     style = {"font-size": "13px", "overflow": "auto", **styles}
     sheet = ".bk-clearfix { width: 100% } table { width: 100%; border-collapse: collapse }"
     return Div(
@@ -148,7 +183,7 @@ class Summary:
     """The headline, the job's progress and the verdict."""
 
     def __init__(self) -> None:
-        self.root = _div("summary", margin="8px 14px")
+        self.root = div("summary", margin="8px 14px")
 
     def update(self, history: History) -> None:
         status = history[-1]
@@ -169,7 +204,7 @@ class Summary:
 
 class Nodes:
     def __init__(self) -> None:
-        self.root = _div("nodes", margin="0 14px 8px", **{"max-height": "210px"})
+        self.root = div("nodes", margin="0 14px 8px", **{"max-height": "210px"})
 
     def update(self, history: History) -> None:
         self.root.text = tables.node_table(history[-1])

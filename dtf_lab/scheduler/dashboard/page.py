@@ -7,12 +7,42 @@ from functools import partial
 from typing import Any
 
 from bokeh.layouts import column, row
+from bokeh.models import CustomJS
 
 from dtf_lab.scheduler.dashboard import series
-from dtf_lab.scheduler.dashboard.charts import SECONDS_SHOWN, Lines, Nodes, Queues, States, Summary
+from dtf_lab.scheduler.dashboard.board import Board
+from dtf_lab.scheduler.dashboard.charts import (
+    SECONDS_SHOWN,
+    Curves,
+    Lines,
+    Nodes,
+    Queues,
+    States,
+    Summary,
+)
 from dtf_lab.scheduler.plugin import Controller
 
 _REFRESH_MILLISECONDS = 1000
+# This runs in the browser, which is all that is left once the scheduler or the network has gone.
+_WATCHDOG = """
+// Dask leaves room for one line of navigation, which takes two in a narrow window.
+const bar = document.querySelector(".navbar")
+const makeRoom = () => { document.body.style.paddingTop = `${bar.offsetHeight + 6}px` }
+if (bar) new ResizeObserver(makeRoom).observe(bar)
+const notice = document.createElement("div")
+notice.textContent = "This page is stale: the Dask scheduler does not answer. Trying again…"
+notice.style = "position:fixed;inset:0;z-index:9999;padding-top:30vh;text-align:center;" +
+    "font:18px sans-serif;background:rgba(255,255,255,.85)"
+let last, missed = 0
+setInterval(async () => {
+    missed = root.tags[0] === last ? missed + 1 : 0
+    last = root.tags[0]
+    if (missed < 5) return notice.remove()
+    document.body.append(notice)
+    const answer = missed % 3 || await fetch(location.href).catch(() => null)
+    if (answer?.ok && missed) location.reload()
+}, 1000)
+"""
 
 
 def _per_worker(name: str, title: str, field: str, total: bool) -> Callable[[], Lines]:
@@ -23,8 +53,8 @@ CHARTS: dict[str, Callable[[], Any]] = {
     "progress": Summary,
     "rows": _per_worker("rows", "Rows per second", "rows_per_second", True),
     "batches": _per_worker("batches", "Batches per second", "batches_per_second", True),
-    "loss": partial(Lines, "loss", "Loss", partial(series.metrics, losses=True), False),
-    "metrics": partial(Lines, "metrics", "Metrics", partial(series.metrics, losses=False), False),
+    "loss": partial(Curves, "loss", "Loss", True),
+    "metrics": partial(Curves, "metrics", "Metrics", False),
     "queues": Queues,
     "queue-history": _per_worker("depth", "Queue depth in batches", "queue_depth", False),
     "states": States,
@@ -41,29 +71,42 @@ def _whole_page(roots: dict[str, Any]) -> tuple[Any, list[Any]]:
     wrapping = {
         "display": "grid",
         "grid-template-columns": "repeat(auto-fit, minmax(max(22%, min(280px, 48%)), 1fr))",
-        "grid-auto-rows": "minmax(200px, 1fr)",
+        "grid-auto-rows": "minmax(220px, 1fr)",
         "flex": "1 0 auto",
     }
     plots = row([roots[name] for name in _PLOTS], sizing_mode="stretch_width", styles=wrapping)
     details = [plots, roots["nodes"]]
     scrolling = {"overflow-y": "auto", "overflow-x": "hidden"}
-    page = column(roots["progress"], *details, sizing_mode="stretch_both", styles=scrolling)
+    page = column(
+        roots["progress"],
+        plots,
+        roots["runs"],
+        roots["nodes"],
+        sizing_mode="stretch_both",
+        styles=scrolling,
+    )
     return page, details
 
 
 def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> None:
     charts = {name: CHARTS[name]() for name in names}
     doc.title = "Dask: TensorFlow"
-    roots = {name: chart.root for name, chart in charts.items()}
+    board = Board(controller)
+    roots = {name: chart.root for name, chart in charts.items()} | {"runs": board.root}
     root, details = _whole_page(roots) if whole else (roots[names[0]], [])
 
     def update() -> None:
         history = controller.recent(SECONDS_SHOWN)
+        board.update(history)
+        root.tags = [history[-1].time]
         for chart in charts.values():
+            if isinstance(chart, Curves):
+                chart.runs = board.drawn
             chart.update(history)
         for part in details:
             part.visible = bool(history[-1].nodes)
 
     update()
     doc.add_root(root)
+    doc.js_on_event("document_ready", CustomJS(args={"root": root}, code=_WATCHDOG))
     doc.add_periodic_callback(update, _REFRESH_MILLISECONDS)

@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from dtf_lab.protocol.run_tables import PALETTE
+from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.protocol.status import ClusterStatus
 from dtf_lab.protocol.tables import STATE_COLORS
 
 History = Sequence[ClusterStatus]
 Columns = dict[str, list[Any]]
 
+LINE = "name xs ys color width dash legend"
 _TOTAL = "#30343b"
 
 
@@ -36,8 +38,10 @@ def _lines(history: History, values: Callable[[ClusterStatus], Mapping[str, floa
         ys = np.array([sample.get(name, math.nan) for sample in samples], np.float32)
         ys[~np.isfinite(ys)] = math.nan
         total = name == "total"
-        rows.append((name, xs, ys, _TOTAL if total else color(number), 2.5 if total else 1.5))
-    return columns("name xs ys color width", rows)
+        rows.append(
+            (name, xs, ys, _TOTAL if total else color(number), 2.5 if total else 1.5, "solid", name)
+        )
+    return columns(LINE, rows)
 
 
 def per_worker(history: History, field: str, total: bool = False) -> Columns:
@@ -49,11 +53,44 @@ def per_worker(history: History, field: str, total: bool = False) -> Columns:
 
 
 def metrics(history: History, losses: bool) -> Columns:
+    """What the last job has reported, over time."""
+    last = history[-1].job
+
     def values(status: ClusterStatus) -> dict[str, float]:
-        found = status.job.metrics if status.job else {}
+        found = status.job.metrics if status.job and last and status.job.id == last.id else {}
         return {name: value for name, value in found.items() if ("loss" in name) == losses}
 
     return _lines(history, values)
+
+
+def _points(run: RunStatus, history: History) -> dict[str, dict[float, float]]:
+    """Each metric after each epoch, and then as the snapshots have it in the epoch under way."""
+    points: dict[str, dict[float, float]] = {}
+    for epoch, row in run.history.items():
+        for name, value in row.items():
+            points.setdefault(name, {})[epoch] = value
+    done = max(run.history, default=0)
+    for job in (job for status in history for job in status.jobs if job.id == run.job.id):
+        for name, value in job.metrics.items() if job.progress * job.epochs > done else ():
+            if not name.startswith("val_"):
+                points.setdefault(name, {})[job.progress * job.epochs] = value
+    return points
+
+
+def curves(runs: Sequence[RunStatus], history: History, losses: bool) -> Columns:
+    """One run has a color per metric, and several a color each. Validation is dashed."""
+    rows = []
+    for number, run in enumerate(runs):
+        points = {k: v for k, v in _points(run, history).items() if ("loss" in k) == losses}
+        kinds = list(dict.fromkeys(name.removeprefix("val_") for name in points))
+        for name, line in points.items():
+            xs, ys = np.array(sorted(line.items()), np.float32).T
+            ys[~np.isfinite(ys)] = math.nan
+            alone, dash = len(runs) == 1, "dashed" if name.startswith("val_") else "solid"
+            tone = color(kinds.index(name.removeprefix("val_")) if alone else number)
+            label = name if alone else f"{run.job.name} {name}"
+            rows.append((label, xs, ys, tone, 2, dash, name if alone else run.job.name))
+    return columns(LINE, rows)
 
 
 def queues(status: ClusterStatus) -> Columns:

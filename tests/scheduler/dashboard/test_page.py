@@ -2,6 +2,7 @@ import dataclasses
 import json
 import re
 import time
+from types import SimpleNamespace
 from urllib.request import urlopen
 
 import dask
@@ -20,6 +21,7 @@ from dtf_lab.scheduler.dashboard import mount
 from dtf_lab.scheduler.dashboard import page as dashboard
 from tests.support import (
     dask_client,
+    free_port,
     learnable,
     partitioned,
     shell_dask,
@@ -134,6 +136,8 @@ def test_with_64_nodes_legends_and_labels_give_way_to_hovering():
     status = ClusterStatus("id", "running", nodes=nodes)
 
     class Recorded:
+        runs = SimpleNamespace(listed=lambda cluster: [])
+
         def recent(self, seconds):
             return [dataclasses.replace(status, time=second) for second in range(seconds)]
 
@@ -142,3 +146,43 @@ def test_with_64_nodes_legends_and_labels_give_way_to_hovering():
     assert len(doc.get_model_by_name("states").data["name"]) == 64
     rows, *_ = doc.roots[0].children[1].children
     assert not rows.legend[0].visible
+
+
+def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
+    options = {"label": "y", "validation_split": 0.2, "workers": 1, "mode": "sync"}
+    cluster.fit(small_model(), learnable(), name="<b>short", epochs=5, **options)
+    long = cluster.fit(
+        small_model(sleeper(0.05)), learnable(), name="long", epochs=999, wait=False, **options
+    )
+    until(lambda: len(long.history) > 3)
+    page.set_viewport_size({"width": 950, "height": 950})
+    visit(page, cluster.dashboard_link)
+    assert set(page.evaluate(LAST, "loss")) == {"loss", "val_loss"}
+    headline, bar = page.get_by_text("TensorFlow cluster running"), page.locator("#myTopnav")
+    assert (
+        max(link.bounding_box()["y"] for link in bar.locator("a:visible").all())
+        < headline.bounding_box()["y"] - 20
+    )
+    for name in ("<b>short", "long"):
+        page.locator("input.choices__input").fill(name)
+        page.locator(".choices__item--choice").get_by_text(name, exact=True).click()
+    until(lambda: {"<b>short val_loss", "long loss"} <= set(page.evaluate(LAST, "loss")))
+    last = cluster.runs["<b>short"].history.val_loss[5]
+    assert page.evaluate(LAST, "loss")["<b>short val_loss"] == pytest.approx(last)
+    page.screenshot(path=tmp_path / "runs.png")
+    page.get_by_role("button", name="Cancel the chosen runs").click()
+    until(lambda: long.state == "cancelled")
+
+
+def test_the_page_says_when_it_is_stale_and_comes_back(page):
+    place = {"dashboard_address": f"127.0.0.1:{free_port()}"}
+    for second in (False, True):
+        with dask_client(0, **place) as client:
+            link = Link(client)
+            link.wait(startup.prepare_scheduler(client, check_workers=False))
+            if second:
+                page.get_by_text("This page is stale").wait_for(state="detached")
+            else:
+                visit(page, dtf_lab.Cluster(link, owned=False).dashboard_link)
+            page.get_by_text("No TensorFlow cluster is running").wait_for()
+        page.get_by_text("This page is stale").wait_for()

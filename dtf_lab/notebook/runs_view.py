@@ -1,0 +1,41 @@
+"""The panel's table of runs, and the curves of those that are chosen."""
+
+from __future__ import annotations
+
+import ipywidgets as widgets
+
+from dtf_lab.client import curves
+from dtf_lab.driver.link import Link
+from dtf_lab.protocol import run_tables
+from dtf_lab.protocol.runs import ListRuns
+
+_OFFERED = 100
+
+
+class RunsView(widgets.VBox):
+    def __init__(self) -> None:
+        self.table, self.curves = widgets.HTML(), widgets.HTML()
+        self.choice = widgets.SelectMultiple(rows=9, layout={"width": "170px"})
+        self.choice.tooltip = "Choose the runs whose curves are drawn"
+        self.curves.layout = {"flex": "1"}
+        super().__init__([self.table, widgets.HBox([self.choice, self.curves])])
+        self._drawn: list[str] = []
+
+    def show(self, link: Link | None) -> None:
+        wanted = list(self.choice.value)
+        runs = (
+            link.call(ListRuns(link.cluster, curves=wanted or self._drawn))
+            if link and link.open
+            else []
+        )
+        self.layout.display = None if runs else "none"
+        options = [(run.job.name, run.job.id) for run in runs[: -_OFFERED - 1 : -1] if run.history]
+        if list(self.choice.options) != options:
+            self.choice.options = options
+            self.choice.value = [job for _, job in options if job in wanted]
+        drawn = [run for run in runs if run.job.id in wanted] or run_tables.chosen(runs)
+        self._drawn = [run.job.id for run in drawn]
+        self.table.value = (
+            f'<div style="max-height:240px;overflow:auto">{run_tables.as_html(runs)}</div>'
+        )
+        self.curves.value = curves.overlaid(drawn)

@@ -1,0 +1,40 @@
+"""The table of runs, with the choice of whose curves are drawn and a button to cancel them."""
+
+from __future__ import annotations
+
+from bokeh.layouts import column, row
+from bokeh.models import Button, MultiChoice
+
+from dtf_lab.protocol import run_tables
+from dtf_lab.protocol.run_tables import PALETTE
+from dtf_lab.protocol.runs import RunStatus
+from dtf_lab.scheduler.dashboard.charts import div
+from dtf_lab.scheduler.dashboard.series import History
+from dtf_lab.scheduler.plugin import Controller
+
+_OFFERED = 100
+
+
+class Board:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._table = div("runs", margin="0 14px", **{"max-height": "220px"})
+        self._choice = MultiChoice(
+            placeholder="Choose runs to compare", sizing_mode="stretch_width"
+        )
+        self._cancel = Button(label="Cancel the chosen runs", disabled=True)
+        self._cancel.on_click(lambda: controller.cancel_soon(self._choice.value))
+        picking = row(self._choice, self._cancel, sizing_mode="stretch_width", margin=(0, 9))
+        self.root = column(picking, self._table, sizing_mode="stretch_width")
+        self.drawn: list[RunStatus] = []
+
+    def update(self, history: History) -> None:
+        status, chosen = history[-1], self._choice.value
+        runs = self._controller.runs.listed(status.id)
+        self.root.visible = bool(runs)
+        self._table.text = run_tables.as_html(runs)
+        self._choice.options = [(run.job.id, run.job.name) for run in runs[: -_OFFERED - 1 : -1]]
+        self._cancel.disabled = not any(job.id in chosen for job in status.jobs)
+        leading = {job.id for job in (*status.jobs, status.job) if job}
+        wanted = [r for r in runs if {r.job.id, r.job.search} & {*(chosen or leading)}]
+        self.drawn = [r for r in run_tables.ranked(wanted) if r.job.kind == "fit"][: len(PALETTE)]

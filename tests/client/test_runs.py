@@ -1,0 +1,93 @@
+"""Every fit is a run, and several can share a cluster."""
+
+import dask
+import keras
+import pandas as pd
+import pytest
+import tensorflow as tf
+from distributed import Client
+
+import dtf_lab
+from dtf_lab.protocol.errors import DtfError
+from tests.support import COUNTED, learnable, numbered, small_model, until, visit_counter, visits
+
+
+def slow_fit(cluster, **options):
+    usual = {"epochs": 999, "batch_size": 16, "wait": False, **COUNTED}
+    return cluster.fit(visit_counter(400, 0.01), numbered(400), **usual | options)
+
+
+def test_a_fit_is_found_again_by_another_client(cluster):
+    options = {"label": "y", "epochs": 2, "validation_split": 0.1}
+    trained = cluster.fit(small_model(), learnable(), name="<first>", **options)
+    with Client(cluster.client.scheduler.address, set_as_default=False) as client:
+        runs = dtf_lab.connect(client).runs
+        run = runs["<first>"]
+        assert run is runs[-1] and run.done() and (run.state, run.seconds_left) == ("finished", 0)
+        pd.testing.assert_frame_equal(run.history, trained.history)
+        pd.testing.assert_frame_equal(
+            run.result().predict(learnable(9)), trained.predict(learnable(9))
+        )
+        row = runs.to_frame().iloc[-1]
+        assert (row["name"], row.epoch, row.val_loss) == ("<first>", 2, trained.history.val_loss[2])
+        assert "&lt;first&gt;" in runs._repr_html_() and "<first>" not in runs._repr_html_()
+        with pytest.raises(KeyError, match="Did you mean"):
+            runs["first"]
+
+
+def test_a_cancelled_run_keeps_its_model_and_says_so(cluster, mode):
+    run = slow_fit(cluster, mode=mode)
+    until(lambda: len(run.history) >= 2)
+    job = cluster.status().job
+    assert (
+        run.seconds_left > 20 * job.seconds and "left" in str(job) and run.name.startswith("fit-")
+    )
+    run.cancel()
+    with pytest.raises(DtfError, match=rf"cancelled.*runs\['{run.name}'\].trained"):
+        run.result()
+    assert run.state == "cancelled" and visits(run.trained) == {len(run.history)}
+
+
+def test_old_models_give_way_and_the_newest_is_never_lost(cluster):
+    def found(name):
+        return dtf_lab.connect(cluster.client).runs[name].trained
+
+    for name, room in (("old", "1MB"), ("new", "1MB"), ("large", 0)):
+        with dask.config.set({"dtf.runs.kept-bytes": room}):
+            cluster.fit(visit_counter(80_000), numbered(9), name=name, **COUNTED)
+    assert found("old") is None and found("new") and found("large") is None
+    assert visits(cluster.runs["large"].trained) == {0, 1}
+
+
+def test_runs_share_the_workers_and_wait_their_turn(cluster, mode):
+    trained = cluster.fit(visit_counter(400), numbered(400), **COUNTED)
+    first, second = slow_fit(cluster, workers=1, mode=mode), slow_fit(cluster, workers=1, mode=mode)
+    third = slow_fit(cluster, workers=2, epochs=2, mode=mode)
+    fourth = slow_fit(cluster, workers=1)
+    until(lambda: len(first.history) and len(second.history))
+    assert [node.run for node in cluster.status().workers] == [first.name, second.name, ""]
+    assert third.state == fourth.state == "waiting" and "waiting" in repr(cluster)
+    assert cluster.evaluate(trained, numbered(400))["loss"] < 0
+    with pytest.raises(DtfError, match=r"busy.*workers=n"):
+        slow_fit(cluster)
+    assert fourth.cancel() and fourth.state == "cancelled" and fourth.trained is None
+    first.cancel()
+    assert visits(third.result(60)) == {2}
+    assert second.state == "running" and second.cancel()
+    assert visits(second.trained) == {len(second.history)}
+
+
+def test_a_text_label_with_a_regression_loss_earns_a_warning(cluster):
+    frame = learnable(9).assign(y=list("abc") * 3)
+    with pytest.warns(UserWarning, match="takes them for amounts"):
+        cluster.fit(small_model(loss="mse"), frame, label="y")
+
+
+def test_tensorboard_reads_a_fit(cluster, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    board = keras.callbacks.TensorBoard(tmp_path)
+    trained = cluster.fit(small_model(), learnable(), label="y", epochs=2, callbacks=[board])
+    events = EventAccumulator(str(tmp_path / "train")).Reload().Tensors("epoch_loss")
+    losses = [float(tf.make_ndarray(event.tensor_proto)) for event in events]
+    assert losses == pytest.approx(trained.history.loss.tolist())

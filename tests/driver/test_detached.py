@@ -1,0 +1,101 @@
+"""Runs that outlive the process that began them."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import keras
+import pytest
+from distributed import Client
+
+import dtf_lab
+from dtf_lab.protocol.errors import DtfError
+from tests.support import (
+    COUNTED,
+    ROOT,
+    learnable,
+    numbered,
+    shell_dask,
+    small_model,
+    until,
+    visit_counter,
+    visits,
+)
+
+pytestmark = pytest.mark.slow
+KERNEL = """
+import os, sys, dask, dtf_lab
+from tests.support import *
+dask.config.set({"dtf.recovery.checkpoint-interval": "200ms"})
+dtf = dtf_lab.start(sys.argv[1], worker=2)
+data = [partitioned(numbered(2000), [500] * 4).persist(), numbered(3000)[2000:]]
+options = {"epochs": 3, "batch_size": 16, "checkpoint_dir": sys.argv[2], **COUNTED}
+dtf.fit(visit_counter(3000, 0.02), data, name="night", detach=True, **options)
+os.kill(os.getpid(), 9)
+"""
+
+
+@pytest.fixture(scope="module")
+def dtf(tmp_path_factory):
+    environment = {"PYTHONPATH": str(ROOT)}
+    with shell_dask(workers=3, worker_env=environment) as (address, *_):
+        command = [sys.executable, "-c", KERNEL, address, tmp_path_factory.mktemp("kept")]
+        assert subprocess.run(command, cwd=ROOT).returncode == -9
+        with Client(address, set_as_default=False) as client:
+            yield dtf_lab.connect(client)
+
+
+def kill_the_driver(dtf):
+    def driver(dask_scheduler):
+        tasks = dask_scheduler.tasks.values()
+        return next(
+            t.processing_on.address for t in tasks if "dtf-driver" in str(t.key) and t.processing_on
+        )
+
+    address = dtf.client.run_on_scheduler(driver)
+    os.kill(dtf.client.run(os.getpid, workers=[address])[address], signal.SIGKILL)
+
+
+def test_a_fit_outlives_its_kernel_with_its_data(dtf):
+    assert visits(dtf.runs["night"].result(120)) == {3}
+    until(lambda: not dtf.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+
+
+def test_with_checkpoints_it_outlives_its_driver_too(dtf, tmp_path):
+    options = {"epochs": 3, "batch_size": 16, "detach": True, **COUNTED}
+    run = dtf.fit(visit_counter(2000, 0.02), numbered(2000), checkpoint_dir=tmp_path, **options)
+    until(lambda: len(run.history), 60)
+    kill_the_driver(dtf)
+    assert visits(run.result(120)) == {3} and len(run.history) == 3
+    run = dtf.fit(visit_counter(2000, 0.02), numbered(2000), **options)
+    until(lambda: len(run.history), 60)
+    kill_the_driver(dtf)
+    with pytest.raises(DtfError, match="With checkpoint_dir"):
+        run.result(120)
+
+
+def test_callbacks_run_with_the_driver_or_are_refused(dtf):
+    options = {"label": "y", "epochs": 9, "detach": True}
+    stopper = keras.callbacks.EarlyStopping("loss", min_delta=9)
+    assert (
+        len(dtf.fit(small_model(), learnable(), callbacks=[stopper], **options).result(90).history)
+        == 2
+    )
+    stopper.lock, before = threading.Lock(), len(dtf.runs)
+    with pytest.raises(DtfError, match="EarlyStopping cannot run in a detached fit"):
+        dtf.fit(small_model(), learnable(), callbacks=[stopper], **options)
+    assert len(dtf.runs) == before
+
+
+def test_a_search_is_detached_and_a_run_is_cancelled(dtf):
+    options = {"label": "y", "detach": True}
+    dtf.search(
+        lambda trial: small_model(), learnable(), trials=3, metric="loss", name="s", **options
+    )
+    found = dtf.runs["s"].result(90)
+    assert len(found.runs) == 3 and found.best.history.loss[1] == found.study.best_value
+    run = dtf.fit(small_model(), learnable(), epochs=10**6, **options)
+    until(lambda: len(run.history), 60)
+    assert run.cancel() and run.state == "cancelled" and len(run.trained.history)

@@ -1,0 +1,85 @@
+"""The private names that dtf_lab relies on. A failure here names the upgrade that broke one."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from dtf_lab.model import keras_internals as inside
+from dtf_lab.model import tf_internals
+from dtf_lab.protocol import dask_internals
+from tests.support import dask_client, numbered, partitioned
+
+
+@pytest.fixture(scope="module")
+def model():
+    x = keras.Input((2,), name="x")
+    dense = keras.layers.Dense(1, kernel_regularizer="l2", name="dense")
+    made = keras.Model({"x": x}, [dense(keras.layers.Dropout(0.5)(x))])
+    optimizer = keras.optimizers.Adagrad(weight_decay=0.1, clipvalue=1.0)
+    optimizer.exclude_from_weight_decay([dense.bias], ["other"])
+    made.compile(optimizer, "mse")
+    optimizer.build(made.trainable_variables)
+    return made
+
+
+def test_keras_shows_a_models_structure(model):
+    assert list(inside.input_structure(model)) == ["x"]
+    assert keras.tree.flatten(inside.output_structure(model)) == model.outputs
+    assert inside.compile_arguments(model)["loss"] == "mse" and inside.is_regularized(model)
+    assert inside.children(model) == model.layers and len(inside.all_layers(model)) == 4
+    assert len(inside.own_variables(model.layers[-1])) == 2 and not inside.own_variables(model)
+    assert model.layers[1].seed_generator in inside.seed_generators(model)
+
+
+def test_keras_lets_flags_and_paths_be_set():
+    layer = keras.layers.Dense(1)
+    layer.build((1, 1))
+    inside.flag_trainable(layer, False)
+    inside.set_path(layer.bias, "a/b")
+    assert not layer.trainable and layer.bias.trainable and layer.bias.path == "a/b"
+
+
+def test_keras_shows_an_optimizers_insides(model):
+    optimizer, (kernel, bias) = model.optimizer, model.weights
+    assert [v.path for v in inside.optimized(optimizer)] == [kernel.path, bias.path]
+    places, pattern = inside.decay_exclusions(optimizer, model.weights)
+    assert (places, pattern.pattern) == ([1], "other")
+    assert inside.decays(optimizer, kernel) and not inside.decays(optimizer, bias)
+    assert inside.clipped(optimizer, [tf.constant(5.0)])[0] == 1
+    assert inside.adagrad_squares(optimizer, kernel).shape == kernel.shape
+    inside.count_step(optimizer)
+    assert optimizer.iterations.numpy() == 1
+
+
+def test_keras_shows_lookups_and_profiling(tmp_path):
+    assert inside.learns_vocabulary(keras.layers.StringLookup())
+    assert not inside.learns_vocabulary(keras.layers.StringLookup(vocabulary=["a"]))
+    assert not inside.profiles(keras.callbacks.TensorBoard(tmp_path))
+
+
+def test_tensorflow_runs_a_function_by_the_short_way():
+    doubling = tf.function(lambda x: 2 * x).get_concrete_function(tf.TensorSpec([None]))
+    call = tf_internals.caller(doubling, "SINGLE_THREADED_EXECUTOR")
+    assert call(np.ones(2, "float32"))[0].tolist() == [2, 2]
+
+
+def test_dask_runs_named_graphs_functions_and_pauses():
+    with dask_client(1, processes=False) as client:
+        graph = dask_internals.named_graph({"k": dask_internals.Task("k", abs, -1)})
+        assert client.get(graph, ["k"]) == [1]
+        assert client.sync(dask_internals.run_on_scheduler, client, abs, -2) == 2
+        ((address, answer),) = client.sync(dask_internals.run_on_workers, client, abs, -3).items()
+
+        def pause(dask_scheduler):
+            dask_internals.set_paused(dask_scheduler, address, True)
+            return dask_scheduler.workers[address].status.name
+
+        assert (answer, client.run_on_scheduler(pause)) == (3, "paused")
+        (dashboard,) = [
+            a
+            for a in client.cluster.scheduler.http_application.applications
+            if hasattr(a, "prefix")
+        ]
+        assert "status" in dask_internals.page_variables(dashboard)["pages"]
+    assert list(dask_internals.empty_partition(partitioned(numbered(2), [2]))) == ["id", "v"]
