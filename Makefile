@@ -45,7 +45,10 @@ lint: $(READY)
 	$(BIN)/npm ci --silent
 	$(BIN)/npm run --silent lint
 
+# The peers get an environment of their own, since TensorFlow starts slower beside JAX.
 bench: $(READY)
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/peers
+	$(BIN)/uv pip install --quiet --python build/peers --requirements pyproject.toml --extra peers
 	$(BIN)/python -m benchmarks $(ONLY)
 
 chaos: $(READY)

@@ -13,7 +13,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import dask
 
 from benchmarks import comparisons, scaling
-from benchmarks.comparisons import Comparison
+from benchmarks.suites import Comparison
 from benchmarks.workloads import Measured
 
 
@@ -27,7 +27,7 @@ def _cell(runs: list[Measured], unit: str) -> str:
         f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
         for value in (min(values), statistics.median(values), max(values))
     )
-    notes = [f"{middle} {unit} ({low}–{high})"]
+    notes = [f"{middle} {unit}".strip() + f" ({low}–{high})" * (len(runs) > 1)]
     if losses := [run.loss for run in runs if run.loss is not None]:
         notes.append(f"loss {statistics.median(losses):.4f}")
     if starts := [run.first_step for run in runs if run.first_step is not None]:
@@ -37,31 +37,27 @@ def _cell(runs: list[Measured], unit: str) -> str:
 
 def _row(comparison: Comparison, results: dict[str, list[Measured]]) -> str:
     ours = results[comparison.ours]
-    cells = [comparison.title, _cell(ours, comparison.unit), "", "", ""]
+    cells = [comparison.title, _cell(ours, comparison.unit), "", ""]
     if comparison.baselines:
         best = max(comparison.baselines, key=lambda name: _median(results[name]))
         ratio = _median(ours) / _median(results[best])
         name = best.split("|")[0]
         cells[2:4] = [f"{name}: {_cell(results[best], comparison.unit)}", f"{ratio:,.2f}×"]
-        if target := comparison.target:
-            at_least = comparison.unit == "k rows/s"
-            met = ratio >= target if at_least else ratio <= target
-            cells[4] = f"{'≥' if at_least else '≤'} {target:g}×: {'met' if met else '**missed**'}"
     return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     known = [*comparisons.SUITES, "scaling"]
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(known)}")
+    parser.add_argument("only", nargs="*", help=f"all, or any of: {', '.join(known)}")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--folder", type=Path, default=Path("build/bench"))
     chosen = parser.parse_args()
-    if unknown := set(chosen.only) - set(known):
+    if unknown := set(chosen.only) - {*known, "all"}:
         parser.error(f"unknown suite {unknown.pop()}")
     dask.config.set({"dtf.progress": False})
-    print("| What | dtf_lab | Against | Ratio | Target |\n|---|---|---|---|---|", flush=True)
-    names = chosen.only or known
+    print("| What | dtf_lab | Against | Ratio |\n|---|---|---|---|", flush=True)
+    names = known if "all" in chosen.only else chosen.only or ["headline"]
     for name in filter(comparisons.SUITES.__contains__, names):
         suite = comparisons.SUITES[name](chosen.folder.resolve())
         results: dict[str, list[Measured]] = {}

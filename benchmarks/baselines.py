@@ -1,4 +1,4 @@
-"""Training without dtf_lab, with the data in memory. Each role is a process of its own."""
+"""`tf_keras` under TensorFlow's strategies, from memory. Each role is a process of its own."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from benchmarks.workloads import Measured, Stopwatch, Task, make_model
 WORKERS = 2
 _TRIAL_STEPS = 200
 _ROLES = {
-    "keras": {"worker": 1},
     "mirrored": {"worker": WORKERS},
     "ps": {"chief": 1, "ps": 1, "worker": WORKERS},
 }
@@ -105,15 +104,12 @@ def _batches(tf: Any, x: Any, y: Any, size: int) -> Any:
 
 def _fit(kind: str, task: Task, steps_per_execution: int, strategy: Any, index: int) -> Measured:
     import tensorflow as tf
+    import tf_keras as keras
 
-    keras = __import__("keras" if kind == "keras" else "tf_keras")
     (x, y), size = task.arrays(), task.batch_size
     rows_per_step = size * WORKERS if kind == "mirrored" else size
     steps = len(x) // rows_per_step
-    if kind == "keras":
-        data = _batches(tf, x, y, size)
-        steps -= steps % min(steps_per_execution, steps)  # Keras 3 would run past the epoch's end.
-    elif kind == "mirrored":
+    if kind == "mirrored":
         own = x[index::WORKERS], y[index::WORKERS]
         data = strategy.distribute_datasets_from_function(lambda _: _batches(tf, *own, size))
     else:
@@ -141,7 +137,6 @@ def _play_role(order: Path) -> None:
             place.cluster_spec(), place.task_type, place.task_id, config=config
         ).join()
     strategy = {
-        "keras": tf.distribute.get_strategy,
         "mirrored": tf.distribute.MultiWorkerMirroredStrategy,
         "ps": lambda: tf.distribute.ParameterServerStrategy(place),
     }[kind]()

@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import statistics
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -24,7 +25,17 @@ from distributed import Client
 import dtf_lab
 
 ROWS, EPOCHS = 4000, 2
-FAULTS = ("kill", "kill", "freeze", "kill launcher", "kill Dask worker", "retire Dask worker")
+FAULTS = (
+    "kill",
+    "kill",
+    "freeze",
+    "kill launcher",
+    "kill Dask worker",
+    "retire Dask worker",
+    "scale",
+    "store outage",
+)
+MODES = ("sync", "ps", "local")
 _HANG_SECONDS = 180
 
 
@@ -47,10 +58,18 @@ def counting_model() -> Any:
     return model
 
 
-def _fit(dtf: dtf_lab.Cluster, mode: str, batch_size: int = 16) -> Any:
+def _fit(dtf: dtf_lab.Cluster, mode: str, batch_size: int = 16, folder: Path | None = None) -> Any:
     data = dd.from_pandas(pd.DataFrame({"id": np.arange(ROWS), "y": 0.0}), npartitions=12)
     options: dict[str, Any] = {"features": {"id": "id"}, "label": "y", "batch_size": batch_size}
-    return dtf.fit(counting_model(), data, mode=mode, epochs=EPOCHS, wait=False, **options)
+    return dtf.fit(
+        counting_model(),
+        data,
+        mode=mode,
+        epochs=EPOCHS,
+        wait=False,
+        checkpoint_dir=folder,
+        **options,
+    )
 
 
 def _client() -> Client:
@@ -70,6 +89,15 @@ def _strike(dtf: dtf_lab.Cluster, node: Any, fault: str) -> None:
     victim.send_signal(signal.SIGSTOP if fault == "freeze" else signal.SIGKILL)
 
 
+def _block(folder: Path) -> None:
+    """For two seconds a file stands in the folder's place, so that every write fails."""
+    aside = folder.rename(folder.with_suffix(".aside"))
+    folder.touch()
+    time.sleep(2)
+    folder.unlink()
+    aside.rename(folder)
+
+
 def _left_behind(seen: set[psutil.Process]) -> list[str]:
     time.sleep(1)
     left = []
@@ -85,10 +113,14 @@ def chaos(faults: int, seed: int) -> list[str]:
     chance, defects, struck = random.Random(seed), [], Counter[str]()
     noticed, resumed, seen = [], [], set[psutil.Process]()
     shared_memory = set(Path("/dev/shm").iterdir())
-    with _client() as client, dtf_lab.start(client, ps=2, worker=3) as dtf:
+    with (
+        tempfile.TemporaryDirectory() as store,
+        _client() as client,
+        dtf_lab.start(client, ps=2, worker=3) as dtf,
+    ):
         for number in range(0, faults, 3):
-            mode = ("sync", "ps")[number // 3 % 2]
-            job, deadline = _fit(dtf, mode), time.monotonic() + _HANG_SECONDS
+            mode, folder = MODES[number // 3 % 3], Path(store, str(number))
+            job, deadline = _fit(dtf, mode, 16, folder), time.monotonic() + _HANG_SECONDS
 
             def wait_for(test: Any, job: Any = job, deadline: float = deadline) -> float:
                 started = time.monotonic()
@@ -112,8 +144,14 @@ def chaos(faults: int, seed: int) -> list[str]:
                     for p in (psutil.Process(n.pid), psutil.Process(n.pid).parent())
                     if p
                 }
-                _strike(dtf, node, fault)
                 struck[fault] += 1
+                if fault == "scale":
+                    dtf.scale(worker=chance.choice(list({2, 3, 4} - {len(status.workers)})))
+                    continue
+                if fault == "store outage":
+                    _block(folder)
+                    continue
+                _strike(dtf, node, fault)
                 noticed.append(
                     wait_for(lambda now, before=status.job.restarts: now.job.restarts > before)
                 )
@@ -152,7 +190,7 @@ def cycles(count: int) -> list[str]:
         pids = [os.getpid(), *client.run(os.getpid).values()]
         for number in range(count):
             with dtf_lab.start(client, ps=1, worker=2) as dtf:
-                _fit(dtf, ("sync", "ps")[number % 2], 500).result(_HANG_SECONDS)
+                _fit(dtf, MODES[number % 3], 500).result(_HANG_SECONDS)
             time.sleep(0.3)
             gc.collect()
             readings.append(_usage(pids))

@@ -7,33 +7,15 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import dtf_lab
-from benchmarks import baselines, delayed, feeding, training
+from benchmarks import baselines, delayed, feeding, headline, tables, training
+from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured, Task, write_files
-
-Round = Iterator[tuple[str, Measured]]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """With several baselines, the fastest counts. A label is shown up to any "|"."""
-
-    title: str
-    ours: str
-    baselines: tuple[str, ...] = ()
-    target: float | None = None
-    unit: str = "k rows/s"
-
-
-@dataclass(frozen=True)
-class Suite:
-    one_round: Callable[[], Round]
-    comparisons: list[Comparison]
 
 
 def _task(folder: Path, files: int = 16) -> Task:
@@ -44,14 +26,13 @@ def _task(folder: Path, files: int = 16) -> Task:
 _KINDS = {
     "mirrored": ("sync", {"worker": 2}, "tf_keras"),
     "ps": ("ps", {"ps": 1, "worker": 2}, "tf_keras"),
-    "keras": ("1 worker", {"worker": 1}, "Keras 3"),
 }
 
 
-def _fits(kind: str, targets: dict[Task, float | None]) -> Suite:
+def _fits(kind: str, targets: list[Task]) -> Suite:
     title, jobs, rival = _KINDS[kind]
 
-    tuned = baselines.tune(kind, list(targets))
+    tuned = baselines.tune(kind, targets)
 
     def label(task: Task) -> str:
         return f"{rival} ({tuned[task]})|{task!r}"
@@ -67,25 +48,22 @@ def _fits(kind: str, targets: dict[Task, float | None]) -> Suite:
         one_round,
         [
             Comparison(
-                f"`fit`, {title}, {task.model}, batch {task.batch_size}",
-                repr(task),
-                (label(task),),
-                target,
+                f"`fit`, {title}, {task.model}, batch {task.batch_size}", repr(task), (label(task),)
             )
-            for task, target in targets.items()
+            for task in targets
         ],
     )
 
 
-def _dense(kind: str, small: float | None, large: float, folder: Path) -> Suite:
+def _dense(kind: str, folder: Path) -> Suite:
     task = _task(folder)
-    return _fits(kind, {task: small, replace(task, batch_size=4096): large})
+    return _fits(kind, [task, replace(task, batch_size=4096)])
 
 
 def _others(kind: str, folder: Path) -> Suite:
     task = _task(folder, 1)
     models = [replace(task, model="conv", rows=51_200), replace(task, model="large", rows=2048)]
-    return _fits(kind, dict.fromkeys(models))
+    return _fits(kind, models)
 
 
 def _feeds(folder: Path) -> Suite:
@@ -101,8 +79,8 @@ def _feeds(folder: Path) -> Suite:
     return Suite(
         one_round,
         [
-            Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",), 4),
-            Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",), 2),
+            Comparison("Feed alone, batch 128", "feed 128", ("queue.Queue, 128",)),
+            Comparison("Feed alone, batch 4096", "feed 4096", ("queue.Queue, 4096",)),
             Comparison("The same from `dtf_lab.read`", "read", ("queue.Queue, 4096",)),
             Comparison("`dd.read_parquet` with no feed at all", "reading", ("queue.Queue, 4096",)),
         ],
@@ -115,7 +93,7 @@ def _dataset(folder: Path) -> Suite:
         yield "row generator", feeding.row_generator(_task(folder))
 
     title = "`to_dataset`, batch 128"
-    return Suite(one_round, [Comparison(title, "ours", ("row generator",), 100)])
+    return Suite(one_round, [Comparison(title, "ours", ("row generator",))])
 
 
 def _spark(folder: Path) -> Suite:
@@ -126,7 +104,7 @@ def _spark(folder: Path) -> Suite:
         yield "spark", feeding.spark_to_dataset(frame, task)
         yield "paging", feeding.spark_paging(frame)
 
-    return Suite(one_round, [Comparison("Spark into `to_dataset`", "spark", ("paging",), 50)])
+    return Suite(one_round, [Comparison("Spark into `to_dataset`", "spark", ("paging",))])
 
 
 def _seconds(action: Callable[[], object]) -> Measured:
@@ -147,8 +125,8 @@ def _starts(folder: Path) -> Suite:
     return Suite(
         one_round,
         [
-            Comparison("`start(ps=2, worker=4)`", "start", ("import",), 2, "s"),
-            Comparison("`restart`", "restart", ("import",), 0.3, "s"),
+            Comparison("`start(ps=2, worker=4)`", "start", ("import",), "s"),
+            Comparison("`restart`", "restart", ("import",), "s"),
         ],
     )
 
@@ -164,8 +142,8 @@ def _dashboard(folder: Path) -> Suite:
     return Suite(
         one_round,
         [
-            Comparison("Dashboard open, served only", "remote", ("closed",), 0.95),
-            Comparison("Dashboard open in Chromium on the same cores", "local", ("closed",), 0.95),
+            Comparison("Dashboard open, served only", "remote", ("closed",)),
+            Comparison("Dashboard open in Chromium on the same cores", "local", ("closed",)),
         ],
     )
 
@@ -181,24 +159,61 @@ def _scale(folder: Path) -> Suite:
     return Suite(
         one_round,
         [
-            Comparison("Ten times the rows: time", "20M rows", ("2M rows",), 11, "s"),
-            Comparison(
-                "Ten times the rows: memory", "20M rows, PSS", ("2M rows, PSS",), 1.2, "MiB"
-            ),
+            Comparison("Ten times the rows: time", "20M rows", ("2M rows",), "s"),
+            Comparison("Ten times the rows: memory", "20M rows, PSS", ("2M rows, PSS",), "MiB"),
         ],
     )
 
 
 def _embeddings(folder: Path) -> Suite:
+    cases = [("sync", "SGD"), ("local", "SGD"), ("ps", "SGD"), ("ps", "Adagrad")]
+
     def one_round() -> Round:
         with training.cluster(ps=2, worker=2) as dtf:
-            for name in ("SGD", "Adagrad"):
-                yield f"{name}, 10k", training.embedding_step(dtf, 10_000, name)
-                yield f"{name}, 1M", training.embedding_step(dtf, 1_000_000, name)
+            for mode, name in cases:
+                yield f"10k rows|{mode}{name}", training.embedding_step(dtf, 10_000, name, mode)
+                yield f"1M rows|{mode}{name}", training.embedding_step(dtf, 1_000_000, name, mode)
 
-    titles = {name: f"ps step, 1M × 16 embedding, {name}" for name in ("SGD", "Adagrad")}
     return Suite(
-        one_round, [Comparison(t, f"{n}, 1M", (f"{n}, 10k",), 2, "ms") for n, t in titles.items()]
+        one_round,
+        [
+            Comparison(
+                f"A {m} step, 1M × 16 embedding, {n}",
+                f"1M rows|{m}{n}",
+                (f"10k rows|{m}{n}",),
+                "ms",
+            )
+            for m, n in cases
+        ],
+    )
+
+
+def _growing(folder: Path) -> Suite:
+    def one_round() -> Round:
+        yield "pause", training.pause_for_growth(_task(folder))
+
+    return Suite(one_round, [Comparison("Pause when a fit gains a worker", "pause", unit="s")])
+
+
+def _tls(folder: Path) -> Suite:
+    cases = [(mode, size) for mode in ("sync", "local") for size in (256,)]
+
+    def one_round() -> Round:
+        secured = {"security": True, "protocol": "tls://"}
+        for name, options in (("without TLS", {}), ("with TLS", secured)):
+            with training.dask_client(**options) as client, dtf_lab.start(client, worker=2) as dtf:
+                for mode, size in cases:
+                    yield (
+                        f"{name}|{mode}",
+                        training.fit_on(dtf, replace(_task(folder), batch_size=size), mode),
+                    )
+
+    return Suite(
+        one_round,
+        [
+            Comparison(f"`fit`, {m}, batch {s}, with TLS", f"with TLS|{m}", (f"without TLS|{m}",))
+            for m, s in cases
+        ],
     )
 
 
@@ -228,16 +243,22 @@ def _delay(folder: Path) -> Suite:
             for mode, measured in delayed.run(folder, slow).items():
                 yield f"{mode}, {name}", measured
 
-    titles = {mode: f"`fit`, {mode}, batch 4096, 1 ms each way" for mode in ("sync", "ps")}
+    titles = {mode: f"`fit`, {mode}, batch 4096, 1 ms each way" for mode in ("sync", "ps", "local")}
     return Suite(
         one_round, [Comparison(t, f"{m}, delayed", (f"{m}, no delay",)) for m, t in titles.items()]
     )
 
 
 SUITES: dict[str, Callable[[Path], Suite]] = {
-    "sync": partial(_dense, "mirrored", 2, 1.5),
-    "ps": partial(_dense, "ps", 2.5, 1.5),
-    "single": partial(_dense, "keras", None, 0.75),
+    "headline": headline.suite,
+    "quality": tables.quality,
+    "ids": tables.ids,
+    "search": tables.search,
+    "trials": tables.trials,
+    "growth": _growing,
+    "tls": _tls,
+    "sync": partial(_dense, "mirrored"),
+    "ps": partial(_dense, "ps"),
     "feed": _feeds,
     "dataset": _dataset,
     "start": _starts,

@@ -34,7 +34,10 @@ def _client(address: str, folder: str) -> None:
     with Client(address) as client:
         client.wait_for_workers(2)
         with dtf_lab.start(client, ps=1, worker=2) as dtf:
-            found = {mode: list(vars(fit_on(dtf, task, mode)).values()) for mode in ("sync", "ps")}
+            found = {
+                mode: list(vars(fit_on(dtf, task, mode)).values())
+                for mode in ("sync", "ps", "local")
+            }
     print(json.dumps(found))
 
 

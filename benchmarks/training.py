@@ -37,9 +37,13 @@ while True:
 """
 
 
-def dask_client() -> Client:
+def dask_client(**options: Any) -> Client:
     return Client(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+        n_workers=2,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        **options,
     )
 
 
@@ -100,7 +104,7 @@ def time_and_memory(task: Task) -> tuple[Measured, Measured]:
         return Measured(time.perf_counter() - started, loss), Measured(peak[0] / 2**20)
 
 
-def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str) -> Measured:
+def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str, mode: str) -> Measured:
     """Milliseconds per step."""
     rows, random = 250_000, np.random.default_rng(0)
     ids = random.integers(table_rows, size=rows)
@@ -110,7 +114,15 @@ def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str) -> Mea
     model = keras.Model({"id": inputs}, outputs)
     model.compile(optimizer, "binary_crossentropy")
     watch = Stopwatch(keras)
-    dtf.fit(model, data, features={"id": "id"}, label="y", epochs=2, callbacks=[watch.callback])
+    dtf.fit(
+        model,
+        data,
+        features={"id": "id"},
+        label="y",
+        epochs=2,
+        mode=mode,
+        callbacks=[watch.callback],
+    )
     return Measured(1000 * 2 * 256 / watch.measured(rows).value, watch.loss)
 
 
@@ -150,3 +162,18 @@ def scheduler_cost() -> Measured:
             busy = percent()
             job.result()
         return Measured(busy - idle)
+
+
+def pause_for_growth(task: Task) -> Measured:
+    """Seconds from the new node being up to its first rows, as the scheduler hears of them."""
+    with cluster(worker=2) as dtf:
+        run = dtf.fit(make_model(keras, "dense"), frame(task), label="y", epochs=99, wait=False)
+        while not len(run.history):
+            time.sleep(0.2)
+        dtf.scale(worker=3)
+        started = time.perf_counter()
+        while not dtf.status().workers[2].rows:
+            time.sleep(0.02)
+        paused = time.perf_counter() - started
+        run.cancel()
+        return Measured(paused)

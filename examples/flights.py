@@ -1,4 +1,4 @@
-"""The main job: predict late arrivals in the NYC flights data. `make demo` runs this."""
+"""The main job: from the raw NYC flights table to a served model. `make demo` runs this."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from pathlib import Path
 
 import dtf_lab
 
-FEATURES = ["month", "hour", "dep_delay", "distance", "carrier", "origin", "dest"]
+FEATURES = ["time_hour", "dep_delay", "distance", "carrier", "origin", "dest", "tailnum"]
 EPOCHS = 3
 PASS_MARK = 0.89
+EXPORT = Path("build/served/1")
 
 
 def flights_file() -> Path:
@@ -24,24 +25,28 @@ def flights_file() -> Path:
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    with dtf_lab.start(ps=2, worker=4) as dtf:
-        import keras
-
+    with dtf_lab.start(worker=2) as dtf:
         print(f"{dtf}\nDashboard: {dtf.dashboard_link}")
         flights = dtf_lab.read(flights_file(), blocksize="8MB").dropna(subset=["arr_delay"])
         flights = flights.assign(late=flights.arr_delay > 15)[[*FEATURES, "late"]].persist()
         held_out = flights.index.to_series() % 5 == 0
         train, test = flights[~held_out], flights[held_out]
 
-        layers = [keras.layers.Dense(64, "relu"), keras.layers.Dense(32, "relu")]
-        model = keras.Sequential([*layers, keras.layers.Dense(1, "sigmoid")])
-        model.compile("adam", "binary_crossentropy", metrics=["accuracy"])
         started = time.perf_counter()
         trained = dtf.fit(
-            model, train, label="late", epochs=EPOCHS, batch_size=1024, normalize=True
+            dtf_lab.tabular(),
+            train,
+            label="late",
+            ids=["dest", "tailnum"],
+            calendar=["time_hour"],
+            epochs=EPOCHS,
+            batch_size=1024,
+            mode="local",
         )
         rate = EPOCHS * len(train) / (time.perf_counter() - started)
         accuracy = dtf.evaluate(trained, test)["accuracy"]
+    trained.export(EXPORT)
+    print(f"Exported to {EXPORT}, for TensorFlow Serving.")
     print(f"Throughput: {rate:,.0f} rows/s, set-up included")
     print(f"Held-out accuracy: {accuracy:.4f}")
     if accuracy < PASS_MARK:

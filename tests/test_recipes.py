@@ -2,7 +2,10 @@
 
 import re
 
+import nbclient
+import nbformat
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.support import ROOT
@@ -58,3 +61,39 @@ def test_rolling_windows(recipe):
 def test_a_shared_pipeline(recipe):
     shares = recipe("One pipeline")["shares"]
     assert all(shares) and sorted(n for share in shares for n in share) == list(range(3000))
+
+
+def test_tensorboard_and_mlflow_read_a_fit(recipe, tmp_path, monkeypatch):
+    import tensorflow as tf
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.chdir(tmp_path)
+    names = recipe("TensorBoard and MLflow", folder=tmp_path)
+    losses = pytest.approx(names["trained"].history.loss.tolist())
+    events = EventAccumulator(str(tmp_path / "board/train")).Reload().Tensors("epoch_loss")
+    assert [float(tf.make_ndarray(event.tensor_proto)) for event in events] == losses
+    logged = names["mlflow"].MlflowClient().get_metric_history(names["tracked"].info.run_id, "loss")
+    assert [metric.value for metric in logged] == losses
+
+
+def snippet(page, containing):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return next(block for block in blocks if containing in block)
+
+
+def test_the_guides_model_function_trains(cluster):
+    import keras
+
+    orders = pd.DataFrame({"user": ["a", "b"] * 50, "price": range(100), "total": 1.0})
+    names = {"dtf": cluster, "keras": keras, "orders": orders}
+    exec(snippet("docs/tables.md", "def model"), names)
+    assert names["trained"].predict(orders).shape == (100, 1)
+
+
+def test_the_first_snippet_of_the_readme_runs_as_pasted(tmp_path):
+    notebook = nbformat.v4.new_notebook(
+        cells=[nbformat.v4.new_code_cell(snippet("README.md", "%dtf"))]
+    )
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3")
+    assert (tmp_path / "served/1/saved_model.pb").exists()

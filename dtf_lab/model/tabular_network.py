@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import keras
@@ -14,10 +13,11 @@ from dtf_lab.data.encoding import Encoding, Field
 from dtf_lab.data.ids import PADDING
 from dtf_lab.model.tabular import Tabular
 
-H = lambda k, d: float(os.environ.get(k, d))
 _FACTORS = 16
-_PRICE = H("C", 0.6)
-_MEAN_GAIN, _SHARPNESS_GAIN = H("GA", 6), H("GB", 1)
+# Twice the noise in a label of variance 1, taken as 0.3.
+_PRICE = 0.6
+# A table's row gets a gradient seldom, so these make it move further with each.
+_MEAN_GAIN, _SHARPNESS_GAIN = 6, 3.0
 _MOST_EMBEDDED = 128
 # Adam visits every row of a table in every step. Past this many, Adagrad visits only those in use.
 _MOST_ADAM_ROWS = 50_000
@@ -41,15 +41,15 @@ def _number_runs(field: Field) -> list[slice]:
 
 def _waves(numbers: Any) -> Any:
     """Learnt sine waves of each number, which let a small network follow sharp turns in it."""
-    count, waves, each = numbers.shape[1], int(H("WV", 16)), int(H("EA", 8))
+    count, waves, each = numbers.shape[1], 16, 8
     angles = layers.EinsumDense(
         "bn,nw->bnw",
         (count, waves),
         bias_axes="nw",
-        kernel_initializer=keras.initializers.RandomNormal(stddev=H("SG", 4)),
+        kernel_initializer=keras.initializers.RandomNormal(stddev=4),
         bias_initializer=keras.initializers.RandomUniform(-math.pi, math.pi),
     )(numbers)
-    mixing = keras.initializers.RandomNormal(stddev=waves**-0.5 * H("MX", 0.5))
+    mixing = keras.initializers.RandomNormal(stddev=waves**-0.5 * 0.5)
     mix = layers.EinsumDense("bnw,nwe->bne", (count, each), kernel_initializer=mixing)
     return layers.Flatten()(mix(ops.sin(angles)))
 
@@ -82,8 +82,12 @@ def _from_ids(field: Field, ids: Any, rows: int, large: bool) -> Any:
         return layers.Embedding(column.size, _FACTORS, start, **{charged: penalty})(ids)
 
     starts, penalties = keras.initializers, keras.regularizers
-    mean = _MEAN_GAIN * table(starts.RandomNormal(stddev=0.02), penalties.L2(price * _MEAN_GAIN**2 / 2))
-    sharpness = _SHARPNESS_GAIN * table(starts.Constant(H("LB", 3) / _SHARPNESS_GAIN), penalties.L1(price * _SHARPNESS_GAIN))
+    mean = _MEAN_GAIN * table(
+        starts.RandomNormal(stddev=0.02), penalties.L2(price * _MEAN_GAIN**2 / 2)
+    )
+    sharpness = _SHARPNESS_GAIN * table(
+        starts.Constant(3 / _SHARPNESS_GAIN), penalties.L1(price * _SHARPNESS_GAIN)
+    )
     vectors = mean + ops.exp(-ops.abs(sharpness)) * layers.GaussianNoise(1.0)(ops.zeros_like(mean))
     if column.shape:
         present = ops.expand_dims(ops.cast(ops.not_equal(ids, PADDING), "float32"), -1)
@@ -107,7 +111,7 @@ def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, f
     units = math.prod(field.shape) if not classes else 1 if classes <= 2 else classes
     raw = layers.Dense(units, kernel_initializer="zeros")(hidden)
     if pairs is not None:
-        start = keras.initializers.RandomUniform(0, H("PS", 0.2))
+        start = keras.initializers.RandomUniform(0, 0.2)
         raw = raw + layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
     if classes > 2:
         output = layers.Activation("softmax", name=name)(raw)
@@ -132,17 +136,17 @@ def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, f
 
 
 def _optimizer(chosen: Tabular, large: bool) -> Any:
-    peak = chosen.learning_rate or (H("LRA", 0.05) if large else H("LR", 0.005))
+    peak = chosen.learning_rate or (0.05 if large else 0.005)
     warm = chosen.steps // 20
     rate = keras.optimizers.schedules.CosineDecay(
         peak / 10, max(chosen.steps - warm, 1), 0.02, warmup_target=peak, warmup_steps=warm or 1
     )
-    return keras.optimizers.Adagrad(rate, H("AC", 1e-4)) if large else keras.optimizers.Adam(rate)
+    return keras.optimizers.Adagrad(rate, 1e-4) if large else keras.optimizers.Adam(rate)
 
 
 def build(chosen: Tabular, encoding: Encoding) -> Any:
     inputs, parts, vectors = {}, [], []
-    large = sum(encoding.sizes.values()) > H("MA", _MOST_ADAM_ROWS)
+    large = sum(encoding.sizes.values()) > _MOST_ADAM_ROWS
     for field in encoding.role("x"):
         name = (field.name or "features").replace("/", "_")
         inputs[field.name] = keras.Input(encoding.row_shape(field), dtype=field.dtype, name=name)
@@ -150,13 +154,13 @@ def build(chosen: Tabular, encoding: Encoding) -> Any:
             vectors.append(_from_ids(field, inputs[field.name], chosen.rows, large))
         else:
             parts += _from_numbers(field, inputs[field.name])
-    hidden = _joined([*parts, *(v * H("VS", 0.3) for v in vectors)])
-    for _ in range(int(H("DP", 2))):
-        hidden = layers.Dropout(H("DO", 0.1))(
+    hidden = _joined([*parts, *(v * 0.3 for v in vectors)])
+    for _ in range(2):
+        hidden = layers.Dropout(0.1)(
             layers.Dense(
                 chosen.width,
                 "relu",
-                kernel_regularizer=keras.regularizers.L2(H("WD", 4) / chosen.rows),
+                kernel_regularizer=keras.regularizers.L2(4 / chosen.rows),
             )(hidden)
         )
     pairs = _pairs(vectors) if len(vectors) > 1 else None

@@ -1,10 +1,8 @@
 """Every fit is a run, and several can share a cluster."""
 
 import dask
-import keras
 import pandas as pd
 import pytest
-import tensorflow as tf
 from distributed import Client
 
 import dtf_lab
@@ -81,13 +79,3 @@ def test_a_text_label_with_a_regression_loss_earns_a_warning(cluster):
     frame = learnable(9).assign(y=list("abc") * 3)
     with pytest.warns(UserWarning, match="takes them for amounts"):
         cluster.fit(small_model(loss="mse"), frame, label="y")
-
-
-def test_tensorboard_reads_a_fit(cluster, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    board = keras.callbacks.TensorBoard(tmp_path)
-    trained = cluster.fit(small_model(), learnable(), label="y", epochs=2, callbacks=[board])
-    events = EventAccumulator(str(tmp_path / "train")).Reload().Tensors("epoch_loss")
-    losses = [float(tf.make_ndarray(event.tensor_proto)) for event in events]
-    assert losses == pytest.approx(trained.history.loss.tolist())

@@ -96,6 +96,7 @@ def run_the_demo_notebook(lab, page):
             timeout=120_000
         )
         page.get_by_text("Stopped.", exact=True).wait_for(timeout=240_000)
+    assert (lab.folder / "binder/served/1/saved_model.pb").exists()
     assert list((lab.folder / "binder/scores").glob("*.parquet"))
     return peak[0]
 
