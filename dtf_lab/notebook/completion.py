@@ -32,7 +32,8 @@ def _values(session: Session, key: str, typed: Sequence[str]) -> list[str]:
 
 def offers(session: Session, keys: Mapping[str, Sequence[str]], line: str) -> tuple[str, list[str]]:
     """The end of the line that is being typed, and what may stand in its place."""
-    magic, *typed, last = re.split(r"\s+", line.lstrip())
+    magic, *typed = re.split(r"\s+", line.lstrip())
+    last = typed.pop() if typed else magic
     cell = magic.startswith("%%")
     if "=" in last:
         found, last = _values(session, last.split("=")[0], typed), re.split("[=,]", last)[-1]

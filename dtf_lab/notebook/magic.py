@@ -183,5 +183,11 @@ def register(shell: Any) -> None:
     shell.register_magic_function(dtf, "line_cell")
     keys = {name: command.keys for name, command in COMMANDS.items()}
     shell.Completer.custom_matchers.append(completion.matcher(session, keys))
+    for key in ("%dtf", "%%dtf"):  # For front ends that use IPython's older way to complete.
+        shell.set_hook(
+            "complete_command",
+            lambda _, event: completion.offers(session, keys, event.line)[1],
+            str_key=key,
+        )
     if hasattr(shell, "kernel"):
         shell.events.register("post_run_cell", session.announce)

@@ -6,10 +6,8 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from bokeh.layouts import row
-
 from dtf_lab.protocol.runs import RunStatus
-from dtf_lab.protocol.tables import aligned, clock
+from dtf_lab.protocol.tables import aligned, clock, row
 
 _ROWS, _METRICS, _CURVES = 30, 4, 6
 PALETTE = ("#3b7dd8", "#e8772e", "#2e9e6b", "#a35fc4", "#d1383d", "#1fa9b8", "#b8952b", "#d467a5")

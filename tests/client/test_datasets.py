@@ -134,8 +134,8 @@ def test_lone_inputs_keep_their_type_and_labels_can_be_several():
     [
         ([1.0, np.inf], {}, "'c' holds an infinity. Replace"),
         ([1.0, 1e300], {}, "'c' holds 1e.300, too large"),
-        ([[1], [1, 2]], {}, "'c' holds ragged lists.*Pad"),
-        ([1, 2**24 + 1], {}, "'c' holds the integer 16777217.*own input"),
+        ([[1], [1, 2]], {}, "'c' holds ragged lists.*max_length"),
+        ([1, 2**24 + 1], {}, "'c' holds the integer 16777217.*ids="),
         (pd.array([None, 2**24 + 1], "Int64"), {}, "'c' holds the integer 16777217"),
         ([1.0, np.nan], {"label": "c"}, "label column 'c' has missing values. Drop"),
         (["a", None], {"label": "c"}, "label column 'c' has missing values"),

@@ -24,14 +24,15 @@ _COUNTERS = {"rows": "Rows used", "batches": "Batches used", "restarts": "Times 
 
 
 class _Collector:
-    """The registry is global, so one collector serves the newest scheduler in the process."""
+    """The registry is global, so one collector serves the newest cluster in the process."""
 
-    controller: weakref.ref[Controller] | None = None
+    def __init__(self) -> None:
+        self.controllers: weakref.WeakKeyDictionary[Controller, None] = weakref.WeakKeyDictionary()
 
     def collect(self) -> Iterator[Any]:
-        if self.controller is None or (controller := self.controller()) is None:
+        statuses = [controller.status() for controller in self.controllers]
+        if (status := max(reversed(statuses), key=lambda one: one.active, default=None)) is None:
             return
-        status = controller.status()
         families: list[tuple[Any, str]] = [
             (GaugeMetricFamily(f"dtf_node_{name}", text, labels=["node"]), field)
             for name, (field, text) in _GAUGES.items()
@@ -60,4 +61,4 @@ REGISTRY.register(_COLLECTOR)
 
 
 def export(controller: Controller) -> None:
-    _COLLECTOR.controller = weakref.ref(controller)
+    _COLLECTOR.controllers[controller] = None
