@@ -107,6 +107,8 @@ def test_each_notebook_keeps_its_own_cluster_and_the_sidebar_says_when_it_is_sta
     run_cell(page, 1)
     page.get_by_text("nodes: {'worker': 3}").wait_for()
 
+    complaint = page.get_by_role("dialog").filter(has_text="Server Connection Error")
+    page.add_locator_handler(complaint, lambda: complaint.get_by_role("button").last.click())
     page.context.set_offline(True)
     expect(sidebar.get_by_role("status")).to_have_text("stale", timeout=20_000)
     page.context.set_offline(False)
