@@ -7,11 +7,13 @@ import contextlib
 import gc
 import os
 import random
-import signal
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ import psutil
 from distributed import Client
 
 import dtf_lab
+from benchmarks.faults import Stage, block, blockable
 
 ROWS, EPOCHS = 4000, 2
 FAULTS = (
@@ -35,8 +38,12 @@ FAULTS = (
     "scale",
     "store outage",
 )
+CUTS = ("cut a host off", "cut the hosts apart")
 MODES = ("sync", "ps", "local")
 _HANG_SECONDS = 180
+_CUT_SECONDS = 30
+# Frequent checkpoints and short queues put the faults in the middle of an epoch.
+_SETTINGS = {"dtf.recovery.checkpoint-interval": "200ms", "dtf.feed.queue-bytes": "16KiB"}
 
 
 def counting_model() -> Any:
@@ -58,44 +65,18 @@ def counting_model() -> Any:
     return model
 
 
-def _fit(dtf: dtf_lab.Cluster, mode: str, batch_size: int = 16, folder: Path | None = None) -> Any:
+def _fit(dtf: dtf_lab.Cluster, mode: str, **chosen: Any) -> Any:
     data = dd.from_pandas(pd.DataFrame({"id": np.arange(ROWS), "y": 0.0}), npartitions=12)
-    options: dict[str, Any] = {"features": {"id": "id"}, "label": "y", "batch_size": batch_size}
-    return dtf.fit(
-        counting_model(),
-        data,
-        mode=mode,
-        epochs=EPOCHS,
-        wait=False,
-        checkpoint_dir=folder,
-        **options,
-    )
+    options: dict[str, Any] = {"features": {"id": "id"}, "label": "y", "batch_size": 16} | chosen
+    return dtf.fit(counting_model(), data, mode=mode, epochs=EPOCHS, wait=False, **options)
 
 
-def _client() -> Client:
-    return Client(
-        n_workers=3, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-    )
-
-
-def _strike(dtf: dtf_lab.Cluster, node: Any, fault: str) -> None:
-    if fault == "retire Dask worker":
-        dtf.client.retire_workers([node.dask_worker])
-        dtf.client.cluster.scale(len(dtf.client.cluster.workers) + 1)
-        return
-    victim = psutil.Process(node.pid)
-    for _ in range({"kill launcher": 1, "kill Dask worker": 2}.get(fault, 0)):
-        victim = psutil.Process(victim.ppid())
-    victim.send_signal(signal.SIGSTOP if fault == "freeze" else signal.SIGKILL)
-
-
-def _block(folder: Path) -> None:
-    """For two seconds a file stands in the folder's place, so that every write fails."""
-    aside = folder.rename(folder.with_suffix(".aside"))
-    folder.touch()
-    time.sleep(2)
-    folder.unlink()
-    aside.rename(folder)
+def kernel(address: str, mode: str, folder: str) -> None:
+    """Begin a detached fit, and wait to be killed."""
+    dask.config.set(_SETTINGS)
+    _fit(dtf_lab.connect(address), mode, name=folder[-8:], checkpoint_dir=folder, detach=True)
+    print(flush=True)
+    sys.stdin.read()
 
 
 def _left_behind(seen: set[psutil.Process]) -> list[str]:
@@ -108,70 +89,100 @@ def _left_behind(seen: set[psutil.Process]) -> list[str]:
     return left
 
 
+class Trouble:
+    """Fits that each meet up to three faults. Every fourth is detached, and loses its kernel."""
+
+    def __init__(self, stage: Stage, dtf: dtf_lab.Cluster, seed: int) -> None:
+        self._stage, self._dtf, self._chance = stage, dtf, random.Random(seed)
+        self.struck = Counter[str]()
+        self.seen = set[psutil.Process]()
+        self.noticed: dict[str, list[float]] = {}
+        self.resumed: dict[str, list[float]] = {}
+
+    def _wait(self, job: Any, test: Callable[[Any], bool], most: float = _HANG_SECONDS) -> float:
+        started = time.monotonic()
+        while not (job.done() or test(self._dtf.status()) or time.monotonic() > started + most):
+            time.sleep(0.05)
+        return time.monotonic() - started
+
+    def _training(self, job: Any) -> float:
+        return self._wait(
+            job, lambda now: now.state == "running" and now.job.epoch and not now.job.note
+        )
+
+    def _orphaned(self, mode: str, folder: Path) -> Any:
+        arguments = self._stage.client.scheduler.address, mode, str(folder)
+        command = [sys.executable, "-c", f"from benchmarks.chaos import kernel; kernel{arguments}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+            assert process.stdout and process.stdout.readline(), "the kernel began no fit"
+            job = self._dtf.runs[folder.name]
+            time.sleep(self._chance.uniform(0, 2))
+            process.kill()
+        self.struck["kill kernel"] += 1
+        return job
+
+    def _strike(self, job: Any, mode: str, folder: Path) -> None:
+        dtf, chance = self._dtf, self._chance
+        status, fault = dtf.status(), chance.choice(FAULTS + CUTS * bool(self._stage.network))
+        node = chance.choice(status.nodes if mode == "ps" else status.workers)
+        for process in (psutil.Process(one.pid) for one in status.nodes):
+            self.seen |= {process, *process.parents()[:1]}
+        self.struck[fault] += 1
+        print(f"{folder.name}, {mode}: {fault}, {node.name}", file=sys.stderr)
+        if fault == "scale":
+            return dtf.scale(worker=chance.choice(list({2, 3, 4} - {len(status.workers)})))
+        if fault == "store outage":
+            return block(folder)
+        assert status.job
+        before, kind = status.job.restarts, "cut links" if fault in CUTS else "lost processes"
+        with self._stage.strike(node, fault):
+            seconds = self._wait(job, lambda now: now.job.restarts > before, _CUT_SECONDS)
+        if not job.done():
+            self.noticed.setdefault(kind, []).append(seconds)
+            self.resumed.setdefault(kind, []).append(seconds + self._training(job))
+
+    def fit(self, number: int, store: Path, faults: int) -> list[str]:
+        """Return the defects."""
+        mode, folder = MODES[number % 3], blockable(store / f"fit{number:05}")
+        end = min(self.struck.total() + 3, faults)
+        job = (
+            self._orphaned(mode, folder)
+            if number % 4 == 1
+            else _fit(self._dtf, mode, checkpoint_dir=folder)
+        )
+        while self.struck.total() < end and not job.done():
+            self._training(job)
+            time.sleep(self._chance.uniform(0.05, 0.5))
+            if not job.done() and self._dtf.status().state == "running":
+                self._strike(job, mode, folder)
+        try:
+            counts = job.result(_HANG_SECONDS).model.get_weights()[0]
+        except dtf_lab.DtfError as error:
+            job.cancel()
+            return [f"{folder.name}, {mode}: {error}"]
+        wrong = int((counts != EPOCHS).sum())
+        return [f"{folder.name}, {mode}: {wrong} rows were lost or repeated"] * bool(wrong)
+
+
 def chaos(faults: int, seed: int) -> list[str]:
-    """Three faults per fit. Returns the defects."""
-    chance, defects, struck = random.Random(seed), [], Counter[str]()
-    noticed, resumed, seen = [], [], set[psutil.Process]()
-    shared_memory = set(Path("/dev/shm").iterdir())
-    with (
-        tempfile.TemporaryDirectory() as store,
-        _client() as client,
-        dtf_lab.start(client, ps=2, worker=3) as dtf,
-    ):
-        for number in range(0, faults, 3):
-            mode, folder = MODES[number // 3 % 3], Path(store, str(number))
-            job, deadline = _fit(dtf, mode, 16, folder), time.monotonic() + _HANG_SECONDS
-
-            def wait_for(test: Any, job: Any = job, deadline: float = deadline) -> float:
-                started = time.monotonic()
-                while not (job.done() or test(dtf.status()) or time.monotonic() > deadline):
-                    time.sleep(0.02)
-                return time.monotonic() - started
-
-            def training(status: Any) -> bool:
-                return bool(status.state == "running" and status.job.epoch and not status.job.note)
-
-            for _ in range(min(3, faults - number)):
-                wait_for(training)
-                time.sleep(chance.uniform(0.05, 0.5))
-                status, fault = dtf.status(), chance.choice(FAULTS)
-                if job.done() or status.job is None:
-                    break
-                node = chance.choice(status.nodes if mode == "ps" else status.workers)
-                seen |= {
-                    p
-                    for n in status.nodes
-                    for p in (psutil.Process(n.pid), psutil.Process(n.pid).parent())
-                    if p
-                }
-                struck[fault] += 1
-                if fault == "scale":
-                    dtf.scale(worker=chance.choice(list({2, 3, 4} - {len(status.workers)})))
-                    continue
-                if fault == "store outage":
-                    _block(folder)
-                    continue
-                _strike(dtf, node, fault)
-                noticed.append(
-                    wait_for(lambda now, before=status.job.restarts: now.job.restarts > before)
-                )
-                resumed.append(noticed[-1] + wait_for(training))
-            try:
-                counts = job.result(_HANG_SECONDS).model.get_weights()[0]
-                if wrong := int((counts != EPOCHS).sum()):
-                    defects.append(f"{mode}: {wrong} rows were lost or repeated")
-            except dtf_lab.DtfError as error:
-                defects.append(f"{mode}: {error}")
-                job.cancel()
-        seen |= {psutil.Process(node.pid) for node in dtf.status().nodes}
-    defects += _left_behind(seen) + [
+    """Returns the defects. It stops at the first fit that has one."""
+    shared_memory, defects, fits = set(Path("/dev/shm").iterdir()), list[str](), 0
+    with tempfile.TemporaryDirectory() as store, Stage() as stage:
+        with dtf_lab.start(stage.client, ps=2, worker=3) as dtf:
+            trouble = Trouble(stage, dtf, seed)
+            while trouble.struck.total() < faults and not defects:
+                defects, fits = trouble.fit(fits, Path(store), faults), fits + 1
+            trouble.seen |= {psutil.Process(node.pid) for node in dtf.status().nodes}
+        defects += _left_behind(trouble.seen)
+    defects += [
         str(p) for p in set(Path("/dev/shm").iterdir()) - shared_memory if "sem.mp" not in p.name
     ]
-    print(f"{struck.total()} faults: {dict(struck)}")
-    for name, seconds in (("noticed", noticed), ("training again", resumed)):
-        median, worst = statistics.median(seconds), max(seconds)
-        print(f"{name} after {median:.1f} s (median), {worst:.1f} s (worst)")
-    return defects + (["some faults came too late"] if struck.total() < faults else [])
+    print(f"{trouble.struck.total()} faults in {fits} fits: {dict(trouble.struck)}")
+    for name, kinds in (("noticed", trouble.noticed), ("training again", trouble.resumed)):
+        for kind, seconds in kinds.items():
+            median, worst = statistics.median(seconds), max(seconds)
+            print(f"{kind}: {name} after {median:.1f} s (median), {worst:.1f} s (worst)")
+    return defects
 
 
 def _usage(pids: list[int]) -> dict[str, float]:
@@ -190,7 +201,7 @@ def cycles(count: int) -> list[str]:
         pids = [os.getpid(), *client.run(os.getpid).values()]
         for number in range(count):
             with dtf_lab.start(client, ps=1, worker=2) as dtf:
-                _fit(dtf, MODES[number % 3], 500).result(_HANG_SECONDS)
+                _fit(dtf, MODES[number % 3], batch_size=500).result(_HANG_SECONDS)
             time.sleep(0.3)
             gc.collect()
             readings.append(_usage(pids))
@@ -211,7 +222,7 @@ def main() -> None:
     parser.add_argument("--cycles", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     chosen = parser.parse_args()
-    dask.config.set({"dtf.recovery.checkpoint-interval": "200ms", "dtf.feed.queue-bytes": "16KiB"})
+    dask.config.set(_SETTINGS)
     defects = chaos(chosen.faults, chosen.seed) if chosen.faults else []
     defects += cycles(chosen.cycles) if chosen.cycles else []
     print("\n".join(defects) or "No defects.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import socket
 import subprocess
@@ -18,7 +19,7 @@ from distributed import Client
 DASK = str(Path(sys.executable).with_name("dask"))
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(process.pid)
         for one in [*parent.children(recursive=True), parent]:
@@ -38,7 +39,7 @@ def outside_scheduler() -> Iterator[tuple[Client, int]]:
         pids = []
         for command in (["scheduler", "--port", str(port)], ["worker", address, "--nworkers", "2"]):
             process = subprocess.Popen([DASK, *command, *local], stderr=subprocess.DEVNULL)
-            stack.callback(_end, process)
+            stack.callback(end, process)
             pids.append(process.pid)
         client = stack.enter_context(Client(address))
         client.wait_for_workers(2)
@@ -89,12 +90,27 @@ class Network(contextlib.ExitStack):
     def command(self, host: object, *words: object) -> list[str]:
         return ["ip", "netns", "exec", f"{self._name}-{host}", *map(str, words)]
 
+    @contextlib.contextmanager
+    def inside(self, host: int) -> Iterator[None]:
+        """Put this thread, and all that it starts, on a host."""
+
+        def enter(namespace: Any) -> None:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "cannot enter a network namespace")
+
+        with open("/proc/self/ns/net") as own, open(f"/run/netns/{self._name}-{host}") as other:
+            enter(other)
+            try:
+                yield
+            finally:
+                enter(own)
+
     def ip(self, host: object, words: str) -> None:
         subprocess.run(["ip", "-n", f"{self._name}-{host}", *words.split()], check=True)
 
     def start(self, host: object, *words: object, **options: Any) -> subprocess.Popen[bytes]:
         process = subprocess.Popen(self.command(host, *words), **options)
-        self.callback(_end, process)
+        self.callback(end, process)
         return process
 
     def start_dask(self, workers: list[int], scheme: str = "tcp", **environment: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import keyword
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,13 +32,13 @@ def class_values(values: Sequence[Any]) -> Any:
 
 
 def _input_names(columns: Sequence[str]) -> dict[str, str]:
-    """A SavedModel's inputs are named as ops are, and must differ in more than letter case."""
+    """A SavedModel's inputs are named as Python's parameters are, and ignore letter case."""
     names: dict[str, str] = {}
     taken = set()
     for column in dict.fromkeys(columns):
-        name = re.sub(r"[^A-Za-z0-9_.-]", "_", column)
-        name = name if name[:1].isalnum() else f"x{name}"
-        while name.lower() in taken:
+        name = re.sub(r"[^A-Za-z0-9_]", "_", column)
+        name = name if name[:1].isalpha() else f"x{name}"
+        while name.lower() in taken or keyword.iskeyword(name):
             name += "_"
         names[column] = name
         taken.add(name.lower())

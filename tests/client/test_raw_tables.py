@@ -1,6 +1,7 @@
 """From a raw table to a served model."""
 
 import pickle
+import re
 import subprocess
 import sys
 
@@ -73,7 +74,7 @@ def as_tensors(frame):
     def padded(lists, padding):
         return [[*(items or []), *[padding] * (4 - len(items or []))] for items in lists]
 
-    given = {name.replace(" ", "_"): frame[name].tolist() for name in frame if name != "kind"}
+    given = {re.sub("[ -]", "_", name): frame[name].tolist() for name in frame if name != "kind"}
     given |= {name: frame[name].fillna("").tolist() for name in ("user", "color")}
     given |= {"tags": padded(frame.tags, ""), "past": padded(frame.past, np.nan)}
     given["at"] = (frame["at"] - pd.Timestamp(0)).dt.total_seconds().tolist()
@@ -211,3 +212,16 @@ def test_what_cannot_be_exported_is_said(cluster, tmp_path):
     ):
         trained.export(tmp_path / "1")
     assert not (tmp_path / "1").exists()
+
+
+def test_an_export_renames_the_columns_that_tensorflow_cannot_name(cluster, tmp_path):
+    names = {"from": "from_", "a.b": "a_b", "A b": "A_b_", "1st": "x1st", "größe": "gr__e"}
+    frame = pd.DataFrame(np.random.default_rng(0).random((40, 6)), columns=[*names, "y"])
+    model = keras.Sequential([keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    trained = cluster.fit(model, frame, label="y")
+    with pytest.warns(UserWarning, match="'from' is 'from_'"):
+        trained.export(tmp_path)
+    serve = tf.saved_model.load(tmp_path).signatures["serving_default"]
+    served = serve(**{new: frame[old].to_numpy() for old, new in names.items()})
+    np.testing.assert_allclose(served["prediction"], trained.predict(frame), atol=1e-6)

@@ -118,7 +118,9 @@ def test_a_model_learns_what_it_learns_in_keras(cluster, mode, cell):
     before = model.get_weights()
     losses = model.fit(x, y, 16 if alone else 48, 2, verbose=0, shuffle=False).history["loss"]
     tolerance = 2e-3 if "float16" in cell else 5e-5
-    assert max(abs(a - b).max() for a, b in zip(model.get_weights(), before, strict=True)) > tolerance
+    assert (
+        max(abs(a - b).max() for a, b in zip(model.get_weights(), before, strict=True)) > tolerance
+    )
     assert_same_weights(trained.model, model, tolerance)
     assert trained.history.loss.tolist() == pytest.approx(losses, abs=5 * tolerance)
     pairs = zip(trained.model.optimizer.variables, model.optimizer.variables, strict=True)

@@ -128,6 +128,7 @@ def train_among_strangers(address, stranger, secured):
         [
             keras.Input((1,)),
             keras.layers.Dense(16, bias_initializer=keras.initializers.Constant(1234.5)),
+            keras.layers.Dense(1),
         ]
     )
     model.compile(keras.optimizers.SGD(0.0), "mse")

@@ -80,7 +80,10 @@ def test_the_wheel_the_sdist_and_git_each_give_the_whole_product(run, checkout, 
         run(programs / "pip", "install", "-q", "--no-deps", source, cwd=tmp_path)
         assert list((programs.parent / STATIC).glob("remoteEntry*.js"))
         assert (programs.parent / "etc/jupyter/jupyter_server_config.d/dtf_lab.json").exists()
-        assert "Held-out accuracy" in run(programs / "python", demo, cwd=tmp_path)
+        installed = next(programs.parent.glob("lib/*/site-packages"))
+        for name in zipfile.ZipFile(wheel).namelist():
+            if name.endswith((".py", ".yaml")):
+                assert (installed / name).read_bytes() == zipfile.ZipFile(wheel).read(name)
 
 
 def run_the_demo_notebook(lab, page):

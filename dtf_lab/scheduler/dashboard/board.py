@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from html import escape
+
 from bokeh.layouts import column, row
 from bokeh.models import Button, MultiChoice
 
@@ -33,7 +35,9 @@ class Board:
         runs = self._controller.runs.listed(status.id)
         self.root.visible = bool(runs)
         self._table.text = run_tables.as_html(runs)
-        self._choice.options = [(run.job.id, run.job.name) for run in runs[: -_OFFERED - 1 : -1]]
+        # The widget takes its labels for HTML.
+        newest = runs[: -_OFFERED - 1 : -1]
+        self._choice.options = [(run.job.id, escape(run.job.name)) for run in newest]
         self._cancel.disabled = not any(job.id in chosen for job in status.jobs)
         leading = {job.id for job in (*status.jobs, status.job) if job}
         wanted = [r for r in runs if {r.job.id, r.job.search} & {*(chosen or leading)}]

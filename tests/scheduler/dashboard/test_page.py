@@ -164,7 +164,7 @@ def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
         < headline.bounding_box()["y"] - 20
     )
     for name in ("<b>short", "long"):
-        page.locator("input.choices__input").fill(name)
+        page.locator("input.choices__input").press_sequentially(name[-4:])
         page.locator(".choices__item--choice").get_by_text(name, exact=True).click()
     until(lambda: {"<b>short val_loss", "long loss"} <= set(page.evaluate(LAST, "loss")))
     last = cluster.runs["<b>short"].history.val_loss[5]
