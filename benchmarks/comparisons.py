@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import dtf_lab
-from benchmarks import baselines, delayed, feeding, headline, tables, training
+from benchmarks import baselines, delayed, feeding, headline, race, searching, tables, training
 from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured, Task, write_files
 
@@ -240,21 +240,25 @@ def _delay(folder: Path) -> Suite:
             return
         _task(folder)
         for name, slow in (("no delay", False), ("delayed", True)):
-            for mode, measured in delayed.run(folder, slow).items():
-                yield f"{mode}, {name}", measured
+            for case, measured in delayed.run(folder, slow).items():
+                yield f"{case}, {name}", measured
 
-    titles = {mode: f"`fit`, {mode}, batch 4096, 1 ms each way" for mode in ("sync", "ps", "local")}
     return Suite(
-        one_round, [Comparison(t, f"{m}, delayed", (f"{m}, no delay",)) for m, t in titles.items()]
+        one_round,
+        [
+            Comparison(f"`fit`, {case}, 1 ms each way", f"{case}, delayed", (f"{case}, no delay",))
+            for case in delayed.CASES
+        ],
     )
 
 
 SUITES: dict[str, Callable[[Path], Suite]] = {
     "headline": headline.suite,
+    "race": race.suite,
     "quality": tables.quality,
     "ids": tables.ids,
-    "search": tables.search,
-    "trials": tables.trials,
+    "search": searching.search,
+    "trials": searching.trials,
     "growth": _growing,
     "tls": _tls,
     "sync": partial(_dense, "mirrored"),

@@ -11,6 +11,17 @@ from pathlib import Path
 from benchmarks.hosts import Network
 from benchmarks.workloads import Measured, Task
 
+# The mode, the batch size and the number of files.
+CASES = {
+    f"{mode}, batch {size}": (mode, size, files)
+    for mode, size, files in [
+        ("local", 256, 16),
+        ("local", 4096, 16),
+        ("sync", 4096, 4),
+        ("ps", 4096, 4),
+    ]
+}
+
 
 def run(folder: Path, slow: bool) -> dict[str, Measured]:
     with (
@@ -21,7 +32,7 @@ def run(folder: Path, slow: bool) -> dict[str, Measured]:
             0, sys.executable, "-m", __name__, network.start_dask([1, 2]), folder
         )
         printed = subprocess.run(command, check=True, capture_output=True, timeout=600).stdout
-    return {mode: Measured(*values) for mode, values in json.loads(printed).items()}
+    return {case: Measured(**values) for case, values in json.loads(printed).items()}
 
 
 def _client(address: str, folder: str) -> None:
@@ -30,13 +41,12 @@ def _client(address: str, folder: str) -> None:
     import dtf_lab
     from benchmarks.training import fit_on
 
-    task = Task(Path(folder), batch_size=4096, files=4)
     with Client(address) as client:
         client.wait_for_workers(2)
         with dtf_lab.start(client, ps=1, worker=2) as dtf:
             found = {
-                mode: list(vars(fit_on(dtf, task, mode)).values())
-                for mode in ("sync", "ps", "local")
+                case: vars(fit_on(dtf, Task(Path(folder), "dense", size, files), mode))
+                for case, (mode, size, files) in CASES.items()
             }
     print(json.dumps(found))
 

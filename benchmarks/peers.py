@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import Measured, Stopwatch, Task, make_model
+from benchmarks.workloads import Measured, Stopwatch, Task, make_model, write_files
 
 NAMES = {"tensorflow": "Keras on TensorFlow", "jax": "Keras on JAX", "ddp": "PyTorch DDP"}
 _PEERS_PYTHON = "build/peers/bin/python"  # `make bench` sets it up.
@@ -59,23 +59,33 @@ def tuned(peer: str, tasks: list[Task]) -> dict[Task, Setting]:
     }
 
 
+def best_keras(folder: Path) -> Setting:
+    """The fastest setting of Keras on TensorFlow at batch 256."""
+    write_files(folder, 16)
+    tasks = [Task(folder, batch_size=size) for size in (256, 4096)]
+    return tuned("tensorflow", tasks)[tasks[0]]
+
+
+def environment(peer: str, one_thread: bool) -> dict[str, str]:
+    chosen = os.environ | {"KERAS_BACKEND": "jax" if peer == "jax" else "tensorflow"}
+    if one_thread:
+        chosen |= {"TF_NUM_INTRAOP_THREADS": "1", "OMP_NUM_THREADS": "1"}
+    if one_thread and peer == "jax":
+        chosen["XLA_FLAGS"] = "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
+    return chosen
+
+
 def run(peer: str, orders: list[tuple[Task, Setting]]) -> dict[tuple[Task, Setting], Measured]:
     found: dict[tuple[Task, Setting], Measured] = {}
     for one_thread in {setting.one_thread for _, setting in orders}:
         alike = [order for order in orders if order[1].one_thread == one_thread]
-        environment = os.environ | {"KERAS_BACKEND": "jax" if peer == "jax" else "tensorflow"}
-        if one_thread:
-            environment |= {"TF_NUM_INTRAOP_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        if one_thread and peer == "jax":
-            environment["XLA_FLAGS"] = (
-                "--xla_cpu_multi_thread_eigen=false intra_op_parallelism_threads=1"
-            )
+        chosen = environment(peer, one_thread)
         python = sys.executable if peer == "tensorflow" else _PEERS_PYTHON
         with tempfile.TemporaryDirectory() as scratch:
             (order := Path(scratch, "order")).write_bytes(pickle.dumps(alike))
             code = f"from benchmarks.peers import play; play({peer!r}, {str(order)!r}, {{}})"
             commands = [[python, "-c", code.format(rank)] for rank in range(1 + (peer == "ddp"))]
-            for process in [subprocess.Popen(command, env=environment) for command in commands]:
+            for process in [subprocess.Popen(command, env=chosen) for command in commands]:
                 process.wait()
             found.update(
                 zip(alike, pickle.loads(Path(scratch, "result").read_bytes()), strict=True)

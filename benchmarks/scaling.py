@@ -16,6 +16,7 @@ import psutil
 
 from benchmarks import training
 from benchmarks.workloads import Task, make_model, write_files
+from dtf_lab.node.exchange import outer
 
 HOSTS = (8, 64)
 LINK_BYTES_PER_SECOND = 10e9 / 8
@@ -25,10 +26,11 @@ WORKERS_PER_PS = 8
 
 @dataclass(frozen=True)
 class Step:
-    """CPU seconds on one core: of a sync worker, of a ps-mode worker, and of a lone ps node."""
+    """CPU seconds on one core: of a worker in each mode, and of a lone ps node."""
 
     task: Task
     nbytes: int
+    local: float
     sync: float
     worker: float
     server: float
@@ -39,22 +41,23 @@ def _cpu_seconds(pid: int | None = None) -> float:
 
 
 def _step(dtf: Any, task: Task) -> Step:
-    pids = {node.job: node.pid for node in dtf.status().nodes}
+    pids = {node.job: node.pid for node in dtf.status().nodes if node.index == 0}
     steps = math.ceil(task.total_rows / task.batch_size)
 
-    def cost(mode: str) -> dict[str, float]:
+    def cost(mode: str, workers: int) -> dict[str, float]:
         ends: list[dict[str, float]] = []
         note = keras.callbacks.LambdaCallback(
             on_epoch_end=lambda *_: ends.append({j: _cpu_seconds(p) for j, p in pids.items()})
         )
         model, data = make_model(keras, task.model), training.frame(task)
         options = {"label": "y", "epochs": 4, "batch_size": task.batch_size}
-        dtf.fit(model, data, mode=mode, callbacks=[note], **options)
-        return {j: statistics.median(b[j] - a[j] for a, b in pairwise(ends)) / steps for j in pids}
+        dtf.fit(model, data, mode=mode, workers=workers, callbacks=[note], **options)
+        epoch = {j: statistics.median(b[j] - a[j] for a, b in pairwise(ends)) for j in pids}
+        return {job: seconds * workers / steps for job, seconds in epoch.items()}
 
-    sync, ps = cost("sync"), cost("ps")
+    alone, sync, ps = cost("local", 1), cost("sync", 2), cost("ps", 1)
     nbytes = 4 * make_model(keras, task.model).count_params()
-    return Step(task, nbytes, sync["worker"], ps["worker"], ps["ps"])
+    return Step(task, nbytes, alone["worker"], sync["worker"], ps["worker"], ps["ps"])
 
 
 def _feed_limit(task: Task, workers: int) -> float:
@@ -78,10 +81,20 @@ def _feed_limit(task: Task, workers: int) -> float:
         return float(task.total_rows * (1 - idle) / busy)
 
 
+def _sum_seconds(nbytes: int, hosts: int) -> float:
+    transfer = 2 * (hosts - 1) / hosts * nbytes / LINK_BYTES_PER_SECOND
+    return transfer + 2 * math.log2(hosts) * LINK_SECONDS
+
+
+def local_rate(step: Step, hosts: int) -> float:
+    """A merge carries Adam's two moments too."""
+    merge = _sum_seconds(3 * step.nbytes, hosts)
+    steps = outer.local_steps(10**6, step.local, merge)
+    return hosts * step.task.batch_size / (step.local + merge / steps)
+
+
 def sync_rate(step: Step, hosts: int) -> float:
-    transfer = 2 * (hosts - 1) / hosts * step.nbytes / LINK_BYTES_PER_SECOND
-    seconds = step.sync + transfer + 2 * math.log2(hosts) * LINK_SECONDS
-    return hosts * step.task.batch_size / seconds
+    return hosts * step.task.batch_size / (step.sync + _sum_seconds(step.nbytes, hosts))
 
 
 def ps_rate(step: Step, hosts: int, fixed: float) -> float:
@@ -96,22 +109,27 @@ def ps_rate(step: Step, hosts: int, fixed: float) -> float:
 def report(folder: Path) -> None:
     write_files(folder, 160)
     dense = Task(folder, batch_size=4096, files=4)
-    tasks = [replace(dense, batch_size=256, files=2), dense]
+    tasks = [replace(dense, batch_size=256, files=8), dense]
     tasks.append(replace(dense, model="large", batch_size=256, files=1, rows=2048))
-    with dask.config.set({"dtf.node.threads": 1}), training.cluster(ps=1, worker=1) as dtf:
+    with dask.config.set({"dtf.node.threads": 1}), training.cluster(ps=1, worker=2) as dtf:
         steps = [_step(dtf, task) for task in tasks]
     limits = {hosts: _feed_limit(replace(dense, files=160), hosts) for hosts in HOSTS}
 
     def cell(rate: float, hosts: int) -> str:
         return f"{min(rate, limits[hosts]) / 1000:,.0f}{' (feed)' * (rate > limits[hosts])}"
 
-    heads = [f"{mode}, {hosts} hosts" for mode in ("sync", "ps") for hosts in HOSTS]
-    print(f"\n| Model | Step: sync, ps worker, ps node (ms) | Gradient | {' | '.join(heads)} |")
-    print("|---" * 7 + "|")
+    heads = [f"{mode}, {hosts} hosts" for mode in ("local", "sync", "ps") for hosts in HOSTS]
+    print(
+        f"\n| Model | Step: local, sync, ps worker, ps node (ms) | Gradient | {' | '.join(heads)} |"
+    )
+    print("|---" * 9 + "|")
     for step in steps:
-        times = ", ".join(f"{1000 * t:.3g}" for t in (step.sync, step.worker, step.server))
+        times = ", ".join(
+            f"{1000 * t:.3g}" for t in (step.local, step.sync, step.worker, step.server)
+        )
         cells = [f"{step.task.model}, batch {step.task.batch_size}", times]
         cells.append(dask.utils.format_bytes(step.nbytes))
+        cells += [cell(local_rate(step, hosts), hosts) for hosts in HOSTS]
         cells += [cell(sync_rate(step, hosts), hosts) for hosts in HOSTS]
         cells += [cell(ps_rate(step, hosts, steps[0].server), hosts) for hosts in HOSTS]
         print(f"| {' | '.join(cells)} |")

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from benchmarks.workloads import Measured
 
@@ -24,3 +27,15 @@ class Comparison:
 class Suite:
     one_round: Callable[[], Round]
     comparisons: list[Comparison]
+
+
+def apart(function: Callable[..., Measured], *arguments: Any, **process: Any) -> Measured:
+    """Call a function in a process of its own."""
+    call = f"print(*vars({function.__name__}(*{arguments!r})).values())"
+    command = [
+        sys.executable,
+        "-c",
+        f"from {function.__module__} import {function.__name__}; {call}",
+    ]
+    words = subprocess.check_output(command, text=True, **process).splitlines()[-1].split()
+    return Measured(float(words[0]), None if words[1] == "None" else float(words[1]))

@@ -78,6 +78,14 @@ def make_model(keras: Any, name: str, **compile_options: Any) -> Any:
     return model
 
 
+def dense(keras: Any, rate: float = 1e-3, last: str | None = "sigmoid", **options: Any) -> Any:
+    """The dense model for rows of any width. Without a last activation, it predicts a number."""
+    layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(64, "relu")]
+    model = keras.Sequential([*layers, keras.layers.Dense(1, last)])
+    model.compile(keras.optimizers.Adam(rate), "binary_crossentropy" if last else "mse", **options)
+    return model
+
+
 class Stopwatch:
     """Notes when each epoch ends, through a callback of either Keras."""
 

@@ -300,7 +300,7 @@ class Cluster:
         from dtf_lab.client import fitting
 
         request = replace(fitting.request_for(model, data, options), detached=bool(detach))
-        run = fitting.start_fit(self._link, request, self.status().counts)
+        run = fitting.start_fit(self._link, request, self.status().counts, wait)
         return (
             run
             if detach or not wait

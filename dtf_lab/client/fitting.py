@@ -58,7 +58,10 @@ def _detached(link: Link, kind: str, request: FitRequest, make: Callable[[Link],
     return Run(link, _unstarted(remote, kind))
 
 
-def start_fit(link: Link, request: FitRequest, counts: dict[str, int]) -> Run[TrainedModel]:
+def start_fit(
+    link: Link, request: FitRequest, counts: dict[str, int], awaited: bool
+) -> Run[TrainedModel]:
+    """`awaited` promises a call of `wait_for`, in whose thread the callbacks then run."""
     if request.detached:
         return _detached(link, "fit", request, partial(Fit, request=request, counts=counts))
     fit = Fit(link, request, counts)
@@ -81,7 +84,7 @@ def start_fit(link: Link, request: FitRequest, counts: dict[str, int]) -> Run[Tr
         return run._trained
 
     run = Run(link, _unstarted(fit.remote, "fit"), work, fit.remote.stop)
-    run._outcome = fit.outcome
+    run._outcome, fit.errands = fit.outcome, run._errands if awaited else None
     run._start(fit.remote.begun)
     link.runs[fit.remote.attempt.job] = link.newest_run = run
     return run

@@ -13,6 +13,7 @@ import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from dtf_lab.data.plan import Position
@@ -20,6 +21,7 @@ from dtf_lab.driver import evaluation, resuming
 from dtf_lab.driver.budget import Budget
 from dtf_lab.driver.callbacks import Callbacks
 from dtf_lab.driver.checkpoints import Checkpoint
+from dtf_lab.driver.errands import Errands
 from dtf_lab.driver.intake import Intake
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
@@ -73,6 +75,7 @@ class Fit:
         self._stored: Checkpoint | None = None
         self._kept: Checkpoint | None = None
         self._callbacks: Callbacks | None = None
+        self.errands: Errands | None = None
         self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
         self._shared_at = time.monotonic()
@@ -310,11 +313,15 @@ class Fit:
         self._callbacks.show(self._now.state)
         return self._callbacks
 
+    def _call(self, callbacks: Callbacks, hook: str, *args: Any) -> None:
+        call = partial(callbacks.call, hook, *args)
+        self.errands.ask(call, self.remote.stop) if self.errands else call()
+
     def _notify(self, team: Team | None, hook: str, *args: Any) -> None:
         if not self._request.callbacks:
             return
         callbacks = self._local()
-        callbacks.call(hook, *args)
+        self._call(callbacks, hook, *args)
         changes = callbacks.changes()
         stopped = self._now.stopped or bool(callbacks.model.stop_training)
         self._kept = replace(self._now, state=patched(self._now.state, changes), stopped=stopped)
@@ -328,7 +335,9 @@ class Fit:
         callbacks = self._local()
         optimizer = callbacks.model.optimizer
         optimizer.finalize_variable_values(keras_internals.optimized(optimizer))
-        callbacks.call("on_train_end", dict(self._now.history[-1]) if self._now.history else {})
+        self._call(
+            callbacks, "on_train_end", dict(self._now.history[-1]) if self._now.history else {}
+        )
         self._kept = replace(self._now, state=patched(self._now.state, callbacks.changes()))
 
 

@@ -1,3 +1,5 @@
+import threading
+
 import keras
 import numpy as np
 import pandas as pd
@@ -93,3 +95,18 @@ def test_a_callback_that_raises_ends_the_job(cluster):
     with pytest.raises(ZeroDivisionError):
         cluster.fit(small_model(), learnable(), label="y", callbacks=[failing])
     assert cluster.status().job.state == "failed"
+
+
+def test_callbacks_run_in_the_callers_thread_and_an_interrupt_there_keeps_the_model(cluster):
+    threads = set()
+
+    def note(epoch, logs):
+        threads.add(threading.current_thread())
+        if epoch:
+            raise KeyboardInterrupt
+
+    noting = [callbacks.LambdaCallback(on_epoch_end=note)]
+    with pytest.raises(KeyboardInterrupt):
+        cluster.fit(small_model(), learnable(), label="y", epochs=9, callbacks=noting)
+    assert threads == {threading.current_thread()}
+    assert cluster.runs[-1].state == "cancelled" and len(cluster.runs[-1].trained.history) == 2
