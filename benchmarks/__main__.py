@@ -31,7 +31,7 @@ def _cell(runs: list[Measured], unit: str) -> str:
     if losses := [run.loss for run in runs if run.loss is not None]:
         notes.append(f"loss {statistics.median(losses):.4f}")
     if starts := [run.first_step for run in runs if run.first_step is not None]:
-        notes.append(f"first step {statistics.median(starts):.1f} s")
+        notes.append(f"start-up {statistics.median(starts):.1f} s")
     return ", ".join(notes)
 
 

@@ -50,7 +50,7 @@ class Stage(contextlib.ExitStack):
         """Return what mends the fault, for those that last until they are mended."""
         mend = contextlib.ExitStack()
         if fault == "retire Dask worker":
-            self.client.retire_workers([node.dask_worker])
+            self.client.retire_workers([node.dask_worker], close_workers=True)
             self._add_dask_worker(self._host_of(node))
         elif fault in _ANCESTORS:
             process = psutil.Process(node.pid)

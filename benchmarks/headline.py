@@ -20,7 +20,7 @@ _PAIRS = [
 
 def suite(folder: Path) -> Suite:
     write_files(folder, 16)
-    tasks = [Task(folder, batch_size=size) for size in (256, 4096)]
+    tasks = [Task(folder, "dense", size, timed_epochs=n) for size, n in ((256, 2), (4096, 4))]
     settings = {peer: peers.tuned(peer, tasks) for peer in peers.NAMES}
 
     def label(peer: str, task: Task) -> str:

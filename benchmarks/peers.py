@@ -45,7 +45,10 @@ def tuned(peer: str, tasks: list[Task]) -> dict[Task, Setting]:
     """The fastest setting for each task. It is kept beside the data for later runs."""
     kept = tasks[0].folder / f"settings-{peer}.json"
     if not kept.exists():
-        trials = [replace(task, rows=min(_TRIAL_ROWS, 800 * task.batch_size)) for task in tasks]
+        trials = [
+            replace(task, rows=min(_TRIAL_ROWS, 800 * task.batch_size), timed_epochs=0)
+            for task in tasks
+        ]
         orders = [(trial, one) for trial in trials for one in _settings(peer, trial.batch_size)]
         found = run(peer, orders) if peer != "ddp" else dict.fromkeys(orders, Measured(0))
         for (trial, one), measured in found.items():

@@ -1,4 +1,4 @@
-"""The time from calling `fit` to a given held-out loss, against Keras in one process."""
+"""The time from calling `fit` to its first step and to a given loss, against plain Keras."""
 
 from __future__ import annotations
 
@@ -36,31 +36,49 @@ class Finish(keras.callbacks.Callback):
         self._started += time.perf_counter() - paused
 
 
-def plain(folder: str, at_once: int, xla: bool) -> Measured:
+class FirstStep(keras.callbacks.Callback):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._started = time.perf_counter()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.measured = Measured(time.perf_counter() - self._started)
+        self.model.stop_training = True
+
+
+_RACES = {
+    "Time to the first step, on a new cluster": FirstStep,
+    f"Time to a held-out loss of {_GOAL}, on the same cluster": Finish,
+}
+
+
+def plain(folder: str, race: str, at_once: int, xla: bool) -> Measured:
     import tensorflow as tf
 
     x, y = Task(Path(folder)).arrays()
     batches = tf.data.Dataset.from_tensors((x, y)).rebatch(256, drop_remainder=True).repeat()
-    finish, steps = Finish(Path(folder)), len(x) // 256 // at_once * at_once
+    judge, steps = _RACES[race](Path(folder)), len(x) // 256 // at_once * at_once
     model = make_model(keras, "dense", steps_per_execution=at_once, jit_compile=xla)
-    options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": [finish]}
+    options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": [judge]}
     model.fit(batches.prefetch(8), epochs=_MOST_EPOCHS, **options)
-    return finish.measured
+    return judge.measured
 
 
 def suite(folder: Path) -> Suite:
     write_files(folder, 17)
     best = peers.best_keras(folder)
     rival = f"Keras on TensorFlow ({best})"
+    options: dict[str, Any] = {"label": "y", "epochs": _MOST_EPOCHS, "mode": "local"}
 
     def one_round() -> Round:
         with training.cluster(worker=2) as dtf:
-            data, finish = training.frame(Task(folder)), Finish(folder)
-            options: dict[str, Any] = {"label": "y", "epochs": _MOST_EPOCHS, "callbacks": [finish]}
-            dtf.fit(make_model(keras, "dense"), data, mode="local", **options)
-        yield "local", finish.measured
+            for race, kind in _RACES.items():
+                data, judge = training.frame(Task(folder)), kind(folder)
+                dtf.fit(make_model(keras, "dense"), data, callbacks=[judge], **options)
+                yield race, judge.measured
         environment = peers.environment("tensorflow", best.one_thread)
-        yield rival, apart(plain, str(folder), best.steps, best.xla, env=environment)
+        for race in _RACES:
+            arguments = str(folder), race, best.steps, best.xla
+            yield f"{rival}|{race}", apart(plain, *arguments, env=environment)
 
-    title = f"Time to a held-out loss of {_GOAL}, local, batch 256"
-    return Suite(one_round, [Comparison(title, "local", (rival,), "s")])
+    return Suite(one_round, [Comparison(race, race, (f"{rival}|{race}",), "s") for race in _RACES])

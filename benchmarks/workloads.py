@@ -31,6 +31,7 @@ class Task:
     batch_size: int = 256
     files: int = 16
     rows: int | None = None  # Fewer than the files hold, for the slow models.
+    timed_epochs: int = 0
 
     @property
     def paths(self) -> list[str]:
@@ -39,6 +40,8 @@ class Task:
     @property
     def epochs(self) -> int:
         """At small batches one timed epoch is thousands of steps, which is plenty."""
+        if self.timed_epochs:
+            return 1 + self.timed_epochs
         return 2 if self.total_rows // self.batch_size > 2000 else EPOCHS
 
     @property

@@ -71,6 +71,13 @@ def test_dask_runs_named_graphs_functions_and_pauses():
         assert client.sync(dask_internals.run_on_scheduler, client, abs, -2) == 2
         ((address, answer),) = client.sync(dask_internals.run_on_workers, client, abs, -3).items()
 
+        def drop(dask_scheduler):
+            idle = list(dask_scheduler.rpc.available[address])
+            dask_internals.drop_idle_connections(dask_scheduler.rpc, address)
+            return [connection.closed() for connection in idle]
+
+        assert set(client.run_on_scheduler(drop)) == {True} and client.run(abs, -1)
+
         def pause(dask_scheduler):
             dask_internals.set_paused(dask_scheduler, address, True)
             return dask_scheduler.workers[address].status.name

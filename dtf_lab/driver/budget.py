@@ -22,6 +22,11 @@ class Budget:
         self.round_seconds = min(_FIRST_ROUND_SECONDS, self._interval)
         return self.losses <= self._most
 
+    @property
+    def pause(self) -> float:
+        """Seconds to wait before the next attempt, so that one outage cannot use up all."""
+        return 2.0 * max(self.losses - 1, 0)
+
     def progressed(self) -> None:
         self.losses = 0
         self.round_seconds = min(2 * self.round_seconds, self._interval)

@@ -127,6 +127,7 @@ class Fit:
                     f"Nodes were lost {self._budget.losses} times with no training kept in between "
                     "(dtf.recovery.max-restarts)."
                 )
+            self.remote.stop.wait(self._budget.pause)
             self.remote.retry(str(loss))
             self._intake.forget()
         except ClusterError as error:

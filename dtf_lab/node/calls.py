@@ -63,7 +63,13 @@ def pays(steps: int, work: int, concrete: Any = None) -> bool:
     """Whether to use XLA for so many steps of that much work. It rests on no timing."""
     if steps < _LEAST_STEPS or (work > _MOST_WORK and not _has_gpu()):
         return False
-    return concrete is None or not any(_UNFIT.search(op.op) for op in _operations(concrete))
+    operations = _operations(concrete) if concrete else []
+    # The gradient of a mean picks sizes out of a shape, which no data can lead astray.
+    shapes = {op.name for op in operations if op.op == "Shape"}
+    return not any(
+        _UNFIT.search(op.op) and not (op.op == "GatherV2" and op.input[0].split(":")[0] in shapes)
+        for op in operations
+    )
 
 
 class Compiled:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,12 @@ def assign(variables: Sequence[Any], patches: Sequence[Patch]) -> None:
             variables[patch.index].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
 
 
+def _once(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Trace at the first call. A plain tf.function would warn of retracing after a few fits."""
+    traced = functools.cache(tf.function(function, autograph=False).get_concrete_function)
+    return lambda: traced()()
+
+
 class Tallier:
     """Runs a trace inside a larger step, and totals its metrics."""
 
@@ -58,8 +65,7 @@ class Tallier:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
         self._variables = [v for metric in trace.metrics for v in metric.variables] + [self._plain]
-        self._results = tf.function(trace.metric_results, autograph=False)
-        self._reset = tf.function(self._reset_now, autograph=False)
+        self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
 
     def run(self, batch: Sequence[Any]) -> list[Any]:
         """Return the gradients."""

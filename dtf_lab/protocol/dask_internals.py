@@ -46,6 +46,12 @@ def set_paused(scheduler: Any, address: str, paused: bool) -> None:
         scheduler.handle_worker_status_change(new, address, f"dtf-{new}-{uuid.uuid4().hex}")
 
 
+def drop_idle_connections(pool: Any, address: str) -> None:
+    """After a network outage they look open, and each would fail one more call."""
+    for connection in list(pool.available.get(address, ())):
+        connection.abort()
+
+
 def is_retirement(stimulus_id: str) -> bool:
     """Whether the event that removed a Dask worker was somebody's plan."""
     return stimulus_id.startswith(("retire-workers", "worker-close-gracefully"))

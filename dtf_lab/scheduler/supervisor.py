@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
-from dtf_lab.protocol import logs, network, rpc
+from dtf_lab.protocol import dask_internals, logs, network, rpc
 from dtf_lab.protocol.checks import job_of
 from dtf_lab.protocol.errors import (
     ArgumentError,
@@ -110,8 +110,11 @@ class Supervisor:
         self._calls[calling] = dask_worker
         try:
             await asyncio.wait([calling])
-            if calling.cancelled() or isinstance(calling.exception(), OSError):
+            if calling.cancelled():
                 raise NodeLost(f"The Dask worker {dask_worker} has gone.")
+            if isinstance(error := calling.exception(), OSError):
+                dask_internals.drop_idle_connections(self._scheduler.rpc, dask_worker)
+                raise NodeLost(f"The Dask worker {dask_worker} is out of reach: {error}")
             return calling.result()
         finally:
             calling.cancel()

@@ -143,6 +143,7 @@ def test_a_fit_long_enough_for_xla_ends_where_one_without_it_does(cluster, mode)
             model = small_model(optimizer=optimizers.SGD(1e-3))
             models.append(cluster.fit(model, learnable(16_403), **options).model)
     assert_same_weights(*models, 1e-3)
+    assert not np.array_equal(*(m.get_weights()[0] for m in models)), "XLA rounds in its own way"
 
 
 def test_unseeded_random_numbers_differ_between_workers(cluster, mode):

@@ -9,10 +9,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import select
 import socket
 import ssl
 import sys
+import time
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,7 @@ from dtf_lab.protocol import network
 
 _HALVING_BYTES = 512 * 1024
 _BUFFERED_BYTES = 16 * 1024
+_AWAKE_SECONDS = 0.001
 
 
 def _core(size: int) -> int:
@@ -35,6 +38,14 @@ def partners(rank: int, size: int) -> list[int]:
         return [rank - core]
     paired = [rank ^ (1 << bit) for bit in range(core.bit_length() - 1)]
     return paired + ([rank + core] if rank + core < size else [])
+
+
+def _linger(peer: socket.socket) -> None:
+    """Stay awake a moment for the answer: waking a core takes as long as a small model's step."""
+    poller, deadline = select.poll(), time.perf_counter() + _AWAKE_SECONDS
+    poller.register(peer, select.POLLIN)
+    while not poller.poll(0) and time.perf_counter() < deadline:
+        os.sched_yield()
 
 
 def _swap_in_turn(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> None:
@@ -73,6 +84,8 @@ def _swap(peer: socket.socket, ours: NDArray[Any], theirs: NDArray[Any]) -> None
             peer.setblocking(True)
     if out:
         peer.sendall(out)
+    if into:
+        _linger(peer)
     network.read_into(peer, into)
 
 
