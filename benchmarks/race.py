@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class FirstStep(keras.callbacks.Callback):
         self.model.stop_training = True
 
 
-_RACES = {
+_RACES: dict[str, Callable[[Path], Any]] = {
     "Time to the first step, on a new cluster": FirstStep,
     f"Time to a held-out loss of {_GOAL}, on the same cluster": Finish,
 }

@@ -15,6 +15,7 @@ from dtf_lab.client import datasets, discovery, scoring
 from dtf_lab.client.job import Job
 from dtf_lab.client.runs import Run, Runs, Search, listed
 from dtf_lab.client.trained import TrainedModel
+from dtf_lab.data.cache import Cache
 from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.options import FeedKeywords, FeedOptions, Name, ScoreKeywords
 from dtf_lab.data.pipeline import Pipeline
@@ -189,7 +190,8 @@ class Cluster:
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"A feed's name must be text, not {name!r}.")
         options, stop = FeedOptions.parse(feed_options), threading.Event()
-        pipeline = Pipeline(Survey(as_source(data), options, DaskEngine(self.client)), stop)
+        survey = Survey(as_source(data), options, DaskEngine(self.client))
+        pipeline = Pipeline(survey, stop, cache=Cache.on(self.client, options.epochs))
         producer = Producer(self._link, name, broadcast=broadcast)
 
         def produce() -> int:

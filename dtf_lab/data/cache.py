@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Hashable
 from typing import Any
+
+from dtf_lab.protocol import settings
 
 _RECENT_SHARE = 0.25
 
@@ -24,6 +27,15 @@ class Cache:
         self._lasting: dict[Hashable, float] = {}
         self._recent: dict[Hashable, float] = {}
         self._lasting_bytes = 0.0
+
+    @classmethod
+    def on(cls, client: Any, epochs: int, shared: bool = False) -> Cache:
+        """As large as the setting and the Dask workers' memory allow, if blocks are used again."""
+        if epochs == 1 and not shared:
+            return cls()
+        workers = client.scheduler_info(-1)["workers"].values()
+        memory = sum(worker["memory_limit"] or math.inf for worker in workers)
+        return cls(int(min(settings.size("feed.cache-bytes", 0), memory / 5)), shared)
 
     def get(self, key: Hashable) -> Any:
         return self._futures.get(key)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import math
 import threading
 from dataclasses import replace
 
@@ -14,7 +13,6 @@ from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.survey import Survey
 from dtf_lab.driver.request import FitRequest
-from dtf_lab.protocol import settings
 
 
 class Intake:
@@ -33,18 +31,12 @@ class Intake:
     def validation(self) -> Pipeline | None:
         return self.pipelines[1] if len(self.pipelines) > 1 else None
 
-    def _cache(self) -> Cache:
-        if self._request.options.epochs == 1 and not self._shared:
-            return Cache()
-        workers = self._engine.client.scheduler_info(-1)["workers"].values()
-        memory = sum(worker["memory_limit"] or math.inf for worker in workers)
-        return Cache(int(min(settings.size("feed.cache-bytes", 0), memory / 5)), self._shared)
-
     def prepare(self, group_bytes: int, stop: threading.Event, seed: int | None = None) -> None:
         """`seed` is that of the checkpoint which the fit resumes from."""
         if self._ready:
             return
-        request, options, cache = self._request, self._request.options, self._cache()
+        request, options = self._request, self._request.options
+        cache = Cache.on(self._engine.client, options.epochs, self._shared)
         given = request.earlier.encoding if request.earlier else None
         survey = Survey(request.source, options, self._engine, given, request.task)
         training = Pipeline(survey, stop, request.fit.validation_split, cache)

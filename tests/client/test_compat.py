@@ -8,6 +8,8 @@ import dtf_lab
 from dtf_lab import start_tensorflow
 from tests.support import dask_client, listening, numbered, until
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_classic_pattern_runs():
     def ps_task():

@@ -1,8 +1,10 @@
 import asyncio
 import os
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -251,3 +253,16 @@ def test_data_larger_than_the_clusters_memory_streams():
         (uses,) = client.run(lambda dask_worker: dask_worker.data.cumulative_metrics).values()
         assert {kind for kind, _ in uses} == {"memory-read"}, "nothing was spilt to disk"
         assert dtf.status().workers[0].memory < 2**30
+
+
+@pytest.mark.parametrize("budget", ["1MiB", "0B"])
+def test_later_epochs_read_no_partition_again_while_the_blocks_fit(cluster, tmp_path, budget):
+    def counted(partition):
+        (tmp_path / uuid.uuid4().hex).touch()
+        return partition
+
+    data = partitioned(numbered(600), [100] * 6)
+    with dask.config.set({"dtf.feed.cache-bytes": budget}):
+        cluster.feed(data.map_partitions(counted, meta=data._meta), label="id", epochs=9)
+    assert joined(cluster.run(read_labels)) == sorted(list(range(600)) * 9)
+    assert (len(list(tmp_path.iterdir())) == 6) == (budget == "1MiB")

@@ -7,6 +7,8 @@ import dtf_lab
 from dtf_lab.data import inbox
 from tests.support import read_labels, small_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def vectors(spark):

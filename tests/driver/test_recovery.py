@@ -20,6 +20,8 @@ from tests.support import (
     visits,
 )
 
+pytestmark = pytest.mark.slow
+
 ROWS = 3000
 DATA = partitioned(numbered(ROWS), [ROWS // 10] * 10)
 OPTIONS = {"epochs": 2, "batch_size": 16, **COUNTED}

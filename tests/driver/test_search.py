@@ -22,6 +22,8 @@ from tests.support import (
     visits,
 )
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = {"label": "y", "validation_split": 0.2, "batch_size": 32, "seed": 0}
 
 

@@ -12,6 +12,8 @@ from dtf_lab.client import discovery
 from tests.lab import TOKEN, jupyter_lab
 from tests.support import dask_client, shell_dask, until
 
+pytestmark = pytest.mark.slow
+
 ROUTES = [
     ("GET", "dtf/clusters"),
     ("POST", "dtf/clusters"),

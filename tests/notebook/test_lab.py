@@ -4,6 +4,8 @@ from playwright.sync_api import expect
 from tests.lab import MODEL, drive_the_sidebar, jupyter_lab, run_cell
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def lab(tmp_path):

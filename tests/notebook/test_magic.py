@@ -11,6 +11,8 @@ from dtf_lab.notebook import words
 from dtf_lab.notebook.panel import Panel
 from tests.support import learnable, small_model, until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def shell(cluster, monkeypatch):

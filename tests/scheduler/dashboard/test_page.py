@@ -30,6 +30,8 @@ from tests.support import (
     until,
 )
 
+pytestmark = pytest.mark.slow
+
 LAST = """name => {
     const data = Bokeh.documents[0].get_model_by_name(name).data
     return Object.fromEntries(data.name.map((key, i) => [key, data.ys[i].at(-1)]))
