@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from dtf_lab.protocol.errors import ArgumentError
 from dtf_lab.protocol.logs import forwarding, logger
 from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.runs import HandOver
+
+_RECONNECT_SECONDS = 30
 
 
 def _persisted(source: Source | None) -> list[Any]:
@@ -57,18 +60,22 @@ def hand_over(remote: RemoteJob, request: FitRequest, make: Callable[[Link], Any
 
 
 def _drive(parcel: Parcel, cluster: str, job: str, name: str) -> None:
-    """If its Dask worker dies, Dask runs this again on another."""
+    """If its Dask worker dies or is cut off, Dask runs this again on another."""
     dask_worker = get_worker()
     with worker_client() as client:
         make, chosen = parcels.unpack(parcel)
         dask.config.set({"dtf": chosen})
-        driver = make(Link(client, cluster))
+        deadline = time.monotonic() + _RECONNECT_SECONDS
+        while client.status == "connecting" and time.monotonic() < deadline:
+            time.sleep(0.1)
+        driver = make(link := Link(client, cluster))
+        was_open = link.open
         try:
             driver.remote.take_over(job, name)
             with forwarding(client):
                 driver.run()
         except Exception:
-            if dask_worker.status.name.startswith("clos"):
+            if dask_worker.status.name.startswith("clos") or (was_open and link.broken):
                 raise Reschedule from None
             if not driver.remote.begun.is_set():
                 raise

@@ -34,12 +34,19 @@ class Link:
         # The runs that this process drives. The newest is held, so that its model is never lost.
         self.runs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.newest_run: Any = None
+        self._stream, self._failed = client.scheduler_comm, False
 
     @property
     def open(self) -> bool:
         return bool(self.client.status == "running" and self.client.scheduler is not None)
 
+    @property
+    def broken(self) -> bool:
+        """Whether contact was ever lost. Dask may have reconnected, but without its futures."""
+        return self._failed or not self.open or self.client.scheduler_comm is not self._stream
+
     def _closed(self) -> ClusterError:
+        self._failed = True
         return ClusterError("The connection to the Dask scheduler is closed.")
 
     def wait(
@@ -62,6 +69,7 @@ class Link:
                 if not self.open:
                     raise self._closed()
                 if timeout is not None and waited > timeout:
+                    self._failed = True
                     raise DeadlineExceeded(f"The Dask scheduler did not answer in {timeout:.0f} s.")
             return pending.result()
         except DeadlineExceeded:

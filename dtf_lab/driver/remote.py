@@ -48,6 +48,7 @@ class RemoteJob:
         self._feeding: list[tuple[threading.Event, threading.Thread]] = []
         self._feed_error: BaseException | None = None
         self._finished = threading.Event()
+        self._taken_over = False
 
     def begin(self) -> None:
         link = self.link
@@ -59,6 +60,7 @@ class RemoteJob:
     def take_over(self, job: str, name: str) -> None:
         """In place of `begin`, for a job that another process has begun."""
         self.attempt, self.name = self.link.long_call(TakeOver(job)), name
+        self._taken_over = True
         self.begun.set()
 
     def __enter__(self) -> RemoteJob:
@@ -102,8 +104,10 @@ class RemoteJob:
             reported = type(error)(str(error))
         elif error is not None:
             reported = DtfError(f"{type(error).__name__}: {error}")
-        with tolerating("report the end of a job", DtfError):
-            self.link.long_call(FinishJob(self.attempt.job, reported, self.last_note))
+        # A detached driver that was cut off leaves the job to the one that follows it.
+        if not (error and self._taken_over and self.link.broken):
+            with tolerating("report the end of a job", DtfError):
+                self.link.long_call(FinishJob(self.attempt.job, reported, self.last_note))
         self.stop_feeding()
         if instead is not None and instead is not error:
             raise instead from instead.__cause__

@@ -176,7 +176,8 @@ class Jobs:
                 raise record.error
             return working.result()
         finally:
-            working.cancel()
+            if not working.cancel():
+                working.exception()  # Unread, asyncio would log it.
             troubled.cancel()
 
     async def _perform(self, node: NodeRecord, step: DoStep, own_code: bool) -> Parcel:

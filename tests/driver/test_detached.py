@@ -1,5 +1,6 @@
 """Runs that outlive the process that began them."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -47,14 +48,18 @@ def dtf(tmp_path_factory):
             yield dtf_lab.connect(client)
 
 
-def kill_the_driver(dtf):
+def drivers_home(dtf):
     def driver(dask_scheduler):
         tasks = dask_scheduler.tasks.values()
         return next(
             t.processing_on.address for t in tasks if "dtf-driver" in str(t.key) and t.processing_on
         )
 
-    address = dtf.client.run_on_scheduler(driver)
+    return dtf.client.run_on_scheduler(driver)
+
+
+def kill_the_driver(dtf):
+    address = drivers_home(dtf)
     os.kill(dtf.client.run(os.getpid, workers=[address])[address], signal.SIGKILL)
 
 
@@ -74,6 +79,22 @@ def test_with_checkpoints_it_outlives_its_driver_too(dtf, tmp_path):
     kill_the_driver(dtf)
     with pytest.raises(DtfError, match="With checkpoint_dir"):
         run.result(120)
+
+
+def test_a_driver_that_loses_its_connections_is_followed_by_another(dtf, tmp_path):
+    def sever(dask_worker):
+        client = dask_worker.client
+        for connection in [
+            client.scheduler_comm.comm,
+            *itertools.chain(*dask_worker.rpc.occupied.values()),
+        ]:
+            connection.abort()
+
+    options = {"epochs": 3, "batch_size": 16, "detach": True, **COUNTED}
+    run = dtf.fit(visit_counter(2000, 0.02), numbered(2000), checkpoint_dir=tmp_path, **options)
+    until(lambda: len(run.history), 60)
+    dtf.client.run(sever, workers=[drivers_home(dtf)])
+    assert visits(run.result(120)) == {3} and run._status().job.restarts
 
 
 def test_callbacks_run_with_the_driver_or_are_refused(dtf):
