@@ -99,6 +99,12 @@ class Trouble:
         self.noticed: dict[str, list[float]] = {}
         self.resumed: dict[str, list[float]] = {}
 
+    def note_processes(self) -> None:
+        for node in self._dtf.status().nodes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process = psutil.Process(node.pid)
+                self.seen |= {process, *process.parents()[:1]}
+
     def _wait(self, job: Any, test: Callable[[Any], bool], most: float = _HANG_SECONDS) -> float:
         started = time.monotonic()
         while not (job.done() or test(self._dtf.status()) or time.monotonic() > started + most):
@@ -125,8 +131,7 @@ class Trouble:
         dtf, chance = self._dtf, self._chance
         status, fault = dtf.status(), chance.choice(FAULTS + CUTS * bool(self._stage.network))
         node = chance.choice(status.nodes if mode == "ps" else status.workers)
-        for process in (psutil.Process(one.pid) for one in status.nodes):
-            self.seen |= {process, *process.parents()[:1]}
+        self.note_processes()
         self.struck[fault] += 1
         print(f"{folder.name}, {mode}: {fault}, {node.name}", file=sys.stderr)
         if fault == "scale":
@@ -140,6 +145,9 @@ class Trouble:
         if not job.done():
             self.noticed.setdefault(kind, []).append(seconds)
             self.resumed.setdefault(kind, []).append(seconds + self._training(job))
+        if fault in CUTS and (resumed := dtf.status().job):
+            # A cut can cost two losses, so let some training be kept before the next fault.
+            self._wait(job, lambda now: now.job.progress > resumed.progress + 0.1)
 
     def fit(self, number: int, store: Path, faults: int) -> list[str]:
         """Return the defects."""
@@ -172,7 +180,7 @@ def chaos(faults: int, seed: int) -> list[str]:
             trouble = Trouble(stage, dtf, seed)
             while trouble.struck.total() < faults and not defects:
                 defects, fits = trouble.fit(fits, Path(store), faults), fits + 1
-            trouble.seen |= {psutil.Process(node.pid) for node in dtf.status().nodes}
+            trouble.note_processes()
         defects += _left_behind(trouble.seen)
     defects += [
         str(p) for p in set(Path("/dev/shm").iterdir()) - shared_memory if "sem.mp" not in p.name

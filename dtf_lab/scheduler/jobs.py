@@ -176,8 +176,9 @@ class Jobs:
                 raise record.error
             return working.result()
         finally:
-            if not working.cancel():
-                working.exception()  # Unread, asyncio would log it.
+            working.cancel()
+            # Unread, a late error would be logged by asyncio.
+            working.add_done_callback(lambda done: done.cancelled() or done.exception())
             troubled.cancel()
 
     async def _perform(self, node: NodeRecord, step: DoStep, own_code: bool) -> Parcel:
