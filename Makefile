@@ -32,9 +32,9 @@ test-slow: $(READY)
 test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode \
-		--resolution lowest-direct ".[lab,spark]"
+		--resolution lowest-direct ".[lab,search,spark]"
 	$(BIN)/uv pip install --quiet --python build/oldest \
-		cryptography hypothesis playwright prometheus-client pytest pytest-timeout requests
+		cryptography hypothesis nbclient playwright prometheus-client pytest pytest-timeout requests
 	build/oldest/bin/pytest -q -m "not slow" -k "not s3 and not resumes_mid and not own_strategies"
 
 lint: $(READY)

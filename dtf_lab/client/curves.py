@@ -11,7 +11,7 @@ import pandas as pd
 from dtf_lab.protocol.run_tables import PALETTE
 from dtf_lab.protocol.runs import RunStatus
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 180, 52, 12, 26, 34
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 300, 180, 64, 12, 26, 34
 _TRAINING, _VALIDATION = "#3b7dd8", "#e8772e"
 
 

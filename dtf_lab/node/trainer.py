@@ -126,6 +126,8 @@ class Trainer:
                 results = tallier.results(batches.rows)
                 meter.metrics = {k: v for k, v in results.items() if isinstance(v, float)}
         exchange.settle()
+        if not turn.steps:
+            meter.metrics = {}  # They would hide the figures of later epochs too short to report.
         return RoundResult(
             batches.stream.marks(), tallier.tally(batches.rows), made, not turn.steps
         )

@@ -54,9 +54,10 @@ def notes(status: ClusterStatus) -> list[str]:
     """The lines that go under the headline."""
     lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
     lines += [
-        f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued {feed.error}".strip()
+        f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued"
+        + f" · {feed.error}" * bool(feed.error)
         for feed in status.feeds
-        if feed.state != "finished"
+        if feed.state not in ("finished", "cancelled")
     ]
     if status.verdict.kind != "idle":
         lines.append(status.verdict.text)

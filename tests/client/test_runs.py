@@ -1,8 +1,12 @@
 """Every fit is a run, and several can share a cluster."""
 
+import time
+
 import dask
+import keras
 import pandas as pd
 import pytest
+import tensorflow as tf
 from distributed import Client
 
 import dtf_lab
@@ -79,3 +83,27 @@ def test_a_text_label_with_a_regression_loss_earns_a_warning(cluster):
     frame = learnable(9).assign(y=list("abc") * 3)
     with pytest.warns(UserWarning, match="takes them for amounts"):
         cluster.fit(small_model(loss="mse"), frame, label="y")
+
+
+def test_a_long_first_epoch_does_not_hide_the_figures_of_short_later_ones(cluster):
+    shown, naps = [], [0.6]
+
+    def slow_at_first(y_true, y_pred):
+        def nap(x):
+            time.sleep(naps.pop() if naps else 0)
+            return x
+
+        return keras.losses.mse(y_true, y_pred[:, 0]) + tf.numpy_function(nap, [0.0], "float32")
+
+    def look(epoch, logs):
+        shown.append(cluster.status().job.metrics.get("loss"))
+
+    trained = cluster.fit(
+        lambda: small_model(loss=slow_at_first),
+        learnable(600),
+        label="y",
+        epochs=3,
+        mode="sync",
+        callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=look)],
+    )
+    assert shown[1:] == trained.history.loss.tolist()[:2]

@@ -114,7 +114,7 @@ class Curves(Lines):
         self.runs: Sequence[RunStatus] = ()
 
     def update(self, history: History) -> None:
-        self.root.xaxis.formatter.format = "%g" if self.runs else "%d s"
+        self.root.xaxis.formatter.format = "%.7g" if self.runs else "%d s"
         self.root.title.text = f"{self._title} by epoch" if self.runs else self._title
         if not self.runs:
             self.root.x_range.end = 0
@@ -138,7 +138,7 @@ class Queues:
         self.root.hover.renderers = self.root.renderers[:]
         self.root.hbar("name", right="bytes", height=0.7, color="color", source=self.source)
         self.root.x_range.start = 0
-        self.root.xaxis.formatter = NumeralTickFormatter(format="0 b")
+        self.root.xaxis.formatter = NumeralTickFormatter(format="0.[0] b")
         self.root.xaxis.ticker.update(base=2, mantissas=[1], desired_num_ticks=3)
         self.root.ygrid.visible = False
 
