@@ -108,6 +108,7 @@ class Trouble:
     def _wait(self, job: Any, test: Callable[[Any], bool], most: float = _HANG_SECONDS) -> float:
         started = time.monotonic()
         while not (job.done() or test(self._dtf.status()) or time.monotonic() > started + most):
+            self._stage.replenish()
             time.sleep(0.05)
         return time.monotonic() - started
 

@@ -30,8 +30,8 @@ class Stage(contextlib.ExitStack):
         self.client = self.enter_context(
             Client(n_workers=0, host=self._address(0), dashboard_address="127.0.0.1:0")
         )
-        for host in _HOSTS:
-            self._add_dask_worker(host)
+        self._dask_workers: dict[int, subprocess.Popen[bytes]] = {}
+        self.replenish()
         self.client.wait_for_workers(len(_HOSTS))
 
     def _address(self, host: int) -> str:
@@ -40,18 +40,21 @@ class Stage(contextlib.ExitStack):
     def _host_of(self, node: Any) -> int:
         return next(host for host in _HOSTS if f"//{self._address(host)}:" in node.dask_worker)
 
-    def _add_dask_worker(self, host: int) -> None:
+    def replenish(self) -> None:
+        """Replace the Dask workers that have ended: by retiring, or when they were cut off."""
         words = [DASK, "worker", self.client.scheduler.address, "--nthreads=1", "--no-dashboard"]
-        words += ["--host", self._address(host)]
-        command = self.network.command(host, *words) if self.network else words
-        self.callback(end, subprocess.Popen(command, stderr=subprocess.DEVNULL))
+        for host in _HOSTS:
+            if host not in self._dask_workers or self._dask_workers[host].poll() is not None:
+                own = [*words, "--host", self._address(host)]
+                command = self.network.command(host, *own) if self.network else own
+                self._dask_workers[host] = subprocess.Popen(command, stderr=subprocess.DEVNULL)
+                self.callback(end, self._dask_workers[host])
 
     def strike(self, node: Any, fault: str) -> contextlib.ExitStack:
         """Return what mends the fault, for those that last until they are mended."""
         mend = contextlib.ExitStack()
         if fault == "retire Dask worker":
             self.client.retire_workers([node.dask_worker], close_workers=True)
-            self._add_dask_worker(self._host_of(node))
         elif fault in _ANCESTORS:
             process = psutil.Process(node.pid)
             victim = [process, *process.parents()][_ANCESTORS[fault]]

@@ -259,7 +259,8 @@ class Supervisor:
                         await asyncio.sleep(0.2 * failures)
             self.life.move("ready")
         except Exception as error:
-            self.error = str(error) or (
+            gone = "" if self._scheduler.workers else "No Dask worker is left. "
+            self.error = str(error) or gone + (
                 f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
                 "Dask workers, or raise the setting dtf.start-timeout."
             )
