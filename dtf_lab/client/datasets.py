@@ -74,7 +74,8 @@ def to_dataset(data: Any, **feed_options: Unpack[FeedKeywords]) -> tf.data.Datas
     options = FeedOptions.parse(feed_options)
     source = as_source(data)
     engine = _engine(source)
-    pipeline = Pipeline(Survey(source, options, engine), threading.Event())
+    survey = Survey(source, options, engine)
+    pipeline = Pipeline(survey, threading.Event())
     epochs = itertools.count()
 
     @contextlib.contextmanager
@@ -84,8 +85,11 @@ def to_dataset(data: Any, **feed_options: Unpack[FeedKeywords]) -> tf.data.Datas
                 yield from chunks(_mixtures(pipeline, epoch), pipeline.encoding, options.batch_size)
 
         # Closing the generator drops its futures, which is what stops the work upstream.
-        with contextlib.closing(runs()) as own:  # type: ignore[type-var]
-            yield Cursor(own).read
+        try:
+            with contextlib.closing(runs()) as own:  # type: ignore[type-var]
+                yield Cursor(own).read
+        finally:
+            survey.probed.clear()  # TensorFlow 2.20 never lets go of a dataset's generator.
 
     weakref.finalize(pipeline, _close, pipeline.source, engine)
     pipeline.prepare(size("feed.queue-bytes") // 2)

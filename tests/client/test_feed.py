@@ -183,9 +183,10 @@ def test_transforms_run_on_several_dask_workers_and_afresh_each_epoch(cluster):
     def triple(partition):
         import os
 
+        noise = np.random.rand(15)
         time.sleep(0.05)
         copies = pd.concat([partition[partition.id % 2 == 0]] * 3)
-        return copies.assign(v=np.random.rand(len(copies)), pid=float(os.getpid()))
+        return copies.assign(v=noise, pid=float(os.getpid()))
 
     def rows(seed):
         data = partitioned(numbered(80), [10] * 8)

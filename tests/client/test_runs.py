@@ -93,7 +93,7 @@ def test_a_long_first_epoch_does_not_hide_the_figures_of_short_later_ones(cluste
             time.sleep(naps.pop() if naps else 0)
             return x
 
-        return keras.losses.mse(y_true, y_pred[:, 0]) + tf.numpy_function(nap, [0.0], "float32")
+        return tf.square(y_pred[:, 0]) + tf.reshape(tf.numpy_function(nap, [0.0], "float32"), [])
 
     def look(epoch, logs):
         shown.append(cluster.status().job.metrics.get("loss"))
