@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+import dask
 import dask.dataframe as dd
 import keras
 import numpy as np
@@ -98,7 +99,9 @@ def fit_watched(dtf: dtf_lab.Cluster, task: Task, browser: bool) -> Measured:
 
 
 def time_and_memory(task: Task) -> tuple[Measured, Measured]:
-    with cluster(worker=2) as dtf, peak_memory() as peak:
+    """The cache is one that even the smaller task fills."""
+    small = dask.config.set({"dtf.feed.cache-bytes": "128MiB"})
+    with small, cluster(worker=2) as dtf, peak_memory() as peak:
         started = time.perf_counter()
         loss = fit_on(dtf, task, epochs=2).loss
         return Measured(time.perf_counter() - started, loss), Measured(peak[0] / 2**20)
