@@ -96,9 +96,16 @@ def run(peer: str, orders: list[tuple[Task, Setting]]) -> dict[tuple[Task, Setti
     return found
 
 
+def endless_batches(x: Any, y: Any, size: int) -> Any:
+    """Slices of the whole arrays, which are several times faster than batches of single rows."""
+    import tensorflow as tf
+
+    whole = tf.data.Dataset.from_tensors((x, y))
+    return whole.rebatch(size, drop_remainder=True).repeat().prefetch(8)
+
+
 def _keras(task: Task, setting: Setting) -> Measured:
     import keras
-    import tensorflow as tf
 
     (x, y), size = task.arrays(), task.batch_size
     steps = len(x) // size // setting.steps * setting.steps  # Keras would run past the epoch's end.
@@ -106,9 +113,7 @@ def _keras(task: Task, setting: Setting) -> Measured:
         (x[i : i + size], y[i : i + size]) for i in itertools.cycle(range(0, steps * size, size))
     )
     if keras.backend.backend() == "tensorflow":
-        # Slices of the whole arrays are several times faster than batches of single rows.
-        whole = tf.data.Dataset.from_tensors((x, y))
-        data = whole.rebatch(size, drop_remainder=True).repeat().prefetch(8)
+        data = endless_batches(x, y, size)
     watch = Stopwatch(keras)
     model = make_model(
         keras, task.model, steps_per_execution=setting.steps, jit_compile=setting.xla

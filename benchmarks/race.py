@@ -54,14 +54,12 @@ _RACES: dict[str, Callable[[Path], Any]] = {
 
 
 def plain(folder: str, race: str, at_once: int, xla: bool) -> Measured:
-    import tensorflow as tf
-
     x, y = Task(Path(folder)).arrays()
-    batches = tf.data.Dataset.from_tensors((x, y)).rebatch(256, drop_remainder=True).repeat()
+    batches = peers.endless_batches(x, y, 256)
     judge, steps = _RACES[race](Path(folder)), len(x) // 256 // at_once * at_once
     model = make_model(keras, "dense", steps_per_execution=at_once, jit_compile=xla)
     options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": [judge]}
-    model.fit(batches.prefetch(8), epochs=_MOST_EPOCHS, **options)
+    model.fit(batches, epochs=_MOST_EPOCHS, **options)
     return judge.measured
 
 

@@ -45,12 +45,9 @@ def _study() -> Any:
 
 def plain(path: str, at_once: int, xla: bool) -> Measured:
     """The data is encoded once, and that is not timed."""
-    import tensorflow as tf
-
     frame = pd.get_dummies(pd.read_csv(path)).astype("float32")
     x, y = frame.drop(columns="y").to_numpy(), frame.y.to_numpy()
-    whole = tf.data.Dataset.from_tensors((np.ascontiguousarray(x), y))
-    batches = whole.rebatch(256, drop_remainder=True).repeat().prefetch(8)
+    batches = peers.endless_batches(np.ascontiguousarray(x), y, 256)
     steps = _ROWS // 256 // at_once * at_once
 
     def objective(trial: Any) -> float:
