@@ -53,7 +53,7 @@ def _mixtures(pipeline: Pipeline, epoch: int) -> Iterator[Mixture]:
         group, _ = pipeline.finish(running.popleft())
         start_more(pipeline.lookahead - 1)
         blocks = [engines.wait(future, pipeline.stop).block for future in group.blocks]
-        mixture = Mixture(blocks, pipeline.mix_seed(group, 0))
+        mixture = Mixture(blocks, pipeline.mix_seed(epoch, group.number, 0))
         del group, blocks
         yield mixture
         del mixture

@@ -55,8 +55,8 @@ class Courier:
         if isinstance(answer, NoTicket):
             return answer
         ticket: Ticket = answer[0]
-        blocks = await self._fetch(feed, ticket.parts, answer[1])
-        if ticket.parts:
+        blocks = await self._fetch(feed, ticket.wanted, answer[1])
+        if blocks:
             await rpc.call(self._scheduler, Fetched(feed, ticket))
         return Delivery(ticket, blocks)
 

@@ -1,4 +1,4 @@
-"""Encoded blocks that Dask keeps, for later epochs and for other fits of the same search."""
+"""Encoded blocks that are kept, for later epochs and for other fits of the same search."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _RECENT_SHARE = 0.25
 
 
 class Cache:
-    """The first blocks to come stay: epochs go round, so making room would lose every one.
+    """Blocks on Dask. The first to come stay: epochs go round, so making room would lose every one.
 
     Where fits run side by side (`shared`), some room is left for the newest blocks, which the
     others are about to ask for. Hold `lock` from a miss to its `put`, so that only one computes.
@@ -71,3 +71,16 @@ class Cache:
         with self.lock:
             for key in list(self._futures):
                 self.drop(key)
+
+
+class Allowance:
+    """The bytes that the nodes of one attempt may still keep, for all its feeds together."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._left, self._lock = nbytes, threading.Lock()
+
+    def take(self, nbytes: int) -> bool:
+        with self._lock:
+            if granted := nbytes <= self._left:
+                self._left -= nbytes
+            return granted

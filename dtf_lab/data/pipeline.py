@@ -39,6 +39,7 @@ class Group:
     blocks: list[Any]
     described: Any
     encoding: Encoding
+    caching: bool
 
 
 class Pipeline:
@@ -50,6 +51,7 @@ class Pipeline:
         self.options = options = survey.options
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.group_size = 1
+        self.fixed_shares = options.transform is None
         self.source, self.stop = survey.source, stop
         self.partition_rows = survey.partition_rows
         # Validation data has its gaps filled with the training data's means, not its own.
@@ -67,7 +69,7 @@ class Pipeline:
         options = self.options
         windows = (options.window or self._survey.given_window or 1) > 1
         facts = self.seed, options.seed is not None, options.shuffle, self._split, self._held_out
-        return tasks.Recipe(options.transform, *facts, windows)
+        return tasks.Recipe(options.transform, *facts, windows, self.fixed_shares)
 
     def prepare(self, group_bytes: int) -> None:
         """Settle the encoding, and size the groups to about `group_bytes` each."""
@@ -147,8 +149,8 @@ class Pipeline:
         seed = [self.seed, _GROUPS, epoch] if self.options.shuffle else None
         return plan.groups(self.source.partitions, self.group_size, seed)
 
-    def mix_seed(self, group: Group, slot: int) -> tuple[int, ...] | None:
-        return (self.seed, _MIX, group.epoch, group.number, slot) if self.options.shuffle else None
+    def mix_seed(self, epoch: int, group: int, slot: int) -> tuple[int, ...] | None:
+        return (self.seed, _MIX, epoch, group, slot) if self.options.shuffle else None
 
     def _vocabularies(self) -> Graph:
         """One graph entry for all vocabularies. They are sent to Dask once."""
@@ -164,9 +166,9 @@ class Pipeline:
     def _cache_key(self, epoch: int, index: int) -> tuple[str, int, int]:
         return self._part, epoch if self.options.transform else 0, index
 
-    def start(self, epoch: int, number: int, indices: list[int]) -> Group:
+    def start(self, epoch: int, number: int, indices: list[int], caching: bool = True) -> Group:
         encoding, recipe, cache = self.encoding, self.recipe, self._cache
-        caching = self.source.repeatable and (recipe.transform is None or cache.shared)
+        caching &= self.source.repeatable and (recipe.transform is None or cache.shared)
         caching &= cache.takes(self._partition_bytes)
         with own_errors(), cache.lock:
             found = {index: cache.get(self._cache_key(epoch, index)) for index in indices}
@@ -196,7 +198,8 @@ class Pipeline:
             described, *futures = self._survey.engine.submit(graph, wanted)
             for index, future in zip(missing, futures[len(keys) :], strict=False):
                 cache.put(self._cache_key(epoch, index), future, self._partition_bytes)
-        group = Group(epoch, number, indices, keys, futures[: len(keys)], described, encoding)
+        blocks = futures[: len(keys)]
+        group = Group(epoch, number, indices, keys, blocks, described, encoding, caching)
         self._groups.add(group)
         return group
 
@@ -234,7 +237,7 @@ class Pipeline:
                 self.encoding = self.encoding.with_means(self.fill_gaps_from.means(self.stop))
             for key in keys:
                 self._cache.drop(key)
-            return self.finish(self.start(group.epoch, group.number, group.indices))
+            return self.finish(self.start(group.epoch, group.number, group.indices, group.caching))
         for index, key, info in zip(group.indices, keys, infos, strict=True):
             self._survey.probed.pop(index, None)
             self.partition_rows[index] = info.rows

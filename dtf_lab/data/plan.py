@@ -3,6 +3,9 @@
 An epoch is a sequence of groups of partitions. Each group is cut into one slot per worker, so
 every worker gets an equal share of every partition. All of it follows from the seed, which is
 what lets a job resume from a few numbers.
+
+With fixed shares, a slot gets the same rows of a partition in every epoch, but for a few odd ones.
+A node can then keep its share, and no rows travel after the first epoch.
 """
 
 from __future__ import annotations
@@ -20,12 +23,25 @@ _IN_ORDER_BYTES = 32 * 2**20
 
 
 @dataclass(frozen=True)
+class Share:
+    """The rows of a partition that a node keeps: all that its slot can ever get."""
+
+    partition: int
+    start: int
+    stop: int
+
+
+@dataclass(frozen=True)
 class Part:
-    """A range of rows in the block that Dask holds under `key`."""
+    """A range of rows in the block that Dask holds under `key`.
+
+    With a `share`, the node fetches that and keeps it. With no key, it has the share already.
+    """
 
     key: str
     start: int
     stop: int
+    share: Share | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +60,12 @@ class Ticket:
     @property
     def rows(self) -> int:
         return sum(part.stop - part.start for part in self.parts) - self.skip
+
+    @property
+    def wanted(self) -> list[Part]:
+        """What must be fetched from Dask."""
+        spans = ((part.key, part.share or part) for part in self.parts if part.key)
+        return [Part(key, span.start, span.stop) for key, span in spans]
 
     @property
     def ends_epoch(self) -> bool:
@@ -123,15 +145,25 @@ def groups(partitions: int, size: int, seed: Sequence[int] | None) -> list[list[
     return result
 
 
-def split(rows: Sequence[int], slots: int, first: int) -> list[list[tuple[int, int]]]:
-    """For each slot, its range in each block. Odd rows are dealt in turn, from slot `first` on."""
+def split(rows: Sequence[int], slots: int, first: int, fixed: bool) -> list[list[tuple[int, int]]]:
+    """For each slot, its range in each block. Odd rows are dealt in turn, from slot `first` on.
+
+    The ranges lie in the order of the slots if they are `fixed`, and otherwise in that of the turn.
+    """
     ranges: list[list[tuple[int, int]]] = [[] for _ in range(slots)]
     for count in rows:
-        share, odd = divmod(count, slots)
+        each, odd = divmod(count, slots)
         start = 0
-        for turn in range(slots):
-            stop = start + share + (turn < odd)
-            ranges[(first + turn) % slots].append((start, stop))
+        for place in range(slots):
+            slot = place if fixed else (first + place) % slots
+            stop = start + each + ((slot - first) % slots < odd)
+            ranges[slot].append((start, stop))
             start = stop
         first += odd
     return ranges
+
+
+def share(partition: int, rows: int, slots: int, slot: int) -> Share:
+    """It covers the slot's fixed range, wherever the odd rows fall."""
+    each, odd = divmod(rows, slots)
+    return Share(partition, slot * each, (slot + 1) * each + odd)

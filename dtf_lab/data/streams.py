@@ -32,6 +32,8 @@ class NoTicket(enum.Enum):
 
 @dataclass(frozen=True)
 class Delivery:
+    """`blocks` are the rows of `ticket.wanted`."""
+
     ticket: Ticket
     blocks: list[Block]
 
@@ -52,6 +54,7 @@ class Stream:
         self._hungry = self._over = self._closed = False
         self._error: BaseException | None = None
         self._opened: list[Ticket] = []
+        self._shares: dict[int, Block] = {}
         self._fetched_rows = self.used_rows = 0
         self._row_bytes = 0.0
         threading.Thread(target=self._fetch, name="dtf-stream", daemon=True).start()
@@ -75,13 +78,26 @@ class Stream:
                 del answer
         except BaseException as error:
             self._error = error
+        self._shares.clear()
         with self._changed:
             self._over = True
             self._changed.notify_all()
 
+    def _blocks(self, delivery: Delivery) -> Iterator[Block]:
+        fetched = iter(delivery.blocks)
+        for part in delivery.ticket.parts:
+            if (share := part.share) is None:
+                yield next(fetched)
+                continue
+            if part.key:
+                self._shares[share.partition] = next(fetched)
+            if part.stop > part.start:
+                kept = self._shares[share.partition]
+                yield kept.cut(part.start - share.start, part.stop - share.start)
+
     def _accept(self, delivery: Delivery) -> None:
         ticket = delivery.ticket
-        mixture = Mixture(delivery.blocks, ticket.seed, ticket.skip)
+        mixture = Mixture(list(self._blocks(delivery)), ticket.seed, ticket.skip)
         with self._changed:
             if mixture.rows > 0:
                 self._fetched_rows += mixture.rows

@@ -35,6 +35,7 @@ class Recipe:
     """What is done to every partition. `repeatable` says that the user gave the seed.
 
     The share `split` of the rows, or of the `windows`, is set aside; `held_out` takes those.
+    With `fixed_shares` a block is shuffled once, and otherwise for each epoch.
     """
 
     transform: Callable[..., Any] | None = None
@@ -44,6 +45,7 @@ class Recipe:
     split: float = 0.0
     held_out: bool = False
     windows: bool = False
+    fixed_shares: bool = False
 
     def chosen(self, rows: int, index: int) -> Array:
         places = (np.arange(rows) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
@@ -233,10 +235,15 @@ def make_block(
     table = as_table(recipe.apply(partition, epoch, index))
     chosen = recipe.chosen(row_count(table), index) if recipe.split and recipe.windows else None
     encoded = to_block(table, replace(encoding, vocabularies=vocabularies), past, chosen)
-    return replace(encoded, whole=None)
+    encoded = replace(encoded, whole=None)
+    return _shuffled(encoded, recipe, 0, index) if recipe.fixed_shares else encoded
 
 
 def for_epoch(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
+    return encoded if recipe.fixed_shares else _shuffled(encoded, recipe, epoch, index)
+
+
+def _shuffled(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
     if recipe.shuffle and not encoded.block.lead:
         return replace(encoded, block=encoded.block.shuffled([recipe.seed, _SHUFFLE, epoch, index]))
     return encoded

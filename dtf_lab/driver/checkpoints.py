@@ -21,7 +21,7 @@ from dtf_lab.protocol import settings, storage
 from dtf_lab.protocol.errors import DataError
 from dtf_lab.protocol.logs import caution, tolerating
 
-FORMAT = 2
+FORMAT = 3
 _RETRY_SECONDS = (0.2, 1.0)
 T = TypeVar("T")
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")
@@ -31,7 +31,8 @@ _NAME = re.compile(r"checkpoint-(\d+)\.npz")
 class Checkpoint:
     """Weights and optimizer state, with exactly the rows that went into them.
 
-    `tally` holds the metrics of the epoch so far. `seed` and `group_size` fix the order of rows.
+    `tally` holds the metrics of the epoch so far. `seed`, `group_size` and `fixed_shares` settle
+    the order of rows.
     """
 
     state: Values
@@ -44,6 +45,7 @@ class Checkpoint:
     history: list[dict[str, Any]] = field(default_factory=list)
     stopped: bool = False
     settings: dict[str, str] | None = None  # Format 1 has none.
+    fixed_shares: bool = False  # Formats 1 and 2 cut each epoch afresh.
     origin: str = ""  # The file that it was read from.
 
     def to_bytes(self) -> bytes:
@@ -58,6 +60,7 @@ class Checkpoint:
             "history": self.history,
             "stopped": self.stopped,
             "settings": self.settings,
+            "fixed_shares": self.fixed_shares,
         }
         arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
         for prefix, values in (("state", self.state), ("tally", self.tally.values)):
@@ -95,6 +98,7 @@ class Checkpoint:
                 header["history"],
                 header["stopped"],
                 header.get("settings"),
+                header.get("fixed_shares", False),
                 name,
             )
 

@@ -144,7 +144,7 @@ class Fit:
                 remote.attempt, epochs=self._epochs, mode=self._mode, note="preparing the data"
             )
         )
-        intake.prepare(producers[0].group_bytes, remote.stop, stored.seed if stored else None)
+        intake.prepare(producers[0].group_bytes, remote.stop, stored)
         if stored:
             resuming.require_same_data(stored, intake.training.fingerprint())
             intake.training.group_size = stored.group_size
@@ -152,11 +152,14 @@ class Fit:
         start = resumed.position if resumed else Position()
         producers[0].last_epoch = start.epoch + 1
         plan = self._plan()
-        remote.feed(producers[0], intake.training, start, self._epochs)
+        allowance = intake.allowance()
+        remote.feed(producers[0], intake.training, start, self._epochs, allowance)
         if intake.validation:
             producers.append(remote.producer("validation"))
             producers[1].last_epoch = start.epoch
-            remote.feed(producers[1], intake.validation, Position(start.epoch), self._epochs)
+            remote.feed(
+                producers[1], intake.validation, Position(start.epoch), self._epochs, allowance
+            )
         remote.link.call(UpdateJob(remote.attempt, note="building the model"))
         team = Team(remote, plan)
         self._opened = team.opened
@@ -208,7 +211,9 @@ class Fit:
             resuming.announce(self._stored, signature, chosen, self._epochs)
             return replace(self._stored, settings=self._stored.settings or chosen)
         facts = pipeline.seed, pipeline.group_size, signature, pipeline.fingerprint()
-        return Checkpoint(team.initial_state(), *facts, settings=chosen)
+        return Checkpoint(
+            team.initial_state(), *facts, settings=chosen, fixed_shares=pipeline.fixed_shares
+        )
 
     @property
     def _now(self) -> Checkpoint:

@@ -8,10 +8,11 @@ from dataclasses import replace
 
 from distributed import Client
 
-from dtf_lab.data.cache import Cache
+from dtf_lab.data.cache import Allowance, Cache
 from dtf_lab.data.engines import DaskEngine
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.survey import Survey
+from dtf_lab.driver.checkpoints import Checkpoint
 from dtf_lab.driver.request import FitRequest
 
 
@@ -31,18 +32,21 @@ class Intake:
     def validation(self) -> Pipeline | None:
         return self.pipelines[1] if len(self.pipelines) > 1 else None
 
-    def prepare(self, group_bytes: int, stop: threading.Event, seed: int | None = None) -> None:
-        """`seed` is that of the checkpoint which the fit resumes from."""
+    def prepare(
+        self, group_bytes: int, stop: threading.Event, stored: Checkpoint | None = None
+    ) -> None:
+        """`stored` is the checkpoint that the fit resumes from."""
         if self._ready:
             return
         request, options = self._request, self._request.options
-        cache = Cache.on(self._engine.client, options.epochs, self._shared)
+        self._cache = cache = Cache.on(self._engine.client, options.epochs, self._shared)
         given = request.earlier.encoding if request.earlier else None
         survey = Survey(request.source, options, self._engine, given, request.task)
         training = Pipeline(survey, stop, request.fit.validation_split, cache)
         self.pipelines = [training]
-        if seed is not None and options.seed is None:
-            training.seed = seed
+        if stored:
+            training.seed = stored.seed if options.seed is None else options.seed
+            training.fixed_shares = stored.fixed_shares
         training.prepare(group_bytes)
         if request.fit.validation_split:
             self.pipelines.append(training.held_out(group_bytes))
@@ -53,6 +57,11 @@ class Intake:
             validation.fill_gaps_from = survey
             validation.prepare(group_bytes)
         self._ready = True
+
+    def allowance(self) -> Allowance | None:
+        """What a new attempt's nodes may keep. Rows that serve several fits stay on Dask."""
+        on_nodes = self._cache.most_bytes and not self._shared
+        return Allowance(self._cache.most_bytes) if on_nodes else None
 
     def fork(self) -> Intake:
         twin = copy.copy(self)

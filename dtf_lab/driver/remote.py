@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
+from dtf_lab.data.cache import Allowance
 from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.plan import Position
 from dtf_lab.driver.link import Link
@@ -144,14 +145,21 @@ class RemoteJob:
     def producer(self, purpose: str) -> Producer:
         return Producer(self.link, f"{purpose}-{self.attempt.job[:8]}", self.attempt)
 
-    def feed(self, producer: Producer, pipeline: Pipeline, start: Position, epochs: int) -> None:
+    def feed(
+        self,
+        producer: Producer,
+        pipeline: Pipeline,
+        start: Position,
+        epochs: int,
+        allowance: Allowance | None = None,
+    ) -> None:
         """Produce in the background. A failure reaches the driver by way of the nodes that read."""
         stop = pipeline.stop = threading.Event()
 
         def produce() -> None:
             try:
                 with producer.reporting():
-                    producer.produce(pipeline, start, epochs, stop)
+                    producer.produce(pipeline, start, epochs, stop, allowance)
             except JobCancelled:
                 pass
             except Exception as error:

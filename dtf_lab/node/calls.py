@@ -34,6 +34,10 @@ def _has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
+def single_threaded() -> bool:
+    return tf.config.threading.get_intra_op_parallelism_threads() == 1 and not _has_gpu()
+
+
 class Call:
     """A function of NumPy arrays, traced at its first call."""
 
@@ -44,12 +48,10 @@ class Call:
         self._call: Callable[..., list[NDArray[Any]]] | None = None
 
     def prepare(self) -> None:
-        # With one thread, running ops in the caller saves a hand-over to the thread pool for each.
-        alone = tf.config.threading.get_intra_op_parallelism_threads() == 1 and not _has_gpu()
         concrete = self._traced.get_concrete_function(*self._specs)
-        # That executor can deadlock on a loop or a branch.
+        # This executor saves a hand-over between threads for each op. It can deadlock on a branch.
         branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
-        executor = "SINGLE_THREADED_EXECUTOR" if alone and not branches else ""
+        executor = "SINGLE_THREADED_EXECUTOR" if single_threaded() and not branches else ""
         self._call = tf_internals.caller(concrete, executor)
 
     def __call__(self, *arrays: Any) -> list[NDArray[Any]]:

@@ -1,4 +1,4 @@
-"""Many steps at a time: in one call of XLA where that pays, and otherwise in a tight loop."""
+"""Many steps in one call, with XLA or without, where that pays; otherwise a call for each."""
 
 from __future__ import annotations
 
@@ -18,18 +18,23 @@ from dtf_lab.node.batches import Batches
 # A call is kept this short, so that a cancel, the counts and the metrics are never far behind.
 _CALL_SECONDS = 0.05
 _COMPILED_BYTES = 2**20
+# Tracing a loop of TensorFlow's own takes about as long as it saves in this many steps.
+_LEAST_LOOPED = 1000
 
 
 class Loop:
-    """Runs `step` on each batch of a run of rows."""
+    """Runs `step` on each batch of a run of rows. `steps` is about how many there will be."""
 
     def __init__(
-        self, step: Callable[..., None], specs: Sequence[Any], size: int, xla: bool
+        self, step: Callable[..., None], specs: Sequence[Any], size: int, steps: int = 0, xla: bool = False
     ) -> None:
         self._step, self._size = tf.function(step, autograph=False, input_signature=specs), size
         self._made, self._at_once = 0, 1
         count = tf.TensorSpec((), tf.int32)
         self._plain = calls.Call(self._step, specs)
+        # A loop would cost a single thread the executor that suits it.
+        looped = steps >= _LEAST_LOOPED and not calls.single_threaded()
+        self._looped = calls.Call(self._whole_batches, [count, *specs]) if looped else None
         # XLA compiles for each shape, so its rows go into buffers that always have the same.
         row_bytes = sum(4 * math.prod(spec.shape[1:]) for spec in specs)
         self._room = int(np.clip(_COMPILED_BYTES // (row_bytes * size), 1, 64))
@@ -56,7 +61,12 @@ class Loop:
             return 0
         rows, started = len(run[0]), time.perf_counter()
         steps = math.ceil(rows / self._size)
-        if not (compiled and rows % self._size == 0 and self._run_compiled(steps, run)):
+        whole = rows % self._size == 0 and self._made >= calls.PLAIN_STEPS
+        if whole and compiled and self._run_compiled(steps, run):
+            pass
+        elif whole and self._looped:
+            self._looped(steps, *run)
+        else:
             for batch in blocks.batches([run], self._size):
                 self._plain(*batch)
         each = (time.perf_counter() - started) / steps

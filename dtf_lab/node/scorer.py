@@ -33,7 +33,7 @@ class Scorer:
     @handles(Score)
     def score(self, feed: str) -> Tally:
         batches = Batches(self._work, feed, self._reads)
-        self._loop = self._loop or Loop(self._step, self._specs, batches.size, xla=False)
+        self._loop = self._loop or Loop(self._step, self._specs, batches.size)
         self._tallier.reset()
         self._work.meter.enter(COMPUTING)
         while self._loop.advance(batches, math.inf):

@@ -195,7 +195,7 @@ class Feeds:
         if isinstance(answer, NoTicket):
             return answer
         self._wake()
-        return answer, self.holders(feed, [part.key for part in answer.parts])
+        return answer, self.holders(feed, [part.key for part in answer.wanted])
 
     @handles(FindHolders)
     def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:

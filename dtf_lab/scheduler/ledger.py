@@ -99,14 +99,14 @@ class Ledger:
         for worker, ticket in tickets:
             if not (self.broadcast and worker in self.left):
                 self.queues[worker].push(ticket)
-                self.holds.update(part.key for part in ticket.parts)
-                keys.update(part.key for part in ticket.parts)
+                self.holds.update(needed := [part.key for part in ticket.wanted])
+                keys.update(needed)
         return keys
 
     def fetched(self, ticket: Ticket) -> list[str]:
         """Return the keys of the blocks that nobody needs any more."""
-        self.holds.subtract(part.key for part in ticket.parts)
-        unneeded = [part.key for part in ticket.parts if self.holds[part.key] <= 0]
+        self.holds.subtract(keys := [part.key for part in ticket.wanted])
+        unneeded = [key for key in keys if self.holds[key] <= 0]
         for key in unneeded:
             del self.holds[key]
         return unneeded

@@ -3,10 +3,21 @@ from hypothesis import strategies as st
 
 from dtf_lab.data import plan
 
+CUTS = st.lists(st.integers(0, 50), max_size=20), st.integers(1, 9), st.integers(0, 99)
 
-@given(st.lists(st.integers(0, 50), max_size=20), st.integers(1, 9), st.integers(0, 99))
-def test_slots_cover_each_block_once_and_differ_by_one_row_at_most(rows, slots, first):
-    cuts = plan.split(rows, slots, first)
+
+@given(*CUTS)
+def test_a_share_covers_its_slots_range_however_the_odd_rows_fall(rows, slots, first):
+    for slot, cut in enumerate(plan.split(rows, slots, first, fixed=True)):
+        for count, (start, stop) in zip(rows, cut, strict=True):
+            share = plan.share(0, count, slots, slot)
+            assert share.start <= start <= stop <= share.stop <= count
+            assert share.stop - share.start < stop - start + slots
+
+
+@given(*CUTS, st.booleans())
+def test_slots_cover_each_block_once_and_differ_by_one_row_at_most(rows, slots, first, fixed):
+    cuts = plan.split(rows, slots, first, fixed)
     for block, count in enumerate(rows):
         assert sorted(row for cut in cuts for row in range(*cut[block])) == list(range(count))
     totals = [sum(stop - start for start, stop in cut) for cut in cuts]

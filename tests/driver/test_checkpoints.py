@@ -53,9 +53,9 @@ def test_a_write_that_runs_out_of_space_leaves_the_last_checkpoint_whole(tmp_pat
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 3)
+        patch.setattr(checkpoints, "FORMAT", 4)
         Checkpoints(tmp_path, None).write(SMALL)
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         Checkpoints(tmp_path, None).latest()
 
 
@@ -74,18 +74,25 @@ def test_a_format_1_checkpoint_resumes_and_is_kept_from_other_models_and_data(cl
     assert 0 < sum(node.rows for node in cluster.status().nodes) - rows < 120
 
 
-def test_a_format_1_checkpoint_from_mid_epoch_ends_where_its_own_release_did(cluster, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/samples/checkpoint-1-adam", tmp_path / "saved")
-    expected = json.loads((ROOT / "tests/samples/checkpoint-1-adam-result.json").read_text())
+@pytest.mark.parametrize(
+    ("version", "sizes", "epochs_left"), [(1, [120] * 8, 1), (2, [119, 121] * 4, 2)]
+)
+def test_an_old_checkpoint_from_mid_epoch_ends_where_its_own_release_did(
+    cluster, tmp_path, version, sizes, epochs_left
+):
+    sample = f"tests/samples/checkpoint-{version}-adam"
+    folder = shutil.copytree(ROOT / sample, tmp_path / "saved")
+    expected = json.loads((ROOT / f"{sample}-result.json").read_text())
     model = small_model(keras.layers.BatchNormalization(), metrics=["accuracy"])
     options = {"label": "y", "epochs": 2, "batch_size": 16, "normalize": True, "mode": "sync"}
     rows = sum(node.rows for node in cluster.status().nodes)
-    data = partitioned(learnable(960), [120] * 8)
+    data = partitioned(learnable(960), sizes)
     trained = cluster.fit(model, data, checkpoint_dir=folder, **options)
     weights = np.concatenate([weight.ravel() for weight in trained.model.get_weights()])
     np.testing.assert_allclose(weights, expected["weights"], atol=1e-4)
     assert trained.history.loss.tolist() == pytest.approx(expected["loss"], abs=1e-5)
-    assert sum(node.rows for node in cluster.status().nodes) - rows == 960 - 7 * 3 * 16
+    assert sum(node.rows for node in cluster.status().nodes) - rows == 960 * epochs_left - 7 * 48
+    assert not Checkpoints(folder, None).latest().fixed_shares
 
 
 def test_a_resume_says_so_and_names_what_has_changed(cluster, tmp_path):

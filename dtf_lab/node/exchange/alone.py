@@ -17,7 +17,8 @@ from dtf_lab.node.work import Work
 class Alone(Exchange):
     def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
         super().__init__(work, plan, trace)
-        self.loop = Loop(self._step, trace.specs, plan.batch_size, self.wants_xla())
+        steps = plan.epoch_steps * plan.epochs
+        self.loop = Loop(self._step, trace.specs, plan.batch_size, steps, self.wants_xla())
 
     def _step(self, *batch: Any) -> None:
         updates = []

@@ -1,0 +1,91 @@
+"""Cut groups into tickets, and remember which partitions the nodes keep."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from dtf_lab.data import plan
+from dtf_lab.data.cache import Allowance
+from dtf_lab.data.pipeline import Group, Pipeline
+from dtf_lab.data.plan import Mark, Part, Position, Ticket
+from dtf_lab.data.tasks import BlockInfo
+
+
+@dataclass
+class Hand:
+    """A group on its way. Dask is `computing` those of its partitions that no node keeps."""
+
+    epoch: int
+    number: int
+    indices: list[int]
+    computing: Group | None
+
+
+class Dealer:
+    """Nodes keep their shares within the `allowance`. Each must then read its own tickets alone."""
+
+    def __init__(
+        self, pipeline: Pipeline, slots: int, start: Position, allowance: Allowance | None
+    ) -> None:
+        if not pipeline.fixed_shares or pipeline.options.transform:
+            allowance = None
+        self._pipeline, self._slots, self._allowance = pipeline, slots, allowance
+        self._first_epoch, self._begun = start.epoch, start.begun()
+        self._kept: dict[int, BlockInfo] = {}
+        self._full = allowance is None
+
+    def would_repeat(self, indices: Sequence[int], running: Iterable[object]) -> bool:
+        """Whether some of these partitions are on their way to be kept."""
+        groups = [item.computing for item in running if isinstance(item, Hand)]
+        coming = {index for group in groups if group for index in group.indices}
+        return not self._full and not coming.isdisjoint(indices)
+
+    def start(self, epoch: int, number: int, indices: list[int]) -> Hand:
+        missing = [index for index in indices if index not in self._kept]
+        on_dask = self._allowance is None
+        group = self._pipeline.start(epoch, number, missing, on_dask) if missing else None
+        return Hand(epoch, number, indices, group)
+
+    def _keep(self, index: int, info: BlockInfo) -> None:
+        if self._allowance and index not in self._kept:
+            # Every node keeps the odd rows.
+            rows = info.rows + info.rows % self._slots * (self._slots - 1)
+            if self._allowance.take(info.nbytes * rows // max(info.rows, 1)):
+                self._kept[index] = info
+            else:
+                self._full = True
+
+    def tickets(self, hand: Hand, epochs: int) -> list[Ticket]:
+        """Wait for the group. Hold `hand` until the tickets are published, for its blocks' sake."""
+        marks = self._begun.get(hand.number, []) if hand.epoch == self._first_epoch else []
+        blocks = {index: ("", self._kept[index]) for index in hand.indices if index in self._kept}
+        if hand.computing:
+            group, infos = self._pipeline.finish(hand.computing)
+            hand.computing = group
+            for index, key, info in zip(group.indices, group.keys, infos, strict=True):
+                blocks[index] = key, info
+                if not marks and hand.epoch + 1 < epochs:
+                    self._keep(index, info)
+        return self._cut(hand, [blocks[index] for index in hand.indices], marks)
+
+    def _cut(
+        self, hand: Hand, blocks: list[tuple[str, BlockInfo]], marks: list[Mark]
+    ) -> list[Ticket]:
+        # A group that was begun keeps its old cut, even if the number of workers has changed.
+        slots = marks[0].slots if marks else self._slots
+        used = {mark.slot: mark.used for mark in marks}
+        counts, fixed = [info.rows for _, info in blocks], self._pipeline.fixed_shares
+        tickets = []
+        for slot, ranges in enumerate(plan.split(counts, slots, hand.epoch + hand.number, fixed)):
+            parts, nbytes = [], 0
+            for index, (key, info), (start, stop) in zip(hand.indices, blocks, ranges, strict=True):
+                share = plan.share(index, info.rows, slots, slot) if index in self._kept else None
+                if stop > start or (key and share and info.rows):
+                    parts.append(Part(key, start, stop, share))
+                    nbytes += info.nbytes * (stop - start) // info.rows
+            seed, skip = self._pipeline.mix_seed(hand.epoch, hand.number, slot), used.get(slot, 0)
+            ticket = Ticket(hand.epoch, hand.number, slot, slots, tuple(parts), nbytes, skip, seed)
+            if slot not in used or ticket.rows > 0:
+                tickets.append(ticket)
+        return tickets
