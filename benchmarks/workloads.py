@@ -13,6 +13,7 @@ import pandas as pd
 FEATURES = [f"f{number}" for number in range(32)]
 ROWS_PER_FILE = 125_000
 EPOCHS = 3
+_WIDTHS = {"dense": (128, 64), "large": (4096, 2400), "deep": (1024,) * 9}
 
 
 @dataclass(frozen=True)
@@ -73,9 +74,7 @@ def make_model(keras: Any, name: str, **compile_options: Any) -> Any:
         ]
         hidden = [layers.Reshape((4, 8, 1)), *convolutions, layers.Flatten()]
     else:
-        hidden = [
-            layers.Dense(n, "relu") for n in {"dense": (128, 64), "large": (4096, 2400)}[name]
-        ]
+        hidden = [layers.Dense(width, "relu") for width in _WIDTHS[name]]
     model = keras.Sequential([keras.Input((len(FEATURES),)), *hidden, layers.Dense(1, "sigmoid")])
     model.compile("adam", "binary_crossentropy", **compile_options)
     return model

@@ -26,7 +26,12 @@ class Loop:
     """Runs `step` on each batch of a run of rows. `steps` is about how many there will be."""
 
     def __init__(
-        self, step: Callable[..., None], specs: Sequence[Any], size: int, steps: int = 0, xla: bool = False
+        self,
+        step: Callable[..., None],
+        specs: Sequence[Any],
+        size: int,
+        steps: int = 0,
+        xla: bool = False,
     ) -> None:
         self._step, self._size = tf.function(step, autograph=False, input_signature=specs), size
         self._made, self._at_once = 0, 1

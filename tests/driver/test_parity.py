@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
+import dtf_lab
 from dtf_lab.protocol.errors import DtfError
 from tests.support import (
     COUNTED,
     assert_same_weights,
+    dask_client,
     global_batches,
     learnable,
     numbered,
@@ -71,7 +73,19 @@ def embedding_under_xla():
     return small_model(*middle, optimizer=optimizers.SGD(0.1), jit_compile=True)
 
 
+def large(**options):
+    """Two of its gradients are sent ahead of the rest."""
+
+    def make():
+        middle = [layers.Dense(width, "tanh") for width in (512, 520, 512)]
+        return small_model(*middle, optimizer=optimizers.SGD(0.05, **options))
+
+    return make
+
+
 CELLS = {
+    "large layers": large(momentum=0.9),
+    "large layers, clipping": large(global_clipnorm=0.1),
     "Adam, global clipping": with_optimizer("Adam", global_clipnorm=0.01, amsgrad=True),
     "AdamW, exclusions": with_optimizer("AdamW", weight_decay=0.5),
     "Lamb, clipping": with_optimizer("Lamb", clipnorm=0.05),
@@ -144,6 +158,24 @@ def test_a_fit_long_enough_for_xla_ends_where_one_without_it_does(cluster, mode)
             models.append(cluster.fit(model, learnable(16_403), **options).model)
     assert_same_weights(*models, 1e-3)
     assert not np.array_equal(*(m.get_weights()[0] for m in models)), "XLA rounds in its own way"
+
+
+def test_a_worker_out_of_rows_adds_nothing_to_the_large_gradients(cluster):
+    model, frame = large()(), learnable(2)
+    trained = cluster.fit(model, frame, label="y", mode="sync", epochs=3)
+    model.fit(frame[list("abc")].to_numpy(), frame.y.to_numpy(), epochs=3, verbose=0)
+    assert_same_weights(trained.model, model)
+
+
+@pytest.mark.parametrize("cell", ["BatchNormalization", "a table read directly"])
+def test_a_worker_with_threads_loops_inside_tensorflow_and_learns_the_same(cell):
+    model, frame = CELLS[cell](), learnable(4 * 1100 + 3)
+    model.compile(optimizers.SGD(1e-3), model.loss)
+    threads = dask.config.set({"dtf.node.threads": 2})
+    with threads, dask_client(1) as client, dtf_lab.start(client, worker=1) as dtf:
+        trained = dtf.fit(model, frame, label="y", batch_size=4, shuffle=False)
+    model.fit(frame[list("abc")].to_numpy(), frame.y.to_numpy(), 4, verbose=0, shuffle=False)
+    assert_same_weights(trained.model, model, 1e-3)
 
 
 def test_unseeded_random_numbers_differ_between_workers(cluster, mode):

@@ -106,17 +106,25 @@ class Circle:
             raise NodeLost(f"{work.spec.name} cannot reach {names[missing]}.") from None
         self._all = allreduce.AllReduce(self.rank, self.size, peers)
 
-    def _exchange(self, operation: Callable[[T], R], argument: T) -> R:
-        self._work.meter.enter(EXCHANGING)
+    def _guarded(self, operation: Callable[[T], R], argument: T) -> R:
         try:
             return operation(argument)
         except (OSError, ValueError) as error:  # The latter for a socket that was closed here.
             raise NodeLost(f"{self._work.spec.name} lost another worker: {error}.") from None
+
+    def _exchange(self, operation: Callable[[T], R], argument: T) -> R:
+        self._work.meter.enter(EXCHANGING)
+        try:
+            return self._guarded(operation, argument)
         finally:
             self._work.meter.enter(COMPUTING)
 
     def sum(self, vector: NDArray[Any]) -> None:
         self._exchange(self._all, vector)
+
+    def sum_aside(self, vector: NDArray[Any]) -> None:
+        """For another thread than the step's, whose time still counts as computing."""
+        self._guarded(self._all, vector)
 
     def gather(self, arrays: list[NDArray[Any]]) -> list[NDArray[Any]]:
         return self._exchange(self._all.gather, arrays)

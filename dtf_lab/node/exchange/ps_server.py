@@ -67,8 +67,7 @@ class ParameterServer:
             for piece in self._tables
             if optimizers.updates_rows_alone(self._optimizer)
         }
-        self._size = sum(piece.size for piece in self._dense)
-        specs = [tf.TensorSpec([self._size], plan.dtype)]
+        specs = [tf.TensorSpec([sum(piece.size for piece in self._dense)], plan.dtype)]
         for piece in self._tables:
             specs += [
                 tf.TensorSpec([None], tf.int64),
@@ -196,26 +195,29 @@ class ParameterServer:
 
     def _serve(self, peer: socket.socket) -> None:
         try:
-            seen = 0
+            seen, update = 0, ps_wire.Update([p.size for p in self._dense], self._plan.dtype)
             while True:
-                seen = self._answer(peer, seen)
+                seen = self._answer(peer, seen, update)
         except OSError:
             pass  # The worker has gone, which the scheduler will hear of.
         except Exception as error:
             failure = NodeError(f"{self._work.spec.name} could not apply an update: {error}")
             self._work.ask(Fail(self._work.attempt, failure))
 
-    def _answer(self, peer: socket.socket, seen: int) -> int:
+    def _answer(self, peer: socket.socket, seen: int, update: ps_wire.Update) -> int:
         """`seen` counts the updates in the worker's copy of the weights. Return the new count."""
         dtype = self._plan.dtype
         request, *counts = ps_wire.numbers(peer, 1 + len(self._tables))
+        if request == ps_wire.PIECE:
+            update.read_piece(peer)
+            return seen
         if request == ps_wire.ROWS:
             table = int(np.argmax(counts))
             ids = ps_wire.array(peer, counts[table], "int64")
             with self._lock:
                 (answer,) = self._gather[table](ids)
         elif request == ps_wire.UPDATE:
-            arrays = [ps_wire.array(peer, self._size, dtype)]
+            arrays = [update.read_rest(peer)]
             for piece, count in zip(self._tables, counts, strict=True):
                 arrays.append(ps_wire.array(peer, count, "int64"))
                 if self._touched:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -23,10 +23,25 @@ from dtf_lab.node import calls, steps
 from dtf_lab.node.batches import Batches
 from dtf_lab.node.exchange import peers, ps_wire
 from dtf_lab.node.exchange.base import Exchange, Turn
+from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
 from dtf_lab.node.work import Work
 from dtf_lab.protocol import network
 from dtf_lab.protocol.errors import ArgumentError, NodeLost
+
+
+class _Server(NamedTuple):
+    """`weights` and `update` are its ranges in the flat vectors."""
+
+    peer: socket.socket
+    dense: list[Piece]
+    tables: list[Piece]
+    weights: slice
+    update: slice
+
+
+def _after(earlier: slice, pieces: Iterable[Piece]) -> slice:
+    return slice(earlier.stop, earlier.stop + sum(piece.size for piece in pieces))
 
 
 class PsWorker(Exchange):
@@ -54,7 +69,7 @@ class PsWorker(Exchange):
         self._dense = [p for shard in self._shards for p in shard if p.weight.role != "table"]
         self._tables = [weight for weight in weights if weight.role == "table"]
         self._weights: NDArray[Any] = np.empty(sum(p.size for p in self._dense), self._dtype)
-        self._peers: list[tuple[socket.socket, slice, list[Piece]]] = []
+        self._peers: list[_Server] = []
         self._lost: NodeLost | None = None
         self._fresh_at, self._made = 0.0, 0
         if self._tables:
@@ -64,11 +79,15 @@ class PsWorker(Exchange):
             )
             self.trace.written = trace.written  # Fetching rows is not a change to share.
             self.tallier = steps.Tallier(self.trace)
+        xla = self.wants_xla()
+        # A step fetches tables' rows over the same connections, so nothing else may use them.
+        ahead = [] if xla or self._tables else trace.graded
+        self._early = Early(work, ahead, self._dtype, self._send_ahead)
         vector = tf.TensorSpec(self._weights.shape, self._dtype)
         whole = calls.with_rows(trace.specs, plan.batch_size)
         self._take = calls.Call(self._take_weights, [vector])
         self._step = calls.Call(self._compute, [vector, *trace.specs])
-        self._compiled = calls.Compiled(self._compute, [vector, *whole], self.wants_xla())
+        self._compiled = calls.Compiled(self._compute, [vector, *whole], xla)
 
     def _describe(self, variable: Any) -> Weight:
         graded = any(variable is other for other in self.trace.graded)
@@ -113,7 +132,7 @@ class PsWorker(Exchange):
         rows = np.zeros((len(ids), table.shape[1]), self._dtype)
         asked = []
         try:
-            for peer, _, pieces in self._peers:
+            for peer, _, pieces, _, _ in self._peers:
                 for piece in (piece for piece in pieces if piece.weight is table):
                     own = (ids >= piece.rows.start) & (ids < piece.rows.stop)
                     if count := int(own.sum()):
@@ -158,8 +177,9 @@ class PsWorker(Exchange):
             gradients = keras_internals.clipped(optimizer, gradients)
         variables, updates = [*self.trace.graded, *self.trace.written], [*gradients, *changes]
         by_id = dict(zip(map(id, variables), updates, strict=True))
+        self._early.post(by_id, 1)
         flat = []
-        for piece in self._dense:
+        for piece in filter(self._is_late, self._dense):
             whole = tf.reshape(by_id[id(self.state[piece.weight.index])], [-1])
             flat.append(
                 whole if piece.size == piece.weight.size else whole[piece.start : piece.stop]
@@ -171,22 +191,35 @@ class PsWorker(Exchange):
         return outputs
 
     def connect(self, places: dict[str, Opened]) -> None:
-        start = 0
+        weights = update = slice(0, 0)
         for name, shard in zip(self.plan.allocation.servers, self._shards, strict=True):
             if not shard:
                 continue
             peer = peers.dial(self.work, name, places[name], self.plan.token)
-            stop = start + sum(piece.size for piece in shard if piece.weight.role != "table")
+            dense = [piece for piece in shard if piece.weight.role != "table"]
             tables = [piece for piece in shard if piece.weight.role == "table"]
-            self._peers.append((peer, slice(start, stop), tables))
-            start = stop
+            weights, update = _after(weights, dense), _after(update, filter(self._is_late, dense))
+            self._peers.append(_Server(peer, dense, tables, weights, update))
+
+    def _is_late(self, piece: Piece) -> bool:
+        return not self._early.has(self.state[piece.weight.index])
+
+    def _send_ahead(self, variable: Any, gradient: NDArray[Any]) -> None:
+        try:
+            for server in self._peers:
+                for number, piece in enumerate(server.dense):
+                    if self.state[piece.weight.index] is variable:
+                        values = gradient[piece.start : piece.stop]
+                        ps_wire.send(server.peer, [ps_wire.PIECE, number], [values])
+        except OSError as error:
+            raise self._lost_ps(error) from None
 
     def _exchange(self, update: list[NDArray[Any]] | None) -> None:
         """Send an update, or with None just ask; then read the newest weights."""
         if self._lost:
             raise self._lost
         try:
-            for peer, own, pieces in self._peers:
+            for peer, _, pieces, _, own in self._peers:
                 if update is None:
                     ps_wire.send(peer, [ps_wire.PULL] + [0] * len(pieces), [])
                     continue
@@ -198,9 +231,9 @@ class PsWorker(Exchange):
                     arrays += [ids[mine] - piece.rows.start, values[mine]]
                     header.append(len(arrays[-1]))
                 ps_wire.send(peer, header, arrays)
-            for peer, own, _ in self._peers:
-                ps_wire.numbers(peer, 1)
-                network.read_into(peer, self._weights[own])
+            for server in self._peers:
+                ps_wire.numbers(server.peer, 1)
+                network.read_into(server.peer, self._weights[server.weights])
         except OSError as error:
             raise self._lost_ps(error) from None
 
@@ -224,6 +257,7 @@ class PsWorker(Exchange):
         whole = len(batch[0]) == self.plan.batch_size and self._compiled.due(self._made)
         update = self._compiled(self._weights, *batch) if whole else None
         update = update or self._step(self._weights, *batch)
+        self._early.wait()
         self.work.meter.enter(EXCHANGING)
         self._exchange(update)
         self.work.meter.enter(COMPUTING)

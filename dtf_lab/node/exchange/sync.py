@@ -4,7 +4,7 @@ The vector holds the weighted gradients, the changes to weights such as moving m
 three numbers: the weight, the rows, and a wish to pause. A worker that is out of data adds zeros
 and runs no batch, and no rows anywhere ends the epoch. So uneven data can neither hang nor feed an
 empty batch to BatchNormalization. Large tables stay out of the vector: their touched rows are
-gathered beside it.
+gathered beside it. So do large gradients, each of which is summed as soon as it is known.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node import calls, steps
 from dtf_lab.node.batches import Batches
 from dtf_lab.node.exchange.base import Exchange, Turn
+from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.exchange.peers import Circle
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.errors import ArgumentError
@@ -45,14 +46,23 @@ def _reduction(model: Any) -> str:
 
 
 class Sync(Exchange):
-    """An update is the vector, then each table's ids and rows. It is applied with the next step."""
+    """An update is the vector, each table's ids and rows, and then the large gradients.
+
+    It is applied with the next step.
+    """
 
     def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
         super().__init__(work, plan, trace)
         self._reduction = _reduction(trace.model)
         self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
-        self._dense = [variable for variable in trace.graded if not self.is_table(variable)]
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
+        self._circle = circle = Circle(work, plan)
+        self.port = circle.port
+        xla, dense = self.wants_xla(), [v for v in trace.graded if not self.is_table(v)]
+        self._early = Early(
+            work, [] if xla else dense, self._dtype, lambda _, g: circle.sum_aside(g)
+        )
+        self._dense = [variable for variable in dense if not self._early.has(variable)]
         length = sum(map(steps.size_of, [*self._dense, *trace.written])) + 3
         update = [tf.TensorSpec([length], self._dtype)]
         for table in self.tables:
@@ -60,7 +70,8 @@ class Sync(Exchange):
                 tf.TensorSpec([None], tf.int64),
                 tf.TensorSpec([None, table.shape[1]], self._dtype),
             ]
-        self._shapes = update
+        self._shapes = list(update)
+        update += [tf.TensorSpec([steps.size_of(v)], self._dtype) for v in self._early.variables]
         apply = tf.function(self._apply_update, autograph=False, input_signature=update)
         compute = tf.function(self._compute_update, autograph=False, input_signature=trace.specs)
 
@@ -77,12 +88,10 @@ class Sync(Exchange):
         self._compute = calls.Call(compute, trace.specs)
         self._step = calls.Call(step, [*update, *trace.specs])
         # XLA rounds in its own way. It also serves around a pause, which then changes nothing.
-        self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], self.wants_xla())
+        self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], xla)
         self._no_batch = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in whole]
         self._pending: list[NDArray[Any]] | None = None
         self._made = 0
-        self._circle = Circle(work, plan)
-        self.port = self._circle.port
 
     def _compute_update(self, *batch: Any) -> list[Any]:
         gradients, changes = self.tallier.step(batch)
@@ -92,6 +101,7 @@ class Sync(Exchange):
             weight = tf.cast(tf.reduce_sum(weights), self._dtype)
         factor = 1 if self._reduction == "sum" else weight
         of = dict(zip(map(id, self.trace.graded), gradients, strict=True))
+        self._early.post(of, factor)
         pieces = [steps.flatten([of[id(v)] for v in self._dense], self._dtype) * factor]
         for variable, change in zip(self.trace.written, changes, strict=True):
             flat = steps.flatten([change], self._dtype)
@@ -102,8 +112,9 @@ class Sync(Exchange):
             update += [ids, tf.cast(values, self._dtype) * factor]
         return update
 
-    def _apply_update(self, summed: Any, *rows: Any) -> None:
+    def _apply_update(self, summed: Any, *rest: Any) -> None:
         written = self.trace.written
+        rows, large = rest[: 2 * len(self.tables)], rest[2 * len(self.tables) :]
         sizes = [sum(map(steps.size_of, self._dense)), *map(steps.size_of, written), 3]
         flat, *changes, tail = tf.split(summed, sizes)
         for variable, change in zip(written, changes, strict=True):
@@ -115,6 +126,8 @@ class Sync(Exchange):
         )
         for table, ids, values in zip(self.tables, rows[::2], rows[1::2], strict=True):
             of[id(table)] = tf.IndexedSlices(values * factor, ids)
+        for variable, gradient in zip(self._early.variables, large, strict=True):
+            (of[id(variable)],) = steps.unflatten(gradient * factor, [variable])
         if of:
             optimizers.apply(self.optimizer, [(of[id(v)], v) for v in self.trace.graded])
 
@@ -129,6 +142,7 @@ class Sync(Exchange):
         if batch is None or (compiled and len(batch[0]) < self.plan.batch_size):
             self.settle()
         if batch is None:
+            self._early.post_zeros()
             return self._nothing()
         applies, update = self._pending is not None, self._pending or self._nothing()
         whole = compiled and len(batch[0]) == self.plan.batch_size
@@ -138,13 +152,14 @@ class Sync(Exchange):
     def turn(self, batches: Batches, most: float, late: bool) -> Turn:
         vector, *rows = self._own_update(batches.read())
         vector[_PAUSE] = late
+        large = self._early.wait()
         self._circle.sum(vector)
         if not vector[_ROWS]:
             return Turn(0, False)
         rows = rows and self._circle.gather(rows)
         for table, ids in zip(self.tables, rows[::2], strict=True):
             self.note_rows(table, ids)
-        self._pending, self._made = [vector, *rows], self._made + 1
+        self._pending, self._made = [vector, *rows, *large], self._made + 1
         return Turn(1, bool(vector[_PAUSE]))
 
     def settle(self) -> None:
