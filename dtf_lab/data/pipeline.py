@@ -147,7 +147,9 @@ class Pipeline:
 
     def plan(self, epoch: int) -> list[list[int]]:
         seed = [self.seed, _GROUPS, epoch] if self.options.shuffle else None
-        return plan.groups(self.source.partitions, self.group_size, seed)
+        count = self.source.partitions
+        at_hand = plan.probed(count) if self.fixed_shares and not epoch else []
+        return plan.groups(count, self.group_size, seed, at_hand)
 
     def mix_seed(self, epoch: int, group: int, slot: int) -> tuple[int, ...] | None:
         return (self.seed, _MIX, epoch, group, slot) if self.options.shuffle else None

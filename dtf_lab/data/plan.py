@@ -127,11 +127,18 @@ def group_size(partition_bytes: float, target_bytes: float, shuffle: bool) -> in
     return int(min(max(target_bytes // max(partition_bytes, counted), least), MAX_GROUP))
 
 
-def groups(partitions: int, size: int, seed: Sequence[int] | None) -> list[list[int]]:
+def probed(partitions: int) -> list[int]:
+    """The partitions that are read before all others, to learn what the data is like."""
+    return sorted({0, partitions // 2})
+
+
+def groups(
+    partitions: int, size: int, seed: Sequence[int] | None, first: Sequence[int] = ()
+) -> list[list[int]]:
     """Split the partitions into groups of at most `size`.
 
     With a seed, each group draws one partition from every stretch of the data, so that it holds
-    all labels even when the data is sorted by label.
+    all labels even when the data is sorted by label. The first group then draws those in `first`.
     """
     if seed is None:
         return [list(range(i, min(i + size, partitions))) for i in range(0, partitions, size)]
@@ -140,7 +147,10 @@ def groups(partitions: int, size: int, seed: Sequence[int] | None) -> list[list[
     result: list[list[int]] = [[] for _ in range(count)]
     for start in range(0, partitions, count):
         stretch = range(start, min(start + count, partitions))
-        for partition, group in zip(stretch, random.permutation(count), strict=False):
+        drawn = random.permutation(count)
+        for place in (partition - start for partition in first if partition in stretch):
+            drawn[drawn == 0], drawn[place] = drawn[place], 0
+        for partition, group in zip(stretch, drawn, strict=False):
             result[group].append(partition)
     return result
 

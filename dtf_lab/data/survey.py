@@ -14,7 +14,7 @@ from typing import Any
 import pandas as pd
 from dask.dataframe.utils import has_known_categories
 
-from dtf_lab.data import doubts, engines, schema, tasks, windows
+from dtf_lab.data import doubts, engines, plan, schema, tasks, windows
 from dtf_lab.data.columns import Table, Type, as_table, declared_kind, plain_value
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.graphs import Graph
@@ -130,7 +130,7 @@ class Survey:
     def _probe(self, stop: threading.Event) -> list[tasks.Probe]:
         """Look at the first and the middle partition, and at more while those are empty."""
         count = self.source.partitions
-        first = sorted({0, count // 2})
+        first = plan.probed(count)
         rest = [index for index in range(count) if index not in first]
         probes: list[tasks.Probe] = []
         for indices in [first, *(rest[i : i + 8] for i in range(0, len(rest), 8))]:

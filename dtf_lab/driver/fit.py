@@ -12,6 +12,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -39,7 +40,7 @@ from dtf_lab.protocol.errors import (
     Reshaped,
     TrainingFailed,
 )
-from dtf_lab.protocol.logs import caution, event
+from dtf_lab.protocol.logs import caution, event, tolerating
 from dtf_lab.protocol.records import Wish
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
@@ -75,6 +76,7 @@ class Fit:
         self._stored: Checkpoint | None = None
         self._kept: Checkpoint | None = None
         self._callbacks: Callbacks | None = None
+        self._copy: Any = None
         self.errands: Errands | None = None
         self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
@@ -150,18 +152,18 @@ class Fit:
             intake.training.group_size = stored.group_size
         resumed = self._kept or stored
         start = resumed.position if resumed else Position()
-        producers[0].last_epoch = start.epoch + 1
+        producers[0].last_epoch, producers[0].most_groups = start.epoch + 1, 1
         plan = self._plan()
         allowance = intake.allowance()
         remote.feed(producers[0], intake.training, start, self._epochs, allowance)
         if intake.validation:
             producers.append(remote.producer("validation"))
-            producers[1].last_epoch = start.epoch
+            producers[1].last_epoch, producers[1].most_groups = start.epoch, 0
             remote.feed(
                 producers[1], intake.validation, Position(start.epoch), self._epochs, allowance
             )
         remote.link.call(UpdateJob(remote.attempt, note="building the model"))
-        team = Team(remote, plan)
+        team = self._team(plan)
         self._opened = team.opened
         if self._kept is None:
             self._kept, self._stored = self._first_state(team, plan), None
@@ -169,10 +171,28 @@ class Fit:
         team.load([Patch(index, 0, value) for index, value in enumerate(self._kept.state)])
         if self._request.callbacks and self._callbacks is None:
             self._notify(team, "on_train_begin", {})
+        for producer in producers:
+            producer.most_groups = math.inf
         while self._kept.position.epoch < self._epochs and not self._kept.stopped:
             producers[0].last_epoch = self._kept.position.epoch + 1
             producers[-1].last_epoch = max(producers[-1].last_epoch, self._kept.position.epoch)
             self._epoch(team, [producer.name for producer in producers])
+
+    def _team(self, plan: FitPlan) -> Team:
+        """While the nodes build the model, build the copy that callbacks will need."""
+        with ThreadPoolExecutor(1, "dtf-team") as pool:
+            opening = pool.submit(Team, self.remote, plan)
+            if self._request.callbacks:
+                # The nodes explain a faulty model better.
+                with tolerating("build the model in the driver", Exception):
+                    self._own_model()
+            return opening.result()
+
+    def _own_model(self) -> Any:
+        if self._copy is None:
+            pipeline = self._intake.training
+            self._copy = tracing.build(self._blueprint, pipeline.encoding, pipeline.seed).model
+        return self._copy
 
     def _plan(self) -> FitPlan:
         request, pipeline, allocation = self._request, self._intake.training, self.remote.allocation
@@ -311,11 +331,8 @@ class Fit:
     def _local(self) -> Callbacks:
         """The driver's copy of the model, holding the kept state."""
         if self._callbacks is None:
-            pipeline, request = self._intake.training, self._request
-            model = tracing.build(self._blueprint, pipeline.encoding, pipeline.seed).model
-            self._callbacks = Callbacks(
-                model, request.callbacks, self._earlier_epochs + self._epochs
-            )
+            epochs = self._earlier_epochs + self._epochs
+            self._callbacks = Callbacks(self._own_model(), self._request.callbacks, epochs)
         self._callbacks.show(self._now.state)
         return self._callbacks
 

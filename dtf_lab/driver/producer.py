@@ -33,6 +33,8 @@ class Producer:
         self.rows = 0
         # Lowered by `fit`, so that epochs which early stopping may drop are not computed far ahead.
         self.last_epoch = float("inf")
+        # Lowered until the model is built, which reading further ahead would only slow down.
+        self.most_groups = float("inf")
 
     @property
     def group_bytes(self) -> int:
@@ -75,7 +77,7 @@ class Producer:
         link.call(LayOut(Layout(self.feed, pipeline.encoding, pipeline.options.batch_size)))
         dealer = Dealer(pipeline, self._slots, start, allowance)
         steps = self._steps(pipeline, start, epochs)
-        upcoming = next(steps, None)
+        upcoming, started = next(steps, None), 0
         running: deque[Hand | int] = deque()  # A number stands for the end of that epoch.
         while upcoming or running:
             if stop.is_set():
@@ -87,13 +89,14 @@ class Producer:
                 upcoming = next(steps, None)
                 continue
             if upcoming and upcoming[2] and groups < pipeline.lookahead:
-                if upcoming[0] > self.last_epoch or dealer.would_repeat(upcoming[2], running):
+                too_soon = upcoming[0] > self.last_epoch or started >= self.most_groups
+                if too_soon or dealer.would_repeat(upcoming[2], running):
                     stop.wait(0 if running else 0.02)
                 elif (room := link.call(Room(self.feed, each, not running))) is None:
                     return self.rows
                 elif room[0] >= (groups + 1) * each or (room[1] and room[0] > 0 and not groups):
                     running.append(dealer.start(upcoming[0], upcoming[1], upcoming[2]))
-                    upcoming = next(steps, None)
+                    upcoming, started = next(steps, None), started + 1
                     continue
             if running:
                 self._publish(dealer, running.popleft(), epochs)

@@ -47,6 +47,9 @@ class Loop:
         self._compiled = calls.Compiled(self._whole_batches, [count, *fixed], xla)
         self._buffers = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in fixed if xla]
 
+    def prepare(self) -> None:
+        self._plain.prepare()
+
     def _whole_batches(self, count: Any, *run: Any) -> None:
         stacks = [tf.reshape(tensor, (-1, self._size, *tensor.shape[1:])) for tensor in run]
 

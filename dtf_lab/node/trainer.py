@@ -56,6 +56,7 @@ class Trainer:
         self._seeds = keras_internals.seed_generators(self._model)
         alone = len(plan.allocation.nodes) == 1
         self._exchange = (Alone if alone else _EXCHANGES[plan.mode])(work, plan, trace)
+        self._exchange.prepare()
         self._scorer: Scorer | None = None
         self._epoch = -1
 

@@ -26,7 +26,7 @@ def test_slots_cover_each_block_once_and_differ_by_one_row_at_most(rows, slots, 
 
 @given(st.integers(1, 200), st.integers(1, 64), st.none() | st.lists(st.integers(0, 9), min_size=1))
 def test_groups_hold_each_partition_once(partitions, size, seed):
-    groups = plan.groups(partitions, size, seed)
+    groups = plan.groups(partitions, size, seed, plan.probed(partitions))
     assert sorted(index for group in groups for index in group) == list(range(partitions))
     assert all(0 < len(group) <= size for group in groups)
 
@@ -35,6 +35,10 @@ def test_each_shuffled_group_spans_the_whole_of_sorted_data():
     assert all(
         [index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7])
     )
+
+
+def test_the_partitions_at_hand_go_first():
+    assert all({0, 8} < set(plan.groups(16, 4, [seed], plan.probed(16))[0]) for seed in range(9))
 
 
 def test_unshuffled_groups_grow_with_the_workers_so_that_tickets_do_not():

@@ -31,6 +31,9 @@ class Alone(Exchange):
         if updates:
             optimizers.apply(self.optimizer, updates)
 
+    def prepare(self) -> None:
+        self.loop.prepare()
+
     def touch(self, table: Any, ids: Any) -> None:
         """Called while tracing, with the rows of a table that the step changes."""
 

@@ -52,6 +52,9 @@ class Exchange:
         work = self.plan.batch_size * sum(map(steps.size_of, self.trace.graded))
         return calls.pays(self.plan.compiled_steps, work, self.trace.function)
 
+    def prepare(self) -> None:
+        """Trace what the first step needs, while the first rows are still being read."""
+
     def connect(self, places: dict[str, Opened]) -> None:
         pass
 

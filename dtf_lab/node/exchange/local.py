@@ -70,6 +70,10 @@ class Local(Alone):
             for variable, value in zip(group, steps.unflatten(vector, group), strict=True):
                 variable.value.assign(value)
 
+    def prepare(self) -> None:
+        for part in (self.loop, self._read, self._write):
+            part.prepare()
+
     def touch(self, table: Any, ids: Any) -> None:
         self._merger.touch(table, ids)
 

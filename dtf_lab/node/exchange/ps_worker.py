@@ -190,6 +190,9 @@ class PsWorker(Exchange):
             outputs += [ids[key], tf.cast(by_id[key], self._dtype)]
         return outputs
 
+    def prepare(self) -> None:
+        self._step.prepare()
+
     def connect(self, places: dict[str, Opened]) -> None:
         weights = update = slice(0, 0)
         for name, shard in zip(self.plan.allocation.servers, self._shards, strict=True):

@@ -131,6 +131,10 @@ class Sync(Exchange):
         if of:
             optimizers.apply(self.optimizer, [(of[id(v)], v) for v in self.trace.graded])
 
+    def prepare(self) -> None:
+        self._compute.prepare()
+        self._step.prepare()
+
     def connect(self, places: dict[str, Opened]) -> None:
         self._circle.connect(places)
 
