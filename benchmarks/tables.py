@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.metadata
 import itertools
 import os
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -66,38 +67,33 @@ def quality(folder: Path) -> Suite:
     )
     flights = pd.read_csv(str(path)).dropna(subset=["arr_delay"])
     columns = ["month", "hour", "dep_delay", "distance", "carrier", "origin", "dest"]
-    tables: dict[str, tuple[Any, str | None, int]] = {
-        "flights": (flights[columns].assign(y=flights.arr_delay > 15), "sigmoid", 3)
+    # The last activation, the epochs and the seeds. A small table's loss varies most by seed.
+    tables: dict[str, tuple[Any, str | None, int, int]] = {
+        "flights": (flights[columns].assign(y=flights.arr_delay > 15), "sigmoid", 3, 1)
     }
     if public := os.environ.get("DTF_TEST_DATA"):
         adult = dtf_lab.read(Path(public, "adult/adult-train.csv")).compute()
         housing = pd.read_csv(Path(public, "housing.csv"))
         housing["y"] = housing.pop("median_house_value") / 100_000
         tables |= {
-            "Adult": (adult.rename(columns={14: "y"}), "sigmoid", 5),
-            "housing": (housing, None, 20),
+            "Adult": (adult.rename(columns={14: "y"}), "sigmoid", 5, 1),
+            "housing": (housing, None, 20, 5),
         }
+
+    def loss(dtf: dtf_lab.Cluster, name: str, seed: int, **options: Any) -> float:
+        table, last, epochs, _ = tables[name]
+        keras.utils.set_random_seed(seed)
+        options |= {"label": "y", "normalize": True, "validation_split": 0.2, "batch_size": 64}
+        trained = dtf.fit(dense(keras, last=last), table, epochs=epochs, seed=seed, **options)
+        return float(trained.history.val_loss.iloc[-1])
 
     def one_round() -> Round:
         with training.cluster(worker=8) as dtf:
             for (name, workers), mode in itertools.product(cases, ("sync", "local")):
-                table, last, epochs = tables[name]
-                options: dict[str, Any] = {
-                    "label": "y",
-                    "normalize": True,
-                    "validation_split": 0.2,
-                    "seed": 0,
-                }
-                trained = dtf.fit(
-                    dense(keras, last=last),
-                    table,
-                    epochs=epochs,
-                    batch_size=64,
-                    mode=mode,
-                    workers=workers,
-                    **options,
-                )
-                yield f"{mode}|{name}{workers}", Measured(trained.history.val_loss.iloc[-1])
+                seeds = range(tables[name][3])
+                losses = [loss(dtf, name, seed, mode=mode, workers=workers) for seed in seeds]
+                print(f"{name}, {workers} workers, {mode}: {losses}", file=sys.stderr)
+                yield f"{mode}|{name}{workers}", Measured(float(np.mean(losses)))
 
     cases = list(itertools.product(tables, (2, 8)))
     return Suite(

@@ -122,7 +122,7 @@ def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str, mode: 
         data,
         features={"id": "id"},
         label="y",
-        epochs=2,
+        epochs=4,
         mode=mode,
         callbacks=[watch.callback],
     )

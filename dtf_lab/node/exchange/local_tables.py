@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
-from dtf_lab.model import optimizers
+from dtf_lab.model import optimizers, tf_internals
 from dtf_lab.node import calls
 from dtf_lab.node.exchange.base import Exchange
 from dtf_lab.node.exchange.peers import Circle
@@ -22,9 +23,11 @@ class _Table:
         self.marks = tf.Variable(tf.zeros([table.shape[0]], tf.bool))
         ids = tf.TensorSpec([None], tf.int64)
         rows = tf.TensorSpec([None, table.shape[1] * len(self.variables)], dtype)
-        self.touched = calls.Call(lambda: tf.where(self.marks.read_value())[:, 0], [])
         self.read = calls.Call(self._read, [ids])
         self.write = calls.Call(self._write, [ids, rows])
+
+    def touched(self) -> NDArray[np.intp]:
+        return np.flatnonzero(tf_internals.view(self.marks.read_value()))
 
     def _read(self, ids: Any) -> Any:
         return tf.concat(
@@ -38,6 +41,12 @@ class _Table:
 
     def mark(self, ids: Any, value: bool) -> None:
         self.marks.scatter_update(tf.IndexedSlices(tf.constant(value), ids))
+
+
+def _distinct(runs: NDArray[Any]) -> NDArray[Any]:
+    """Merging sorted runs takes a tenth of the time of `np.unique`."""
+    ids = np.sort(runs, kind="stable")
+    return ids[np.diff(ids, prepend=-1) > 0]
 
 
 class TableMerger:
@@ -58,12 +67,13 @@ class TableMerger:
         alike = optimizers.updates_rows_alone(optimizer) or (
             in_step and optimizers.is_elementwise(optimizer)
         )
-        own = [table.touched()[0] for table in tables]
+        own = [table.touched() for table in tables]
         for table, ours, anyones in zip(tables, own, self._circle.gather(own), strict=True):
-            ids = np.unique(anyones) if alike else np.arange(table.table.shape[0])
+            ids = _distinct(anyones) if alike else np.arange(table.table.shape[0])
             (rows,) = table.read(ids)
-            say = np.full((len(ids), 1), weight, rows.dtype)
-            say[np.searchsorted(ids, anyones)] = 0
+            say = np.full((len(ids), 1), 0 if alike else weight, rows.dtype)
+            if not alike:
+                say[anyones] = 0
             say[np.searchsorted(ids, ours)] = weight
             summed = np.concatenate([rows * say, say], axis=1)
             self._circle.sum(summed.reshape(-1))
