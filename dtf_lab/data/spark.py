@@ -1,11 +1,17 @@
-"""Spark DataFrames as a source. Executors send each partition straight to where it is encoded."""
+"""Spark DataFrames as a source. Executors send each partition straight to where it is encoded.
+
+They have none of Dask's certificates. So where Dask uses TLS, Spark brings the rows to this
+process, and they go on over Dask's own connections.
+"""
 
 from __future__ import annotations
 
 import secrets
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import pyarrow as pa
 from distributed.comm.addressing import get_address_host
 
 from dtf_lab.data import inbox
@@ -13,6 +19,7 @@ from dtf_lab.data.engines import Engine
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name
 from dtf_lab.data.source import Source
+from dtf_lab.protocol.dask_internals import DataNode
 from dtf_lab.protocol.errors import ArgumentError
 from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.settings import ClusterSettings
@@ -27,7 +34,6 @@ def _sender(addresses: list[Address], schema: Any) -> Callable[[Iterator[Any]], 
         import socket
         import struct
 
-        import pyarrow as pa
         from pyspark import TaskContext
 
         index = TaskContext.get().partitionId()
@@ -46,6 +52,16 @@ def _sender(addresses: list[Address], schema: Any) -> Callable[[Iterator[Any]], 
         yield from ()
 
     return send
+
+
+def _packer() -> Callable[[Iterator[Any]], Iterator[Any]]:
+    def pack(batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:
+                writer.write_batch(batch)
+            yield pa.record_batch({"packed": [sink.getvalue().to_pybytes()]})
+
+    return pack
 
 
 def _quoted(name: Name) -> str:
@@ -80,25 +96,42 @@ class SparkSource(Source):
     def open(self, engine: Engine) -> None:
         self._engine = engine
         self._context = self._frame.sparkSession.sparkContext
+        self._relayed = any(place.startswith("tls") for place in engine.places())
+        # One RDD serves every group, so that Spark reuses the output of its shuffles.
+        if self._relayed:
+            self._sending = self._frame.mapInArrow(_packer(), "packed binary").rdd
+        else:
+            sender = _sender(self._open_inboxes(engine), self._schema)
+            self._sending = self._frame.mapInArrow(sender, "sent long").rdd
+        self._spark_partitions = self._sending.getNumPartitions()
+        self.partitions = max(self._spark_partitions, 1)
+
+    def _open_inboxes(self, engine: Engine) -> list[Address]:
         local = self._context.master.startswith("local")
         driver = "127.0.0.1" if local else self._context.getConf().get("spark.driver.host")
         ports = ClusterSettings.current().ports
         addresses = []
         for place in engine.places():
-            host = get_address_host(place) if place.startswith(("tcp", "tls")) else driver
+            host = get_address_host(place) if place.startswith("tcp") else driver
             token = secrets.token_bytes(32)
             addresses.append(
                 (host, engine.call(place, inbox.open_inbox, host, token, ports), token)
             )
             self._inboxes.append((place, token))
-        # One RDD serves every group, so that Spark reuses the output of its shuffles.
-        self._sending = self._frame.mapInArrow(_sender(addresses, self._schema), "sent long").rdd
-        self._spark_partitions = self._sending.getNumPartitions()
-        self.partitions = max(self._spark_partitions, 1)
+        return addresses
+
+    def _relay(self, indices: Sequence[int]) -> Iterator[pa.Table]:
+        for rows in self._context.runJob(self._sending, lambda rows: [list(rows)], list(indices)):
+            tables = [pa.ipc.open_stream(row.packed).read_all() for row in rows]
+            yield pa.concat_tables(tables or [self._schema.empty_table()])
 
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
-        if not self._spark_partitions:
-            entries = [self._engine.task_at(self._inboxes[0][0], self.meta.copy)]
+        if self._relayed or not self._spark_partitions:
+            tables = (
+                self._relay(indices) if self._spark_partitions else [self._schema.empty_table()]
+            )
+            nodes = [DataNode(f"dtf-rows-{uuid.uuid4().hex}", inbox.to_frame(t)) for t in tables]
+            entries = [(node.key, node) for node in nodes]
         else:
             self._context.runJob(self._sending, list, list(indices))
             homes = [self._inboxes[index % len(self._inboxes)] for index in indices]

@@ -5,7 +5,7 @@ import pytest
 
 import dtf_lab
 from dtf_lab.data import inbox
-from tests.support import read_labels, small_model
+from tests.support import dask_client, read_labels, small_model
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +39,14 @@ def test_spark_feeds_fits_and_predicts_on_the_cluster(cluster, vectors):
     assert np.isfinite(cluster.evaluate(trained, vectors)["loss"])
     scores = cluster.client.compute(cluster.predict(trained, vectors), sync=True)
     assert scores.index.tolist() == list(range(200))
+
+
+def test_under_tls_the_rows_take_dasks_connections_and_no_port_opens(vectors, monkeypatch):
+    monkeypatch.delattr(inbox, "open_inbox")
+    with dask_client(1, security=True, protocol="tls://", set_as_default=True):
+        options = {"label": "id", "features": ["features"]}
+        assert_whole(dtf_lab.to_dataset(vectors, **options))
+        assert len(list(dtf_lab.to_dataset(vectors.filter("id = 7"), **options))) == 1
 
 
 def test_spark_computes_partitions_only_as_they_are_wanted(spark):
