@@ -90,7 +90,7 @@ def quality(folder: Path) -> Suite:
     def one_round() -> Round:
         with training.cluster(worker=8) as dtf:
             for (name, workers), mode in itertools.product(cases, ("sync", "local")):
-                seeds = range(tables[name][3])
+                seeds = range(10, 10 + tables[name][3])
                 losses = [loss(dtf, name, seed, mode=mode, workers=workers) for seed in seeds]
                 print(f"{name}, {workers} workers, {mode}: {losses}", file=sys.stderr)
                 yield f"{mode}|{name}{workers}", Measured(float(np.mean(losses)))

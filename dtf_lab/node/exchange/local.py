@@ -57,7 +57,7 @@ class Local(Alone):
         counted = tf.TensorSpec([sum(map(steps.size_of, self._counts))], tf.int64)
         self._read = calls.Call(self._packed, [])
         self._write = calls.Call(self._unpack, [tf.TensorSpec([ends[3]], self._dtype), counted])
-        self._outer = outer.Outer()
+        self._outer = outer.Outer(plan.epoch_steps)
         self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
         self._exchange_seconds = 0.0
 
@@ -83,7 +83,7 @@ class Local(Alone):
     def begin(self, new_epoch: bool) -> None:
         self._merged, self._counted = self._read()
         if new_epoch:
-            self._outer.reset()
+            self._outer.begin_epoch()
 
     def turn(self, batches: Batches, most: float, late: bool) -> Turn:
         start = self._merged.copy()
@@ -121,7 +121,7 @@ class Local(Alone):
         if total := rows.sum():
             moved[: self._counters.start] /= total
             self._merged = start + moved
-            self._outer.note(moved[self._pushed])
+            self._outer.note(moved[self._pushed], int(made.max()))
             # Step counts go on as those of the worker that made the most steps.
             counted = np.rint(counted * made.max() / np.dot(rows, made)).astype(np.int64)
             self._counted = np.maximum(self._counted + counted, 0)

@@ -1,7 +1,8 @@
 """The arithmetic of local mode: how many steps to make alone, and the step after each merge.
 
 An average of the workers' changes moves no further than one worker did, though it has seen more
-rows. Momentum on that average wins the distance back, as in BMUF (Chen and Huo, 2016).
+rows. Momentum on that average wins the distance back, as in BMUF (Chen and Huo, 2016). It also
+adds noise, so the last steps of an epoch go without, and the weights settle before they are scored.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 MOMENTUM = 0.5
+PUSHED_SHARE = 0.75
 _MERGES_PER_EPOCH = 16
 _USUAL_STEPS, _MOST_STEPS = 64, 512
 _STEPS_PER_EXCHANGE = 25  # An exchange may take one twenty-fifth of the time of its steps.
@@ -27,19 +29,24 @@ def local_steps(epoch_steps: int, step_seconds: float = 0.0, exchange_seconds: f
 class Outer:
     """Nesterov momentum. What is kept and scored is the plain average; steps start ahead of it."""
 
-    def __init__(self) -> None:
+    def __init__(self, epoch_steps: int) -> None:
         self._velocity: NDArray[Any] | None = None
+        self._epoch_steps, self._steps = epoch_steps, 0
 
-    def reset(self) -> None:
-        self._velocity = None
+    def begin_epoch(self) -> None:
+        self._epoch_steps = max(self._epoch_steps, self._steps)  # The first was an estimate.
+        self._velocity, self._steps = None, 0
 
     def ahead(self, weights: NDArray[Any]) -> NDArray[Any]:
         return weights if self._velocity is None else weights + MOMENTUM * self._velocity
 
-    def note(self, change: NDArray[Any]) -> None:
+    def note(self, change: NDArray[Any], steps: int) -> None:
         """`change` is the workers' average move from the place that `ahead` gave."""
+        self._steps += steps
+        if self._steps >= PUSHED_SHARE * self._epoch_steps:
+            self._velocity = None
         # Where the workers turned back, the last push went too far, and is not repeated.
-        if self._velocity is None or np.dot(self._velocity, change) < 0:
+        elif self._velocity is None or np.dot(self._velocity, change) < 0:
             self._velocity = change.copy()
         else:
             self._velocity = change + MOMENTUM * self._velocity
