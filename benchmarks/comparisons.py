@@ -13,7 +13,17 @@ from functools import partial
 from pathlib import Path
 
 import dtf_lab
-from benchmarks import baselines, delayed, feeding, headline, race, searching, tables, training
+from benchmarks import (
+    baselines,
+    delayed,
+    feeding,
+    headline,
+    overlap,
+    race,
+    searching,
+    tables,
+    training,
+)
 from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured, Task, write_files
 
@@ -274,5 +284,6 @@ SUITES: dict[str, Callable[[Path], Suite]] = {
     "predict": _predict,
     "scheduler": _scheduler,
     "delay": _delay,
+    "overlap": overlap.suite,
     "spark": _spark,
 }

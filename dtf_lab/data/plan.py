@@ -173,7 +173,7 @@ def split(rows: Sequence[int], slots: int, first: int, fixed: bool) -> list[list
     return ranges
 
 
-def share(partition: int, rows: int, slots: int, slot: int) -> Share:
-    """It covers the slot's fixed range, wherever the odd rows fall."""
+def span(rows: int, slots: int, slot: int) -> tuple[int, int]:
+    """The rows that cover the slot's fixed range, wherever the odd ones fall."""
     each, odd = divmod(rows, slots)
-    return Share(partition, slot * each, (slot + 1) * each + odd)
+    return slot * each, (slot + 1) * each + odd

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dtf_lab.data import plan
 from dtf_lab.data.cache import Allowance
 from dtf_lab.data.pipeline import Group, Pipeline
-from dtf_lab.data.plan import Mark, Part, Position, Ticket
+from dtf_lab.data.plan import Mark, Part, Position, Share, Ticket
 from dtf_lab.data.tasks import BlockInfo
 
 
@@ -75,12 +75,17 @@ class Dealer:
         # A group that was begun keeps its old cut, even if the number of workers has changed.
         slots = marks[0].slots if marks else self._slots
         used = {mark.slot: mark.used for mark in marks}
-        counts, fixed = [info.rows for _, info in blocks], self._pipeline.fixed_shares
+        fixed, shuffle = self._pipeline.fixed_shares, self._pipeline.options.shuffle
+        # Groups in order are alike in every epoch, and so can their whole cut be.
+        alike = fixed and not shuffle
+        first = hand.number if alike else hand.epoch + hand.number
+        cuts = plan.split([info.rows for _, info in blocks], slots, first, fixed and shuffle)
         tickets = []
-        for slot, ranges in enumerate(plan.split(counts, slots, hand.epoch + hand.number, fixed)):
+        for slot, ranges in enumerate(cuts):
             parts, nbytes = [], 0
             for index, (key, info), (start, stop) in zip(hand.indices, blocks, ranges, strict=True):
-                share = plan.share(index, info.rows, slots, slot) if index in self._kept else None
+                span = (start, stop) if alike else plan.span(info.rows, slots, slot)
+                share = Share(index, *span) if index in self._kept else None
                 if stop > start or (key and share and info.rows):
                     parts.append(Part(key, start, stop, share))
                     nbytes += info.nbytes * (stop - start) // info.rows

@@ -161,6 +161,7 @@ class Runtime:
             for thread in list(work.calls):
                 thread.join(max(deadline - time.monotonic(), 0))
                 stuck |= thread.is_alive()
+            memory.give_back()  # The rows that were kept between epochs.
         return (stuck, self._strategies.spent and work is not None), self.beat()
 
     @handles(Predict)

@@ -7,12 +7,11 @@ CUTS = st.lists(st.integers(0, 50), max_size=20), st.integers(1, 9), st.integers
 
 
 @given(*CUTS)
-def test_a_share_covers_its_slots_range_however_the_odd_rows_fall(rows, slots, first):
+def test_a_span_covers_its_slots_range_however_the_odd_rows_fall(rows, slots, first):
     for slot, cut in enumerate(plan.split(rows, slots, first, fixed=True)):
         for count, (start, stop) in zip(rows, cut, strict=True):
-            share = plan.share(0, count, slots, slot)
-            assert share.start <= start <= stop <= share.stop <= count
-            assert share.stop - share.start < stop - start + slots
+            low, high = plan.span(count, slots, slot)
+            assert low <= start <= stop <= high <= count and high - low < stop - start + slots
 
 
 @given(*CUTS, st.booleans())

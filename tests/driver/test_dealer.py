@@ -1,6 +1,7 @@
 import uuid
 
 import dask
+import keras
 import numpy as np
 import pytest
 
@@ -34,23 +35,24 @@ def fetched(monkeypatch):
     return counts
 
 
-def test_no_row_is_read_or_sent_again_once_the_nodes_keep_it(cluster, tmp_path, fetched):
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_no_row_is_read_or_sent_again_once_the_nodes_keep_it(cluster, tmp_path, fetched, shuffle):
     def counted(partition):
         (tmp_path / uuid.uuid4().hex).touch()
         return partition
 
     data = partitioned(numbered(600), SIZES)
     data = data.map_partitions(counted, meta=data._meta)
-    assert visits(cluster.fit(visit_counter(600), data, epochs=4, mode="local", **COUNTED)) == {4}
+    options = {"epochs": 4, "mode": "local", "shuffle": shuffle, **COUNTED}
+    assert visits(cluster.fit(visit_counter(600), data, **options)) == {4}
     assert len(list(tmp_path.iterdir())) == len(SIZES)
     assert fetched.pop(0) >= 600 and fetched == {1: 0, 2: 0, 3: 0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"window": 3, "validation_split": 0.2}])
 def test_a_seeded_fit_learns_the_same_whatever_is_kept(cluster, fetched, options):
     def model(spec):
-        import keras
-
         layers = [keras.Input(spec.shape[1:]), keras.layers.Flatten(), keras.layers.Dense(1)]
         (made := keras.Sequential(layers)).compile("adam", "mse")
         return made

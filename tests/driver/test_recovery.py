@@ -13,8 +13,10 @@ from dtf_lab import DtfError
 from tests.support import (
     COUNTED,
     dask_client,
+    learnable,
     numbered,
     partitioned,
+    small_model,
     until,
     visit_counter,
     visits,
@@ -194,3 +196,13 @@ def test_a_dask_worker_that_holds_the_gil_is_never_taken_away(fragile):
     fragile.client.submit(lambda: ctypes.PyDLL(None).sleep(11), pure=False).result(60)
     assert set(fragile.client.nthreads()) >= before
     assert visits(fragile.fit(visit_counter(ROWS), DATA, **OPTIONS)) == {2}
+
+
+@pytest.mark.parametrize(("mode", "name"), [("sync", "worker/1"), ("ps", "ps/0")])
+def test_a_loss_while_large_gradients_are_on_their_way_is_one_more_fault(fragile, mode, name):
+    model = small_model(keras.layers.Dense(512), keras.layers.Dense(512), optimizer="sgd")
+    job = fragile.fit(model, learnable(4096), label="y", batch_size=8, mode=mode, wait=False)
+    until(lambda: job.done() or fragile.status().job.rows > 100)
+    os.kill(node(fragile, name).pid, signal.SIGKILL)
+    assert int(job.result().model.optimizer.iterations) == (256 if mode == "sync" else 512)
+    assert fragile.status().job.restarts == 1
