@@ -16,7 +16,7 @@ from dtf_lab.protocol import memory
 Tensors = list[NDArray[Any]]
 
 # Rows are gathered and expanded in chunks of about this size, which stay in the CPU's cache.
-_CHUNK_BYTES = 2 * 1024 * 1024
+CHUNK_BYTES = 2 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -106,9 +106,11 @@ class Mixture:
         return tensors
 
 
-def chunks(mixtures: Iterable[Mixture], encoding: Encoding, batch_size: int) -> Iterator[Tensors]:
+def chunks(
+    mixtures: Iterable[Mixture], encoding: Encoding, batch_size: int, nbytes: int = CHUNK_BYTES
+) -> Iterator[Tensors]:
     """Yield runs of whole batches. Rows left over join the next block; only the last is short."""
-    step = max(_CHUNK_BYTES // (max(encoding.row_bytes, 1) * batch_size), 1) * batch_size
+    step = max(nbytes // (max(encoding.row_bytes, 1) * batch_size), 1) * batch_size
     partial: list[Tensors] = []
     held = 0
     for mixture in mixtures:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 import itertools
 import threading
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from dtf_lab.data.blocks import Block, Mixture, Tensors, chunks
+from dtf_lab.data.blocks import CHUNK_BYTES, Block, Mixture, Tensors, chunks
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.plan import Mark, Ticket
 from dtf_lab.protocol.errors import JobCancelled
@@ -90,7 +91,8 @@ class Stream:
                 yield next(fetched)
                 continue
             if part.key:
-                self._shares[share.partition] = next(fetched)
+                # A copy leaves Arrow's pool, which would not give the memory back after the fit.
+                self._shares[share.partition] = copy.deepcopy(next(fetched))
             if part.stop > part.start:
                 kept = self._shares[share.partition]
                 yield kept.cut(part.start - share.start, part.stop - share.start)
@@ -134,10 +136,10 @@ class Stream:
             yield item[1]
             del item
 
-    def epoch(self) -> Iterator[Tensors]:
+    def epoch(self, chunk_bytes: int = CHUNK_BYTES) -> Iterator[Tensors]:
         """Runs of whole batches up to the end of the epoch. Count rows used in `used_rows`."""
         self._opened, self._epoch_start = [], self.used_rows
-        return chunks(self._epoch(), self.layout.encoding, self.layout.batch_size)
+        return chunks(self._epoch(), self.layout.encoding, self.layout.batch_size, chunk_bytes)
 
     def all_epochs(self) -> Iterator[Tensors]:
         while self._ready or not self._over or self._error:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dtf_lab.data.blocks import Cursor, Tensors
+from dtf_lab.data.blocks import CHUNK_BYTES, Cursor, Tensors
 from dtf_lab.model import id_reads
 from dtf_lab.model.id_reads import Read
+from dtf_lab.node import calls
 from dtf_lab.node.work import Work
 
 
@@ -18,7 +19,9 @@ class Batches:
         self._reads = id_reads.unchecked(reads)
         self._work, self.stream = work, work.stream(feed)
         self.size = self.stream.layout.batch_size
-        self._cursor = Cursor(self.stream.epoch())
+        # Between calls all threads but one stand still, so a node with several takes longer runs.
+        longer = 1 if calls.single_threaded() else 4
+        self._cursor = Cursor(self.stream.epoch(longer * CHUNK_BYTES))
         self.rows = 0
 
     def read(self, steps: int = 1) -> Tensors | None:

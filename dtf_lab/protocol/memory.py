@@ -26,8 +26,7 @@ def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
 
 
 def give_back() -> None:
-    """Return freed memory to the system, from Arrow's pool and from glibc's allocator."""
-    pa.default_memory_pool().release_unused()
+    """Return freed memory to the system, where the allocator is glibc's."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
