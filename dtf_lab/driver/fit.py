@@ -201,7 +201,7 @@ class Fit:
         if isinstance(chosen := request.blueprint.function, Tabular) and self._kept is None:
             counted = steps * self._epochs * (len(allocation.workers) if self._mode == "ps" else 1)
             sized = replace(chosen, steps=counted, rows=pipeline.epoch_rows)
-            self._blueprint = replace(request.blueprint, function=sized)
+            self._blueprint, self._copy = replace(request.blueprint, function=sized), None
         return FitPlan(
             blueprint=self._blueprint,
             encoding=pipeline.encoding,
