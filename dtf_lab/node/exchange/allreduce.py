@@ -52,8 +52,6 @@ def _swap_in_turn(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> Non
     """TLS cannot send and receive at once. What fits the system's buffers need not wait."""
     if first := peer.server_side or len(out) <= _BUFFERED_BYTES:
         peer.sendall(out)
-    if into and not peer.pending():
-        _linger(peer)
     network.read_into(peer, into)
     if not first:
         peer.sendall(out)
