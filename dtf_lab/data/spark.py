@@ -55,6 +55,7 @@ def _sender(addresses: list[Address], schema: Any) -> Callable[[Iterator[Any]], 
 
 
 def _packer() -> Callable[[Iterator[Any]], Iterator[Any]]:
+    # A closure, for the same reason as in `_sender`.
     def pack(batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
             with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as writer:

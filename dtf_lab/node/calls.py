@@ -49,7 +49,7 @@ class Call:
 
     def prepare(self) -> None:
         concrete = self._traced.get_concrete_function(*self._specs)
-        # This executor saves a hand-over between threads for each op. It can deadlock on a branch.
+        # This executor saves a hand-over for each op, but can deadlock on a loop or a branch.
         branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
         executor = "SINGLE_THREADED_EXECUTOR" if single_threaded() and not branches else ""
         self._call = tf_internals.caller(concrete, executor)

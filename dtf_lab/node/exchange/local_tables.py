@@ -44,7 +44,7 @@ class _Table:
 
 
 def _distinct(runs: NDArray[Any]) -> NDArray[Any]:
-    """Merging sorted runs takes a tenth of the time of `np.unique`."""
+    """A stable sort merges the sorted runs, where `np.unique` would hash every id."""
     ids = np.sort(runs, kind="stable")
     return ids[np.diff(ids, prepend=-1) > 0]
 
