@@ -199,10 +199,21 @@ def _embeddings(folder: Path) -> Suite:
 
 
 def _growing(folder: Path) -> Suite:
-    def one_round() -> Round:
-        yield "pause", training.pause_for_growth(_task(folder))
+    cases = [("sync", 2), ("local", 2), ("ps", 2), ("sync", 1)]
 
-    return Suite(one_round, [Comparison("Pause when a fit gains a worker", "pause", unit="s")])
+    def one_round() -> Round:
+        for case in cases:
+            for name, measured in training.growth(_task(folder), *case).items():
+                yield f"{name}|{case}", measured
+
+    comparisons = []
+    for case in cases:
+        what = f"{case[0]}, from {case[1]} to {case[1] + 1} workers"
+        comparisons += [
+            Comparison(f"Longest pause, {what}", f"pause|{case}", (f"steady|{case}",), "s"),
+            Comparison(f"Until the new worker trains, {what}", f"joined|{case}", unit="s"),
+        ]
+    return Suite(one_round, comparisons)
 
 
 def _tls(folder: Path) -> Suite:

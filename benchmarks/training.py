@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import dask
@@ -167,16 +167,35 @@ def scheduler_cost() -> Measured:
         return Measured(busy - idle)
 
 
-def pause_for_growth(task: Task) -> Measured:
-    """Seconds from the new node being up to its first rows, as the scheduler hears of them."""
-    with cluster(worker=2) as dtf:
-        run = dtf.fit(make_model(keras, "dense"), frame(task), label="y", epochs=99, wait=False)
+def _longest_standstill(dtf: dtf_lab.Cluster, over: Callable[[Any], bool]) -> float:
+    """The longest that the first worker's count of rows stays the same, until it is `over`."""
+    rows, since, longest = -1, time.perf_counter(), 0.0
+    while not over(status := dtf.status()):
+        now = time.perf_counter()
+        longest = max(longest, now - since)
+        if status.workers[0].rows != rows:
+            rows, since = status.workers[0].rows, now
+        time.sleep(0.05)
+    return longest
+
+
+def growth(task: Task, mode: str, workers: int) -> dict[str, Measured]:
+    """A fit gains a worker. Its pause is watched until the new one has trained an epoch's share."""
+    with cluster(worker=workers, **({"ps": 1} if mode == "ps" else {})) as dtf:
+        model = make_model(keras, task.model)
+        run = dtf.fit(model, frame(task), label="y", epochs=999, mode=mode, wait=False)
         while not len(run.history):
             time.sleep(0.2)
-        dtf.scale(worker=3)
-        started = time.perf_counter()
-        while not dtf.status().workers[2].rows:
-            time.sleep(0.02)
-        paused = time.perf_counter() - started
+        steady = _longest_standstill(dtf, lambda now: now.job.epoch > 2)
+        dtf.scale(worker=workers + 1)
+        started, share = time.perf_counter(), task.total_rows / (workers + 1)
+        trained_at: list[float] = []
+
+        def over(now: Any) -> bool:
+            trained_at.extend([time.perf_counter() - started] * bool(now.workers[-1].rows))
+            return bool(now.workers[-1].rows >= share)
+
+        pause = _longest_standstill(dtf, over)
         run.cancel()
-        return Measured(paused)
+    seconds = {"steady": steady, "pause": pause, "joined": trained_at[0]}
+    return {name: Measured(value) for name, value in seconds.items()}

@@ -10,6 +10,7 @@ import secrets
 import threading
 import uuid
 import weakref
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -22,10 +23,14 @@ from dtf_lab.data.encoder import MeanNeeded
 from dtf_lab.data.encoding import Encoding
 from dtf_lab.data.graphs import Graph
 from dtf_lab.data.options import Name, names_in
+from dtf_lab.data.plan import Position
 from dtf_lab.data.statistics import Moments
 from dtf_lab.data.survey import Survey, add_task, own_errors
 
 _GROUPS, _MIX = 3, 4
+
+Step = tuple[int, int, list[int] | None]  # Epoch, group and its partitions; None ends the epoch.
+Stock = dict[Hashable, Any]  # The futures of encoded partitions, by their keys in the cache.
 
 
 @dataclass(eq=False)
@@ -62,6 +67,7 @@ class Pipeline:
         self._moments: dict[int, dict[Name, Moments]] = {}
         self._shipped: Graph = {}
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
+        self._stock: Stock = {}
         self._partition_bytes = 0.0
 
     @property
@@ -89,7 +95,7 @@ class Pipeline:
     def fork(self) -> Pipeline:
         """The same rows for another fit, which shares all that is computed."""
         twin = copy.copy(self)
-        twin._groups = weakref.WeakSet()
+        twin._groups, twin._stock = weakref.WeakSet(), {}
         return twin
 
     def held_out(self, group_bytes: int) -> Pipeline:
@@ -113,6 +119,7 @@ class Pipeline:
         # A notebook keeps the last traceback, and with it every future that its frames held.
         for group in list(self._groups):
             group.blocks, group.described = [], None
+        self._stock.clear()
 
     def close(self) -> None:
         self.forget()
@@ -151,6 +158,15 @@ class Pipeline:
         at_hand = plan.probed(count) if self.fixed_shares and not epoch else []
         return plan.groups(count, self.group_size, seed, at_hand)
 
+    def steps(self, start: Position, epochs: int) -> Iterator[Step]:
+        """All that is still to be fed."""
+        begun = start.begun()
+        for epoch in range(start.epoch, epochs):
+            for number, indices in enumerate(self.plan(epoch)):
+                if epoch > start.epoch or not plan.is_finished(begun.get(number, [])):
+                    yield epoch, number, indices
+            yield epoch, 0, None
+
     def mix_seed(self, epoch: int, group: int, slot: int) -> tuple[int, ...] | None:
         return (self.seed, _MIX, epoch, group, slot) if self.options.shuffle else None
 
@@ -168,28 +184,51 @@ class Pipeline:
     def _cache_key(self, epoch: int, index: int) -> tuple[str, int, int]:
         return self._part, epoch if self.options.transform else 0, index
 
+    def _encode(self, epoch: int, indices: list[int]) -> tuple[Graph, dict[int, Any]]:
+        """A graph that reads and encodes these partitions, and the key of each in it."""
+        if not indices:
+            return {}, {}
+        graph, inputs = self.source.graph(indices)
+        graph.update(vocabularies := self._vocabularies())
+        make = partial(tasks.make_block, recipe=self.recipe, encoding=self.encoding, epoch=epoch)
+        keys = {}
+        for index, partition in zip(indices, inputs, strict=True):
+            own = partial(make, index=index, past=self._survey.past(index))
+            keys[index] = add_task(graph, "encode", own, partition, *vocabularies)
+        return graph, keys
+
+    def read_ahead(
+        self, epoch: int, indices: list[int], stock: Stock, stop: threading.Event
+    ) -> None:
+        """Add to the `stock` those of these partitions that are not at hand."""
+        keys = {index: self._cache_key(epoch, index) for index in indices}
+        missing = [i for i, key in keys.items() if key not in stock and not self._cache.get(key)]
+        with self._cache.lock:
+            graph, encoded = self._encode(epoch, missing)
+            futures = self._survey.engine.submit(graph, [*encoded.values()]) if missing else []
+        for index, future in zip(missing, futures, strict=True):
+            engines.wait_until_done(future, stop)
+            stock[keys[index]] = future
+
+    def take_over(self, stock: Stock, steps: Iterator[Step]) -> None:
+        """Hold what these steps can use of the `stock`, each partition until its first use."""
+        keys = {self._cache_key(epoch, i) for epoch, _, indices in steps for i in indices or ()}
+        self._stock = {key: future for key, future in (self._stock | stock).items() if key in keys}
+
+    def _at_hand(self, epoch: int, index: int) -> Any:
+        key = self._cache_key(epoch, index)
+        return self._stock.pop(key, None) or self._cache.get(key)
+
     def start(self, epoch: int, number: int, indices: list[int], caching: bool = True) -> Group:
         encoding, recipe, cache = self.encoding, self.recipe, self._cache
         caching &= self.source.repeatable and (recipe.transform is None or cache.shared)
         caching &= cache.takes(self._partition_bytes)
         with own_errors(), cache.lock:
-            found = {index: cache.get(self._cache_key(epoch, index)) for index in indices}
-            missing = [index for index, future in found.items() if future is None]
-            graph, inputs = self.source.graph(missing) if missing else ({}, [])
-            graph.update(vocabularies := self._vocabularies() if missing else {})
-            encoded = {i: future.key for i, future in found.items() if future is not None}
-            graph.update({key: found[index] for index, key in encoded.items()})
-            for index, partition in zip(missing, inputs, strict=True):
-                past = self._survey.past(index)
-                make = partial(
-                    tasks.make_block,
-                    recipe=recipe,
-                    encoding=encoding,
-                    epoch=epoch,
-                    index=index,
-                    past=past,
-                )
-                encoded[index] = add_task(graph, "encode", make, partition, *vocabularies)
+            found = {index: future for index in indices if (future := self._at_hand(epoch, index))}
+            missing = [index for index in indices if index not in found]
+            graph, encoded = self._encode(epoch, missing)
+            graph.update({future.key: future for future in found.values()})
+            encoded.update({index: future.key for index, future in found.items()})
             ordering = partial(tasks.for_epoch, recipe=recipe, epoch=epoch)
             keys = [
                 add_task(graph, "block", partial(ordering, index=i), encoded[i]) for i in indices

@@ -29,8 +29,9 @@ from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.request import FitRequest
 from dtf_lab.driver.team import Team
+from dtf_lab.driver.welcome import Welcome
 from dtf_lab.model import keras_internals, tracing
-from dtf_lab.model.state import FitPlan, Opened, Patch, Round, Tally, patched, unseen_rows
+from dtf_lab.model.state import FitPlan, Opened, Round, Tally, patched, unseen_rows
 from dtf_lab.model.tabular import Tabular
 from dtf_lab.protocol.errors import (
     ArgumentError,
@@ -41,7 +42,7 @@ from dtf_lab.protocol.errors import (
     TrainingFailed,
 )
 from dtf_lab.protocol.logs import caution, event, tolerating
-from dtf_lab.protocol.records import Wish
+from dtf_lab.protocol.records import Allocation, Wish
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
 from dtf_lab.protocol.to_scheduler import UpdateJob
@@ -77,6 +78,8 @@ class Fit:
         self._kept: Checkpoint | None = None
         self._callbacks: Callbacks | None = None
         self._copy: Any = None
+        self._welcome: Welcome | None = None
+        self._compiled_steps = 0
         self.errands: Errands | None = None
         self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
@@ -104,6 +107,7 @@ class Fit:
             try:
                 self._train()
             finally:
+                self._welcome = None  # It may hold rows on Dask.
                 self.remote.keep(self.outcome())
 
     def _train(self) -> None:
@@ -140,6 +144,7 @@ class Fit:
 
     def _attempt(self) -> None:
         remote, intake, stored = self.remote, self._intake, self._stored
+        self._welcome = None
         producers = [remote.producer("fit")]
         remote.link.call(
             UpdateJob(
@@ -153,7 +158,7 @@ class Fit:
         resumed = self._kept or stored
         start = resumed.position if resumed else Position()
         producers[0].last_epoch, producers[0].most_groups = start.epoch + 1, 1
-        plan = self._plan()
+        plan = self._plan(remote.allocation)
         allowance = intake.allowance()
         remote.feed(producers[0], intake.training, start, self._epochs, allowance)
         if intake.validation:
@@ -168,7 +173,7 @@ class Fit:
         if self._kept is None:
             self._kept, self._stored = self._first_state(team, plan), None
             self._note_epochs(0)
-        team.load([Patch(index, 0, value) for index, value in enumerate(self._kept.state)])
+        team.restore(self._kept.state)
         if self._request.callbacks and self._callbacks is None:
             self._notify(team, "on_train_begin", {})
         for producer in producers:
@@ -194,14 +199,16 @@ class Fit:
             self._copy = tracing.build(self._blueprint, pipeline.encoding, pipeline.seed).model
         return self._copy
 
-    def _plan(self) -> FitPlan:
-        request, pipeline, allocation = self._request, self._intake.training, self.remote.allocation
+    def _plan(self, allocation: Allocation) -> FitPlan:
+        request, pipeline = self._request, self._intake.training
         size = request.options.batch_size
         steps = math.ceil(pipeline.epoch_rows / size / len(allocation.workers))
         if isinstance(chosen := request.blueprint.function, Tabular) and self._kept is None:
             counted = steps * self._epochs * (len(allocation.workers) if self._mode == "ps" else 1)
             sized = replace(chosen, steps=counted, rows=pipeline.epoch_rows)
             self._blueprint, self._copy = replace(request.blueprint, function=sized), None
+        if self._kept is None:
+            self._compiled_steps = steps * self._epochs * request.xla
         return FitPlan(
             blueprint=self._blueprint,
             encoding=pipeline.encoding,
@@ -214,7 +221,7 @@ class Fit:
             epoch_steps=steps,
             epochs=self._epochs,
             local_steps=request.fit.local_steps,
-            xla=request.xla,
+            compiled_steps=self._compiled_steps,
         )
 
     def _first_state(self, team: Team, plan: FitPlan) -> Checkpoint:
@@ -291,7 +298,7 @@ class Fit:
         if self.remote.link.call(
             UpdateJob(attempt, "", position.epoch + 1, None, position.rows, rows)
         ):
-            raise Reshaped
+            self._change_size()
         if per_batch:
             self._notify(team, "on_train_batch_begin", self._batch, {})
         steps = team.opened.steps_per_execution if per_batch else None
@@ -308,6 +315,14 @@ class Fit:
             self._batch += made
             self._notify(team, "on_train_batch_end", self._batch - 1, team.results(self._now.tally))
         return self._now.stopped or all(result.epoch_ended for result in results)
+
+    def _change_size(self) -> None:
+        position = self._now.position
+        if self._welcome is None:
+            self._welcome = Welcome(self.remote, self._plan, self._intake, position)
+        elif self._welcome.ready:
+            self._welcome.hand_over(position)
+            raise Reshaped
 
     def _write(self) -> None:
         self._written_at = now = time.monotonic()

@@ -7,7 +7,6 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 
-from dtf_lab.data import plan
 from dtf_lab.data.cache import Allowance
 from dtf_lab.data.messages import EndFeed, LayOut, OpenFeed, Publish, Room
 from dtf_lab.data.pipeline import Pipeline
@@ -18,8 +17,6 @@ from dtf_lab.driver.link import Link
 from dtf_lab.protocol.errors import DtfError, FeedError, JobCancelled
 from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt
-
-Step = tuple[int, int, list[int] | None]  # Epoch, group and its partitions; None ends the epoch.
 
 
 class Producer:
@@ -56,14 +53,6 @@ class Producer:
             self.end(type(error)(str(error)) if own else FeedError(repr(error)))  # type: ignore[arg-type]
             raise
 
-    def _steps(self, pipeline: Pipeline, start: Position, epochs: int) -> Iterator[Step]:
-        begun = start.begun()
-        for epoch in range(start.epoch, epochs):
-            for number, indices in enumerate(pipeline.plan(epoch)):
-                if epoch > start.epoch or not plan.is_finished(begun.get(number, [])):
-                    yield epoch, number, indices
-            yield epoch, 0, None
-
     def produce(
         self,
         pipeline: Pipeline,
@@ -76,7 +65,7 @@ class Producer:
         link = self._link
         link.call(LayOut(Layout(self.feed, pipeline.encoding, pipeline.options.batch_size)))
         dealer = Dealer(pipeline, self._slots, start, allowance)
-        steps = self._steps(pipeline, start, epochs)
+        steps = pipeline.steps(start, epochs)
         upcoming, started = next(steps, None), 0
         running: deque[Hand | int] = deque()  # A number stands for the end of that epoch.
         while upcoming or running:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -46,7 +46,7 @@ class RemoteJob:
         self.allocation = Allocation()
         self.stop, self.begun = threading.Event(), threading.Event()
         self._ended_by: DtfError | None = None
-        self._feeding: list[tuple[threading.Event, threading.Thread]] = []
+        self._aside: list[tuple[threading.Event, threading.Thread]] = []
         self._feed_error: BaseException | None = None
         self._finished = threading.Event()
         self._taken_over = False
@@ -78,8 +78,11 @@ class RemoteJob:
 
     def retry(self, cause: str) -> None:
         """End this attempt, and wait until the next one can begin."""
-        self.stop_feeding()
+        for stop, _ in self._aside:
+            stop.set()
+        # This also answers the calls that those threads are waiting for.
         self.link.long_call(RetryJob(self.attempt, cause), self.stop)
+        self.stop_feeding()
         self.attempt = self.attempt.next()
         self.allocation = self.link.long_call(AwaitNodes(self.attempt), self.stop)
 
@@ -154,9 +157,9 @@ class RemoteJob:
         allowance: Allowance | None = None,
     ) -> None:
         """Produce in the background. A failure reaches the driver by way of the nodes that read."""
-        stop = pipeline.stop = threading.Event()
+        pipeline.stop = threading.Event()
 
-        def produce() -> None:
+        def produce(stop: threading.Event) -> None:
             try:
                 with producer.reporting():
                     producer.produce(pipeline, start, epochs, stop, allowance)
@@ -165,12 +168,16 @@ class RemoteJob:
             except Exception as error:
                 self._feed_error = error
 
-        thread = threading.Thread(target=produce, name="dtf-feed", daemon=True)
-        self._feeding.append((stop, thread))
+        self.aside(produce, pipeline.stop)
+
+    def aside(self, work: Callable[[threading.Event], None], stop: threading.Event) -> None:
+        """Call `work(stop)` in a thread, which ends with the attempt's feeds."""
+        thread = threading.Thread(target=work, args=[stop], name="dtf-feed", daemon=True)
+        self._aside.append((stop, thread))
         thread.start()
 
     def stop_feeding(self) -> None:
-        for stop, _ in self._feeding:
+        for stop, _ in self._aside:
             stop.set()
-        while self._feeding:
-            self._feeding.pop()[1].join(5)
+        while self._aside:
+            self._aside.pop()[1].join(5)

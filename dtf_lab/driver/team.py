@@ -31,9 +31,16 @@ class Team:
             answers += remote.perform(self._servers, OpenServer(shard_plan))
         places = dict(zip(self._workers + self._servers, answers, strict=True))
         remote.perform(self._workers, Connect(places))
+        self._blank = [name for name, opened in places.items() if not opened.loaded]
 
     def initial_state(self) -> Values:
         return self._remote.perform(self._first, InitialState())[0]
+
+    def restore(self, state: Values) -> None:
+        """Nodes that have stayed through a change of size hold it already."""
+        if self._blank:
+            patches = [Patch(index, 0, value) for index, value in enumerate(state)]
+            self._remote.hand_out(self._blank, Load(patches))
 
     def load(self, patches: list[Patch]) -> None:
         if patches:

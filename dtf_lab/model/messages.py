@@ -17,6 +17,10 @@ class OpenTrainer(Step[Opened]):
     plan: FitPlan
 
 
+class Rehearse(Step[None]):
+    """For a worker that is about to join a fit, so that its first steps hold nobody up."""
+
+
 class PlanShards(Step[ShardPlan]):
     pass
 

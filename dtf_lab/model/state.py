@@ -69,7 +69,11 @@ class Tally:
 
 @dataclass(frozen=True)
 class FitPlan:
-    """`epoch_steps` is about how many steps a worker makes in an epoch."""
+    """`epoch_steps` is about how many steps a worker makes in an epoch.
+
+    `compiled_steps` are those from which XLA could win back its time. They stay the same for the
+    whole fit, so that workers who come later choose as the others did.
+    """
 
     blueprint: Any
     encoding: Encoding
@@ -82,12 +86,7 @@ class FitPlan:
     epoch_steps: int
     epochs: int
     local_steps: int | None
-    xla: bool
-
-    @property
-    def compiled_steps(self) -> int:
-        """The steps from which XLA could win back the time that it takes to compile."""
-        return self.epoch_steps * self.epochs if self.xla else 0
+    compiled_steps: int
 
 
 @dataclass(frozen=True)
@@ -101,6 +100,7 @@ class Opened:
     settings: dict[str, str] = field(default_factory=dict)
     id_tables: dict[int, int] = field(default_factory=dict)
     finalizes: bool = False  # Whether the optimizer changes the weights once more at the end.
+    loaded: bool = False  # Whether it holds the state from the attempt before.
 
 
 @dataclass(frozen=True)

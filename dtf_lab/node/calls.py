@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.model import tf_internals
-from dtf_lab.protocol.logs import logger
+from dtf_lab.protocol.logs import logger, tolerating
 
 # XLA takes about a second to compile a step, and saves a small model about 0.2 ms in each.
 _LEAST_STEPS = 4000
@@ -60,6 +61,11 @@ class Call:
         assert self._call is not None
         return self._call(*arrays)
 
+    def rehearse(self) -> None:
+        """Call it on no rows, since a first call optimises the graph. This spoils the state."""
+        with tolerating("rehearse a step", tf.errors.OpError):
+            self(*zeros(self._specs))
+
 
 def pays(steps: int, work: int, concrete: Any = None) -> bool:
     """Whether to use XLA for so many steps of that much work. It rests on no timing."""
@@ -79,7 +85,11 @@ class Compiled:
 
     def __init__(self, function: Callable[..., Any], specs: Sequence[Any], wanted: bool) -> None:
         self._call = Call(function, specs, xla=True) if wanted else None
-        self._proven = False
+        self._specs, self._proven = specs, False
+
+    def rehearse(self) -> None:
+        if self._call:
+            self(*zeros(self._specs))
 
     def due(self, steps_made: int) -> bool:
         return self._call is not None and steps_made >= PLAIN_STEPS
@@ -100,3 +110,8 @@ class Compiled:
 
 def with_rows(specs: Sequence[Any], rows: int) -> list[Any]:
     return [tf.TensorSpec((rows, *spec.shape[1:]), spec.dtype) for spec in specs]
+
+
+def zeros(specs: Sequence[Any]) -> list[NDArray[Any]]:
+    """A size that is left open becomes 0."""
+    return [np.zeros([n or 0 for n in spec.shape], spec.dtype.as_numpy_dtype) for spec in specs]

@@ -45,10 +45,15 @@ class Loop:
         self._room = int(np.clip(_COMPILED_BYTES // (row_bytes * size), 1, 64))
         fixed = calls.with_rows(specs, self._room * size)
         self._compiled = calls.Compiled(self._whole_batches, [count, *fixed], xla)
-        self._buffers = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in fixed if xla]
+        self._buffers = calls.zeros(fixed) if xla else []
 
     def prepare(self) -> None:
         self._plain.prepare()
+
+    def rehearse(self) -> None:
+        for call in (self._plain, self._looped, self._compiled):
+            if call:
+                call.rehearse()
 
     def _whole_batches(self, count: Any, *run: Any) -> None:
         stacks = [tf.reshape(tensor, (-1, self._size, *tensor.shape[1:])) for tensor in run]
@@ -70,17 +75,19 @@ class Loop:
         rows, started = len(run[0]), time.perf_counter()
         steps = math.ceil(rows / self._size)
         whole = rows % self._size == 0 and self._made >= calls.PLAIN_STEPS
-        if whole and compiled and self._run_compiled(steps, run):
-            pass
-        elif whole and self._looped:
-            self._looped(steps, *run)
-        else:
-            for batch in blocks.batches([run], self._size):
-                self._plain(*batch)
+        if not (whole and compiled and self._run_compiled(steps, run)):
+            self._run_plain(steps, run, whole)
         each = (time.perf_counter() - started) / steps
         self._at_once = max(min(int(_CALL_SECONDS / each), 8 * self._at_once), 1)
         self._made += steps
         return steps
+
+    def _run_plain(self, steps: int, run: Tensors, whole: bool) -> None:
+        if whole and self._looped:
+            self._looped(steps, *run)
+        else:
+            for batch in blocks.batches([run], self._size):
+                self._plain(*batch)
 
     def _run_compiled(self, steps: int, run: Tensors) -> bool:
         if steps < self._room:

@@ -63,13 +63,17 @@ class Opener:
 
     @handles(OpenTrainer)
     def open_trainer(self, plan: FitPlan) -> Opened:
-        self._work.session = trainer = Trainer(self._work, plan)
-        return trainer.opened()
+        work = self._work
+        if not (isinstance(work.session, Trainer) and work.session.suits(plan)):
+            work.session = Trainer(work.spec.name, plan)
+        return work.session.join(work, plan)
 
     @handles(OpenServer)
     def open_server(self, plan: ShardPlan) -> Opened:
-        self._work.session = server = ParameterServer(self._work, plan)
-        return server.opened()
+        work = self._work
+        if not (isinstance(work.session, ParameterServer) and work.session.suits(plan)):
+            work.session = ParameterServer(work, plan)
+        return work.session.join(work, plan)
 
     @handles(OpenScorer)
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:

@@ -66,15 +66,24 @@ class Runtime:
             return answer
         if isinstance(message, End):
             self._attempts.close(message.ending)
+            if message.stays:
+                self._hand_on(message.ending)
         elif isinstance(message, DoStep):
-            if (attempt := message.attempt) not in self._works:
-                self._works[attempt] = Work(
-                    attempt, self._spec, self.channel, self._meter, self._tls
-                )
-                self._meter.metrics = {}
-            self._works[attempt].calls.add(thread)
+            self._work(message.attempt).calls.add(thread)
         thread.start()
         return answer
+
+    def _work(self, attempt: Attempt) -> Work:
+        if attempt not in self._works:
+            self._works[attempt] = Work(attempt, self._spec, self.channel, self._meter, self._tls)
+            self._meter.metrics = {}
+        return self._works[attempt]
+
+    def _hand_on(self, ending: Attempt) -> None:
+        """Leave the traced model and its state to the next attempt."""
+        work = self._works.get(ending)
+        if work and not work.calls and self._attempts.is_open(ending.next()):
+            self._work(ending.next()).session = work.session
 
     def _portable(self, error: BaseException) -> DtfError:
         if isinstance(error, DtfError) and type(error).__module__ == DtfError.__module__:
@@ -153,7 +162,7 @@ class Runtime:
         return parcels.pack(result), self.beat()
 
     @handles(End)
-    def end(self, ending: Attempt) -> tuple[tuple[bool, bool], Beat]:
+    def end(self, ending: Attempt, stays: bool = False) -> tuple[tuple[bool, bool], Beat]:
         stuck = False
         if work := self._works.pop(ending, None):
             work.end()

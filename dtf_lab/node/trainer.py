@@ -18,6 +18,7 @@ from dtf_lab.model.messages import (
     InitialState,
     Load,
     PlanShards,
+    Rehearse,
     Results,
     Score,
     ScoreResults,
@@ -41,36 +42,61 @@ _REPORT_SECONDS = 0.5
 _EXCHANGES: dict[str, type[Exchange]] = {"sync": Sync, "ps": PsWorker, "local": Local}
 
 
+def _layout(plan: FitPlan) -> tuple[type[Exchange], int]:
+    """What an exchange's traced steps depend on. The number of workers is no part of it."""
+    kind = Alone if len(plan.allocation.nodes) == 1 else _EXCHANGES[plan.mode]
+    return kind, len(plan.allocation.servers)
+
+
 class Trainer:
-    def __init__(self, work: Work, plan: FitPlan) -> None:
-        self._work, self._plan = work, plan
-        self._rank = plan.allocation.rank(work.spec.name)
+    """It outlasts a change of size: each attempt that it serves begins with `join`."""
+
+    def __init__(self, name: str, plan: FitPlan) -> None:
+        self._name, self._rank = name, plan.allocation.rank(name)
         keras.utils.set_random_seed(
             int(np.random.default_rng([plan.seed, self._rank]).integers(2**31))
         )
-        trace = tracing.build(
+        self._trace = tracing.build(
             plan.blueprint, plan.encoding, plan.seed, True, plan.class_weight, Lookup()
         )
-        self._model = trace.model
+        self._model = self._trace.model
         self._reads = id_reads.find(self._model, plan.encoding)
         self._seeds = keras_internals.seed_generators(self._model)
-        alone = len(plan.allocation.nodes) == 1
-        self._exchange = (Alone if alone else _EXCHANGES[plan.mode])(work, plan, trace)
-        self._exchange.prepare()
-        self._scorer: Scorer | None = None
-        self._epoch = -1
+        self._exchange, self._loaded = self._new_exchange(plan), False
 
-    def opened(self) -> Opened:
+    def _new_exchange(self, plan: FitPlan) -> Exchange:
+        exchange = _layout(plan)[0](plan, self._trace)
+        exchange.prepare()
+        return exchange
+
+    def suits(self, plan: FitPlan) -> bool:
+        """The rank's seed is traced into the step."""
+        return plan.allocation.rank(self._name) == self._rank
+
+    def join(self, work: Work, plan: FitPlan) -> Opened:
+        if _layout(plan) != _layout(self._exchange.plan):
+            self._exchange = self._new_exchange(plan)
+        self._work, self._plan, self._epoch = work, plan, -1
+        self._scorer: Scorer | None = None
         model, exchange = self._model, self._exchange
+        exchange.join(work, plan)
         return Opened(
-            self._work.spec.host,
+            work.spec.host,
             exchange.port,
             recipe.signature(model, exchange.state),
             model.steps_per_execution,
             recipe.settings_of(model),
             id_reads.untrained_rows(self._reads, exchange.state),
             optimizers.finalizes(model.optimizer),
+            self._loaded,
         )
+
+    @handles(Rehearse)
+    def rehearse(self) -> None:
+        self._loaded = False
+        self._exchange.rehearse()
+        self._exchange.tallier.reset()
+        self._exchange.tallier.results(0)
 
     @handles(PlanShards)
     def plan_shards(self) -> ShardPlan:
@@ -88,6 +114,7 @@ class Trainer:
     @handles(Load)
     def load(self, patches: list[Patch]) -> None:
         steps.assign(self._exchange.state, patches)
+        self._loaded = True
 
     @handles(Export)
     def export(self) -> list[Patch]:
@@ -127,6 +154,7 @@ class Trainer:
                 results = tallier.results(batches.rows)
                 meter.metrics = {k: v for k, v in results.items() if isinstance(v, float)}
         exchange.settle()
+        self._work.pausing = False
         if not turn.steps:
             meter.metrics = {}  # They would hide the figures of later epochs too short to report.
         return RoundResult(

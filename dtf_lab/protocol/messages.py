@@ -67,9 +67,12 @@ class Attempts:
         if len(self._first_open) > _JOBS_REMEMBERED:
             del self._first_open[next(iter(self._first_open))]
 
+    def is_open(self, attempt: Attempt) -> bool:
+        return attempt.number >= self._first_open.get(attempt.job, 0)
+
     def admit(self, message: Message[Any]) -> None:
         attempt: Attempt | None = getattr(message, "attempt", None)
-        if attempt and attempt.number < self._first_open.get(attempt.job, 0):
+        if attempt and not self.is_open(attempt):
             raise JobCancelled("That attempt at the job has ended.")
 
 

@@ -76,7 +76,7 @@ class Serve(ToNode[bool]):
 
 
 class Pause(ToNode[None]):
-    """End each round of training after its next step."""
+    """End the present round of training, or else the next, after one more step."""
 
     attempt: Attempt
 
@@ -96,9 +96,13 @@ class DoStep(ToNode[tuple[Parcel, Beat]]):
 
 
 class End(ToNode[tuple[tuple[bool, bool], Beat]]):
-    """Answered with whether code is stuck, and whether a strategy has spent the process."""
+    """Answered with whether code is stuck, and whether a strategy has spent the process.
+
+    A node that `stays` for the next attempt keeps its model.
+    """
 
     ending: Attempt
+    stays: bool = False
 
 
 class RunFunction(Step[Any]):

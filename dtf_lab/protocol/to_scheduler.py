@@ -148,6 +148,18 @@ class UpdateJob(ToScheduler[bool]):
     mode: str | None = None
 
 
+class Invite(ToScheduler[Allocation | None]):
+    """Reserve the nodes that a fit is to gain. Answered with all its nodes, if it grows."""
+
+    attempt: Attempt
+
+
+class PauseJob(ToScheduler[None]):
+    """End the fit's present round of training."""
+
+    attempt: Attempt
+
+
 class RetryJob(ToScheduler[None]):
     """Clear an attempt away: a failed one if there is a `cause`. `AwaitNodes` begins the next."""
 

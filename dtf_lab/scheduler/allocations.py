@@ -83,8 +83,19 @@ class Allocations:
                     return
                 self._held[job] = chosen
 
+    def upcoming(self, job: str, nodes: Sequence[str]) -> Allocation:
+        """What the job would hold if it were renewed now."""
+        return self._choose(job, self._wishes[job], nodes) or Allocation()
+
     def is_outdated(self, job: str, nodes: Sequence[str]) -> bool:
-        return job in self._held and self._choose(job, self._wishes[job], nodes) != self._held[job]
+        return job in self._held and self.upcoming(job, nodes) != self._held[job]
+
+    def extend(self, job: str, nodes: Sequence[str]) -> bool:
+        """Take up new nodes within an attempt, if there are some and none must be given up."""
+        held, chosen = self.of(job), self.upcoming(job, nodes)
+        if grows := {*chosen.nodes} > {*held.nodes}:
+            self._held[job] = chosen
+        return grows
 
     def renew(self, job: str, nodes: Sequence[str]) -> None:
         """Between two attempts: give up nodes that must go, and take up new ones."""

@@ -33,6 +33,8 @@ from dtf_lab.protocol.to_scheduler import (
     CancelJob,
     Fail,
     FinishJob,
+    Invite,
+    PauseJob,
     Perform,
     RetryJob,
     UpdateJob,
@@ -120,14 +122,25 @@ class Jobs:
             if record.shown.kind == "fit" and self._allocations.is_outdated(
                 record.attempt.job, nodes
             ):
-                await self.reshape(record)
+                await self.reshape(record.attempt)
 
-    async def reshape(self, record: JobRecord) -> None:
-        """Have a fit keep its state at the next step, and go on with a new allocation."""
+    @handles(PauseJob)
+    async def reshape(self, attempt: Attempt) -> None:
+        """Have a fit keep its state at the next step, and hear that its allocation is to change."""
+        record = self.record(attempt.job)
         record.reshaping = True
         nodes = [self._supervisor.nodes[name] for name in record.nodes]
-        asking = [self._supervisor.ask_node(node, Pause(record.attempt)) for node in nodes]
+        asking = [self._supervisor.ask_node(node, Pause(attempt)) for node in nodes]
         await asyncio.gather(*asking, return_exceptions=True)  # A lost node ends the round too.
+
+    @handles(Invite)
+    async def invite(self, attempt: Attempt) -> Allocation | None:
+        await self._supervisor.settled(self.record(attempt.job).cluster)
+        nodes = self._supervisor.on_offer()
+        if not (self.attempts.is_open(attempt) and self._allocations.extend(attempt.job, nodes)):
+            return None
+        self._follow_allocations()
+        return self._allocations.of(attempt.job)
 
     async def cleaned(self) -> None:
         waited = [r.cleaning for r in self.records.values() if r.cleaning and not r.cleaning.done()]
@@ -244,7 +257,8 @@ class Jobs:
         self._supervisor.log(
             "job-restarted" if cause else "job-reshaped", job=attempt.job, cause=cause
         )
-        await self._clean(attempt, record)
+        upcoming = self._allocations.upcoming(attempt.job, self._supervisor.on_offer())
+        await self._clean(attempt, record, () if cause else {*upcoming.nodes} - record.moves)
         self._supervisor.move(
             [n for n in record.moves if self._allocations.holders(n) == [attempt.job]]
         )
@@ -280,10 +294,12 @@ class Jobs:
         await self.cleaned()
         return True
 
-    async def _clean(self, attempt: Attempt, record: JobRecord) -> None:
+    async def _clean(
+        self, attempt: Attempt, record: JobRecord, staying: Collection[str] = ()
+    ) -> None:
         supervisor = self._supervisor
         self._feeds.end_all(JobCancelled("The job has ended."), lambda one: one.job == attempt.job)
-        touched, record.touched = record.touched, set()
+        touched, record.touched = record.touched, record.touched & {*staying}
         if record.life.state in ("failed", "cancelled"):
             ended = JobCancelled("The job that read this feed has ended.")
             self._feeds.end_all(
@@ -295,7 +311,9 @@ class Jobs:
             return
         known = [supervisor.nodes[name] for name in touched if name in supervisor.nodes]
         alive = [node for node in known if node.state in ("running", "unresponsive")]
-        answers = await asyncio.gather(*(self._end(attempt, node) for node in alive))
+        answers = await asyncio.gather(
+            *(self._end(node, End(attempt, node.name in staying)) for node in alive)
+        )
         stuck = [node.name for node, (is_stuck, _) in zip(alive, answers, strict=True) if is_stuck]
         if any(spent for _, spent in answers):
             busy = {n for r in self.running() if r is not record and r.touched for n in r.nodes}
@@ -311,8 +329,8 @@ class Jobs:
                 with tolerating("replace the nodes after a job", ClusterError):
                     await supervisor.settled(supervisor.id)
 
-    async def _end(self, attempt: Attempt, node: NodeRecord) -> tuple[bool, bool]:
+    async def _end(self, node: NodeRecord, order: End) -> tuple[bool, bool]:
         try:
-            return await asyncio.wait_for(self._call(node, End(attempt)), _END_SECONDS)
+            return await asyncio.wait_for(self._call(node, order), _END_SECONDS)
         except (DtfError, TimeoutError):
             return node.state in ("running", "unresponsive"), False

@@ -98,4 +98,4 @@ class Scaler:
             }
             if own and record.shown.kind == "fit":
                 record.moves = own
-                await self._jobs.reshape(record)
+                await self._jobs.reshape(record.attempt)

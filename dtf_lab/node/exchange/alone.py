@@ -11,12 +11,11 @@ from dtf_lab.model.state import FitPlan
 from dtf_lab.node.batches import Batches
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.loops import Loop
-from dtf_lab.node.work import Work
 
 
 class Alone(Exchange):
-    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
-        super().__init__(work, plan, trace)
+    def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(plan, trace)
         steps = plan.epoch_steps * plan.epochs
         self.loop = Loop(self._step, trace.specs, plan.batch_size, steps, self.wants_xla())
 
@@ -33,6 +32,9 @@ class Alone(Exchange):
 
     def prepare(self) -> None:
         self.loop.prepare()
+
+    def rehearse(self) -> None:
+        self.loop.rehearse()
 
     def touch(self, table: Any, ids: Any) -> None:
         """Called while tracing, with the rows of a table that the step changes."""

@@ -24,12 +24,15 @@ class Turn(NamedTuple):
 
 
 class Exchange:
-    """A round is `begin`, some turns and `settle`. After it, each row read is in the weights."""
+    """A round is `begin`, some turns and `settle`. After it, each row read is in the weights.
+
+    What is traced can serve several attempts. All that belongs to one of them is made in `join`.
+    """
 
     port = 0
 
-    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
-        self.work, self.plan, self.trace = work, plan, trace
+    def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
+        self.plan, self.trace = plan, trace
         self.optimizer = trace.model.optimizer
         self.state = tracing.state_variables(trace.model)
         self.tallier = steps.Tallier(trace)
@@ -54,6 +57,12 @@ class Exchange:
 
     def prepare(self) -> None:
         """Trace what the first step needs, while the first rows are still being read."""
+
+    def rehearse(self) -> None:
+        """Optimise and compile the steps that others would wait for. Load the state afterwards."""
+
+    def join(self, work: Work, plan: FitPlan) -> None:
+        self.work, self.plan = work, plan
 
     def connect(self, places: dict[str, Opened]) -> None:
         pass

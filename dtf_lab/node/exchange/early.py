@@ -29,16 +29,14 @@ class Early:
     """
 
     def __init__(
-        self,
-        work: Work,
-        candidates: Sequence[Any],
-        dtype: str,
-        send: Callable[[Any, NDArray[Any]], None],
+        self, candidates: Sequence[Any], dtype: str, send: Callable[[Any, NDArray[Any]], None]
     ) -> None:
-        self._work, self._dtype, self._send = work, dtype, send
+        self._dtype, self._send = dtype, send
         self.variables = [v for v in reversed(candidates) if steps.size_of(v) >= _LEAST_SIZE]
-        self._sender = ThreadPoolExecutor(1, "dtf-early")
         self._sending: list[tuple[Future[None], NDArray[Any]]] = []
+
+    def join(self, work: Work) -> None:
+        self._work, self._sender = work, ThreadPoolExecutor(1, "dtf-early")
         work.on_end(partial(self._sender.shutdown, wait=False))
 
     def has(self, variable: Any) -> bool:

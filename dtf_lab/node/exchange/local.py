@@ -30,12 +30,10 @@ _ROWS, _STEPS, _LATE, _STEP_SECONDS, _EXCHANGE_SECONDS, _FIGURES = range(6)
 
 
 class Local(Alone):
-    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
-        super().__init__(work, plan, trace)
-        self._circle = Circle(work, plan)
-        self.port = self._circle.port
+    def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(plan, trace)
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
-        self._merger = TableMerger(self, self._circle, self._dtype)
+        self._merger = TableMerger(self, self._dtype)
         shared = {id(v): v for v in (*trace.graded, *trace.written, *self.optimizer.variables)}
         rest = [v for key, v in shared.items() if key not in self._merger.variables]
 
@@ -57,9 +55,6 @@ class Local(Alone):
         counted = tf.TensorSpec([sum(map(steps.size_of, self._counts))], tf.int64)
         self._read = calls.Call(self._packed, [])
         self._write = calls.Call(self._unpack, [tf.TensorSpec([ends[3]], self._dtype), counted])
-        self._outer = outer.Outer(plan.epoch_steps)
-        self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
-        self._exchange_seconds = 0.0
 
     def _packed(self) -> list[Any]:
         floats, counts = ([v.value for v in group] for group in (self._floats, self._counts))
@@ -73,6 +68,18 @@ class Local(Alone):
     def prepare(self) -> None:
         for part in (self.loop, self._read, self._write):
             part.prepare()
+
+    def rehearse(self) -> None:
+        for part in (self.loop, self._read, self._write):
+            part.rehearse()
+
+    def join(self, work: Work, plan: FitPlan) -> None:
+        super().join(work, plan)
+        self._circle = Circle(work, plan)
+        self.port = self._circle.port
+        self._outer = outer.Outer(plan.epoch_steps)
+        self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
+        self._exchange_seconds = 0.0
 
     def touch(self, table: Any, ids: Any) -> None:
         self._merger.touch(table, ids)
@@ -125,7 +132,7 @@ class Local(Alone):
             # Step counts go on as those of the worker that made the most steps.
             counted = np.rint(counted * made.max() / np.dot(rows, made)).astype(np.int64)
             self._counted = np.maximum(self._counted + counted, 0)
-            self._merger.merge(own[_ROWS], in_step=bool(made.min() == made.max()))
+            self._merger.merge(circle, own[_ROWS], in_step=bool(made.min() == made.max()))
         self._exchange_seconds = time.perf_counter() - began
         return figures
 

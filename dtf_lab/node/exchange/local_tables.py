@@ -50,15 +50,15 @@ def _distinct(runs: NDArray[Any]) -> NDArray[Any]:
 
 
 class TableMerger:
-    def __init__(self, exchange: Exchange, circle: Circle, dtype: str) -> None:
-        self._exchange, self._circle = exchange, circle
+    def __init__(self, exchange: Exchange, dtype: str) -> None:
+        self._exchange = exchange
         self._tables = {id(t): _Table(t, exchange.slots_of(t), dtype) for t in exchange.tables}
         self.variables = {id(v) for table in self._tables.values() for v in table.variables}
 
     def touch(self, table: Any, ids: Any) -> None:
         self._tables[id(table)].mark(ids, True)
 
-    def merge(self, weight: float, in_step: bool) -> None:
+    def merge(self, circle: Circle, weight: float, in_step: bool) -> None:
         """`in_step` says that all workers have made the same number of steps."""
         if not (tables := list(self._tables.values())):
             return
@@ -68,7 +68,7 @@ class TableMerger:
             in_step and optimizers.is_elementwise(optimizer)
         )
         own = [table.touched() for table in tables]
-        for table, ours, anyones in zip(tables, own, self._circle.gather(own), strict=True):
+        for table, ours, anyones in zip(tables, own, circle.gather(own), strict=True):
             ids = _distinct(anyones) if alike else np.arange(table.table.shape[0])
             (rows,) = table.read(ids)
             say = np.full((len(ids), 1), 0 if alike else weight, rows.dtype)
@@ -76,6 +76,6 @@ class TableMerger:
                 say[anyones] = 0
             say[np.searchsorted(ids, ours)] = weight
             summed = np.concatenate([rows * say, say], axis=1)
-            self._circle.sum(summed.reshape(-1))
+            circle.sum(summed.reshape(-1))
             table.write(ids, summed[:, :-1] / summed[:, -1:])
             self._exchange.note_rows(table.table, ids)

@@ -83,10 +83,15 @@ class ParameterServer:
         self._forecast = Forecast(self._optimizer, self._dense)
         ids = [tf.TensorSpec([None], tf.int64)]
         self._gather = [calls.Call(partial(self._rows, piece), ids) for piece in self._tables]
-        self._port = peers.listen(work, plan.token, self._serve)
+        self._loaded = False
 
-    def opened(self) -> Opened:
-        return Opened(self._work.spec.host, self._port)
+    def suits(self, plan: ShardPlan) -> bool:
+        return plan.servers == self._plan.servers
+
+    def join(self, work: Work, plan: ShardPlan) -> Opened:
+        self._work = work
+        port = peers.listen(work, plan.token, self._serve)
+        return Opened(work.spec.host, port, loaded=self._loaded)
 
     def _of(self, piece: Piece) -> Any:
         return self._variables[piece.weight.index]
@@ -155,7 +160,7 @@ class ParameterServer:
             if own.any():
                 indices = np.stack(np.unravel_index(places[own], variable.shape), axis=1)
                 variable.value.scatter_nd_update(indices, patch.values.ravel()[own])
-        (self._latest,) = self._pull()
+        (self._latest,), self._loaded = self._pull(), True
 
     @handles(Export)
     def export(self) -> list[Patch]:

@@ -45,8 +45,8 @@ def _after(earlier: slice, pieces: Iterable[Piece]) -> slice:
 
 
 class PsWorker(Exchange):
-    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
-        super().__init__(work, plan, trace)
+    def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(plan, trace)
         optimizer = self.optimizer
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             raise ArgumentError(
@@ -82,7 +82,7 @@ class PsWorker(Exchange):
         xla = self.wants_xla()
         # A step fetches tables' rows over the same connections, so nothing else may use them.
         ahead = [] if xla or self._tables else trace.graded
-        self._early = Early(work, ahead, self._dtype, self._send_ahead)
+        self._early = Early(ahead, self._dtype, self._send_ahead)
         vector = tf.TensorSpec(self._weights.shape, self._dtype)
         whole = calls.with_rows(trace.specs, plan.batch_size)
         self._take = calls.Call(self._take_weights, [vector])
@@ -192,6 +192,11 @@ class PsWorker(Exchange):
 
     def prepare(self) -> None:
         self._step.prepare()
+
+    def join(self, work: Work, plan: FitPlan) -> None:
+        super().join(work, plan)
+        self._early.join(work)
+        self._peers, self._lost = [], None
 
     def connect(self, places: dict[str, Opened]) -> None:
         weights = update = slice(0, 0)

@@ -12,7 +12,6 @@ from __future__ import annotations
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
@@ -51,16 +50,14 @@ class Sync(Exchange):
     It is applied with the next step.
     """
 
-    def __init__(self, work: Work, plan: FitPlan, trace: tracing.Trace) -> None:
-        super().__init__(work, plan, trace)
+    def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
+        super().__init__(plan, trace)
         self._reduction = _reduction(trace.model)
         self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
-        self._circle = circle = Circle(work, plan)
-        self.port = circle.port
         xla, dense = self.wants_xla(), [v for v in trace.graded if not self.is_table(v)]
         self._early = Early(
-            work, [] if xla else dense, self._dtype, lambda _, g: circle.sum_aside(g)
+            [] if xla else dense, self._dtype, lambda _, g: self._circle.sum_aside(g)
         )
         self._dense = [variable for variable in dense if not self._early.has(variable)]
         length = sum(map(steps.size_of, [*self._dense, *trace.written])) + 3
@@ -89,9 +86,8 @@ class Sync(Exchange):
         self._step = calls.Call(step, [*update, *trace.specs])
         # XLA rounds in its own way. It also serves around a pause, which then changes nothing.
         self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], xla)
-        self._no_batch = [np.zeros(s.shape, s.dtype.as_numpy_dtype) for s in whole]
+        self._no_batch = calls.zeros(whole)
         self._pending: list[NDArray[Any]] | None = None
-        self._made = 0
 
     def _compute_update(self, *batch: Any) -> list[Any]:
         gradients, changes = self.tallier.step(batch)
@@ -135,11 +131,20 @@ class Sync(Exchange):
         self._compute.prepare()
         self._step.prepare()
 
+    def rehearse(self) -> None:
+        for call in (self._compute, self._step, self._apply, self._compiled):
+            call.rehearse()
+        self._early.wait()
+
+    def join(self, work: Work, plan: FitPlan) -> None:
+        super().join(work, plan)
+        self._early.join(work)
+        self._circle = Circle(work, plan)
+        # Old and new workers count alike, so that all turn to XLA at the same step.
+        self.port, self._made = self._circle.port, 0
+
     def connect(self, places: dict[str, Opened]) -> None:
         self._circle.connect(places)
-
-    def _nothing(self) -> list[NDArray[Any]]:
-        return [np.zeros([n or 0 for n in s.shape], s.dtype.name) for s in self._shapes]
 
     def _own_update(self, batch: Tensors | None) -> list[NDArray[Any]]:
         compiled = self._compiled.due(self._made)
@@ -147,8 +152,8 @@ class Sync(Exchange):
             self.settle()
         if batch is None:
             self._early.post_zeros()
-            return self._nothing()
-        applies, update = self._pending is not None, self._pending or self._nothing()
+            return calls.zeros(self._shapes)
+        applies, update = self._pending is not None, self._pending or calls.zeros(self._shapes)
         whole = compiled and len(batch[0]) == self.plan.batch_size
         result = self._compiled(applies, True, *update, *batch) if whole else None
         return result or (self._step(*update, *batch) if applies else self._compute(*batch))
