@@ -59,6 +59,9 @@ class Link:
         if not self.open:
             work.close()
             raise self._closed()
+        if stop is not None and stop.is_set():  # A quick answer would never see the check below.
+            work.close()
+            raise JobCancelled("The job was cancelled.")
         pending = asyncio.run_coroutine_threadsafe(work, self.client.loop.asyncio_loop)
         waited = 0.0
         try:

@@ -1,5 +1,6 @@
 """Every fit is a run, and several can share a cluster."""
 
+import threading
 import time
 
 import dask
@@ -35,6 +36,22 @@ def test_a_fit_is_found_again_by_another_client(cluster):
         assert "&lt;first&gt;" in runs._repr_html_() and "<first>" not in runs._repr_html_()
         with pytest.raises(KeyError, match="Did you mean"):
             runs["first"]
+
+
+def test_a_fit_of_very_short_rounds_is_cancelled_at_the_next(cluster):
+    seen = []
+
+    def cancel_soon(batch, logs):
+        seen.append(batch)
+        if len(seen) == 20:
+            threading.Thread(target=run.cancel).start()
+            until(run._stop.is_set)
+
+    watcher = keras.callbacks.LambdaCallback(on_train_batch_end=cancel_soon)
+    options = {"label": "y", "epochs": 99, "callbacks": [watcher], "workers": 1, "mode": "sync"}
+    run = cluster.fit(small_model(), learnable(), wait=False, **options)
+    until(run.done, 60)
+    assert run.state == "cancelled" and len(seen) == 20
 
 
 def test_a_cancelled_run_keeps_its_model_and_says_so(cluster, mode):
