@@ -187,6 +187,13 @@ def read_labels(node, name="default"):
     return [int(label) for _, labels in node.dataset(name) for label in labels.numpy()]
 
 
+def servers_in_reach(node):
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default(), tf.Session(node.server.target) as session:
+        return len({device.name.rsplit("/", 1)[0] for device in session.list_devices()})
+
+
 def assert_same_weights(first, second, tolerance=2e-5):
     for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance)

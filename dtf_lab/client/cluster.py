@@ -54,6 +54,15 @@ SERVERS_OPEN = (
     "TensorFlow's own servers are now open. They do not use the cluster's TLS, and any peer that "
     "reaches one can run code on it."
 )
+NETWORK_TRUSTED = (
+    "The nodes span several hosts. TensorFlow's servers have no authentication, so the network "
+    "between the hosts must be trusted, or the Dask cluster must use TLS."
+)
+
+
+def trusts_network(client: Client, status: ClusterStatus) -> bool:
+    secured = client.scheduler.address.startswith("tls")
+    return not secured and any(node.host != network.LOOPBACK for node in status.nodes)
 
 
 def tf_spec_of(status: ClusterStatus) -> dict[str, list[str]]:
@@ -149,9 +158,13 @@ class Cluster:
         """Change the number of nodes, as in `scale(worker=8)`. A fit goes on with the new ones."""
         if not jobs:
             raise ArgumentError("Say how many nodes, as in scale(worker=8).")
+        warned = trusts_network(self.client, self.status())
         self._link.long_call(Scale(self._link.cluster, jobs))
-        for doubt in doubts_about(self.status().counts):
+        status = self.status()
+        for doubt in doubts_about(status.counts):
             caution(doubt)
+        if trusts_network(self.client, status) and not warned:
+            caution(NETWORK_TRUSTED)
 
     def restart(self) -> None:
         """Give every node a new process. Running jobs and feeds are cancelled."""

@@ -12,7 +12,7 @@ from distributed import Client
 
 import dtf_lab
 from dtf_lab.client import discovery
-from dtf_lab.client.cluster import Cluster
+from dtf_lab.client.cluster import NETWORK_TRUSTED, Cluster, trusts_network
 from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol import network, rpc, settings
@@ -79,13 +79,8 @@ async def launch(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
             "confine it, and any peer that reaches it can run code. Use a firewall."
         )
-    status = await rpc.call(client.scheduler, Status())
-    secured = client.scheduler.address.startswith("tls")
-    if not secured and any(node.host != network.LOOPBACK for node in status.nodes):
-        cautions.append(
-            "The nodes span several hosts. TensorFlow's servers have no authentication, so the "
-            "network between the hosts must be trusted, or the Dask cluster must use TLS."
-        )
+    if trusts_network(client, await rpc.call(client.scheduler, Status())):
+        cautions.append(NETWORK_TRUSTED)
     if problem := (await rpc.call(client.scheduler, DashboardPage())).problem:
         cautions.append(
             f"There is no TensorFlow dashboard page ({problem}). Training works without."

@@ -146,11 +146,11 @@ class Runtime:
 
     @handles(DoStep)
     def do_step(
-        self, attempt: Attempt, parcel: Parcel, spares: dict[str, str]
+        self, attempt: Attempt, parcel: Parcel, host: str, spares: dict[str, str]
     ) -> tuple[Parcel, Beat]:
         if (work := self._works.get(attempt)) is None:
             raise JobCancelled("The job has ended.")
-        self._strategies.spare_addresses = spares
+        work.host, self._strategies.spare_addresses = host, spares
         opener, session = Opener(work, self._server, self._tf_spec, self._strategies), work.session
         try:
             result = dispatch(parcels.unpack(parcel), session, opener)

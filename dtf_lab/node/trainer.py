@@ -81,7 +81,7 @@ class Trainer:
         model, exchange = self._model, self._exchange
         exchange.join(work, plan)
         return Opened(
-            work.spec.host,
+            work.host,
             exchange.port,
             recipe.signature(model, exchange.state),
             model.steps_per_execution,

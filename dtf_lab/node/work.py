@@ -25,6 +25,7 @@ class Work:
     ) -> None:
         self.tls, self.pausing = tls, False
         self.attempt, self.spec, self.meter = attempt, spec, meter
+        self.host = spec.host  # Where the job's other nodes can reach this one.
         self.ended = threading.Event()
         self.calls: set[threading.Thread] = set()
         self.streams: dict[str, Stream] = {}

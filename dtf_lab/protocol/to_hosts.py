@@ -88,10 +88,14 @@ class Reach(ToNode[None]):
 
 
 class DoStep(ToNode[tuple[Parcel, Beat]]):
-    """`spares` are the addresses for the second servers that TensorFlow's strategies start."""
+    """`spares` are the addresses for the second servers that TensorFlow's strategies start.
+
+    `host` is where the job's other nodes can reach this one.
+    """
 
     attempt: Attempt
     parcel: Parcel
+    host: str
     spares: dict[str, str]
 
 

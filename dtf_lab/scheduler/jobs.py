@@ -176,8 +176,11 @@ class Jobs:
             self._feeds.running.update(dict.fromkeys(names, time.monotonic()))
             known = self._supervisor.addresses(spare=True)
             spares = {name: known[name] for name in record.nodes}
-        step = DoStep(attempt, parcel, spares)
-        calls = [self._perform(self._supervisor.nodes[name], step, own_code) for name in names]
+        nodes, hosts = self._supervisor.nodes, self._supervisor.hosts_among({*record.nodes, *names})
+        calls = [
+            self._perform(nodes[name], DoStep(attempt, parcel, hosts[name], spares), own_code)
+            for name in names
+        ]
         working = asyncio.ensure_future(rpc.all_or_first_error(list(calls)))
         troubled = asyncio.ensure_future(record.troubled.wait())
         try:

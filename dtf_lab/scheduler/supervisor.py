@@ -80,6 +80,11 @@ class Supervisor:
             for name, node in self.nodes.items()
         }
 
+    def hosts_among(self, names: Collection[str]) -> dict[str, str]:
+        """Where these nodes are to listen for each other: on loopback if they share a host."""
+        ips = {name: home.ip if (home := self.nodes[name].home) else "" for name in names}
+        return ips if len({*ips.values()}) > 1 else dict.fromkeys(ips, network.LOOPBACK)
+
     def tf_spec(self) -> dict[str, list[str]]:
         spec: dict[str, list[str]] = {}
         for name, address in self.addresses().items():
@@ -291,11 +296,8 @@ class Supervisor:
     async def _bring_up(self, pending: list[NodeRecord]) -> None:
         homes = {name: node.home for name, node in self.nodes.items() if node.home}
         shares = placement.share(homes)
-        one_host = len({home.ip for home in homes.values()}) == 1
+        hosts = self.hosts_among(homes)
         before = {name: at for name, at in self.addresses().items() if self.nodes[name].port}
-
-        def host_of(node: NodeRecord) -> str:
-            return network.LOOPBACK if one_host else homes[node.name].ip
 
         async def spawn(node: NodeRecord) -> None:
             home, (threads, gpus) = homes[node.name], shares[node.name]
@@ -304,9 +306,9 @@ class Supervisor:
                 with logs.tolerating("end a node that has moved", NodeLost):
                     await self.ask(former, Dismiss(node.name))
             threads = self.settings.threads or threads
-            life = uuid.uuid4().hex
+            life, host = uuid.uuid4().hex, hosts[node.name]
             spec = node.spec = NodeSpec(
-                node.job, node.index, life, host_of(node), node.port, threads, gpus, self.settings
+                node.job, node.index, life, host, node.port, threads, gpus, self.settings
             )
             node.report = NodeReport()
             answer = await self.ask(home.dask_worker, Spawn(spec, bool(home.gpus)))
@@ -315,14 +317,13 @@ class Supervisor:
         await _all([spawn(node) for node in pending])
         moved = not before.items() <= self.addresses().items()
         # Every server holds the addresses of all, so when one moves, the others start anew.
+        # Those in a fit need no server, and are renewed before the next `run`.
         others = [
             node
             for node in self.nodes.values()
             if not any(node is one for one in pending)
-            and (
-                (moved and not self._in_fit(node.name))
-                or (node.host == network.LOOPBACK) != one_host
-            )
+            and not self._in_fit(node.name)
+            and (moved or node.host != hosts.get(node.name, node.host))
         ]
         if others:
             kind = NodeLost if moved else NodeRetired
@@ -333,8 +334,9 @@ class Supervisor:
             await _all([spawn(node) for node in others])
             pending = [*pending, *others]
         await self._serve(pending)
-        if not one_host and not self.shut:
-            one_each = {node.host: node for node in self.nodes.values()}.values()
+        if not self.shut:
+            outward = [node for node in self.nodes.values() if node.host != network.LOOPBACK]
+            one_each = {node.host: node for node in outward}.values()
             pairs = [(a, b) for a in one_each for b in one_each if a is not b]
             await _all([self.ask_node(a, Reach(b.name, b.host, b.port)) for a, b in pairs])
         for node in pending:

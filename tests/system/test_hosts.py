@@ -9,7 +9,7 @@ import textwrap
 import pytest
 from distributed import Security
 
-from benchmarks.hosts import Network
+from benchmarks.hosts import DASK, Network
 from tests.support import ROOT, missing, program
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,15 @@ def train_and_lose_a_host(address, cut):
     from distributed import Client
 
     import dtf_lab
-    from tests.support import COUNTED, numbered, partitioned, until, visit_counter, visits
+    from tests.support import (
+        COUNTED,
+        numbered,
+        partitioned,
+        servers_in_reach,
+        until,
+        visit_counter,
+        visits,
+    )
 
     quick = {"node-timeout": "6s", "checkpoint-interval": "200ms"}
     dask.config.set({f"dtf.recovery.{key}": value for key, value in quick.items()})
@@ -55,13 +63,7 @@ def train_and_lose_a_host(address, cut):
     assert len({node.host for node in dtf.status().workers}) == 3
     assert all(20000 <= node.port <= 20040 for node in dtf.status().nodes)
 
-    def reach_every_server(node):
-        import tensorflow.compat.v1 as tf
-
-        with tf.Graph().as_default(), tf.Session(node.server.target) as session:
-            return len({device.name.rsplit("/", 1)[0] for device in session.list_devices()})
-
-    assert dtf.run(reach_every_server) == [5, 5, 5]
+    assert dtf.run(servers_in_reach) == [5, 5, 5]
     data = partitioned(numbered(6000), [600] * 10)
     options = {"epochs": 2, "batch_size": 16, **COUNTED}
     assert visits(dtf.fit(visit_counter(6000), data, mode="ps", **options)) == {2}
@@ -78,6 +80,51 @@ def test_training_finishes_when_a_host_is_cut_off_and_ignores_proxies(network, t
     address = network.start_dask([1, 2, 3], **nowhere)
     cut = network.command("switch", "ip", "link", "set", "port2", "nomaster")
     on_host_0(network, tmp_path, train_and_lose_a_host, address, cut)
+
+
+def grow_onto_a_second_host(address, second):
+    import subprocess
+
+    import pytest
+    from distributed import Client
+
+    import dtf_lab
+    from tests.support import (
+        COUNTED,
+        numbered,
+        running,
+        servers_in_reach,
+        until,
+        visit_counter,
+        visits,
+    )
+
+    client = Client(address)
+    client.wait_for_workers(1)
+    dtf = dtf_lab.start(client, worker=1)
+    (first,) = dtf.status().workers
+    with running(*second, stderr=subprocess.DEVNULL):
+        client.wait_for_workers(2)
+        options = {"epochs": 9999, "batch_size": 16, "wait": False, **COUNTED}
+        run = dtf.fit(visit_counter(600), numbered(600), **options)
+        until(lambda: len(run.history))
+        with pytest.warns(UserWarning, match="must be trusted"):
+            dtf.scale(worker=2)
+        until(lambda: dtf.status().workers[1].rows > 600, 60)
+        assert dtf.status().workers[0].pid == first.pid and not dtf.status().job.restarts
+        run.cancel()
+        epochs = len((trained := run.trained).history)
+        assert visits(trained) <= {epochs, epochs + 1}, (visits(trained), epochs)
+
+        assert dtf.run(servers_in_reach) == [2, 2]
+        dtf.stop()
+
+
+def test_a_fit_on_loopback_grows_onto_a_second_host_without_a_restart(network, tmp_path):
+    address = network.start_dask([1])
+    own = ["--host", network.address(2), "--nthreads", 1, "--no-nanny"]
+    second = network.command(2, DASK, "worker", address, *own)
+    on_host_0(network, tmp_path, grow_onto_a_second_host, address, second)
 
 
 def train_among_strangers(address, stranger, secured):

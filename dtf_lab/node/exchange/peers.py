@@ -60,7 +60,7 @@ def dial(work: Work, name: str, place: Opened, token: bytes) -> socket.socket:
 
     try:
         peer = connection(_DATA)
-        if place.host != work.spec.host:
+        if place.host != work.host:
             _watch(connection(_LIFELINE), chosen.node_timeout, peer)
     except OSError as error:
         raise NodeLost(f"{work.spec.name} cannot reach {name}: {error}.") from None
@@ -76,7 +76,7 @@ def listen(work: Work, token: bytes, serve: Callable[[socket.socket], None]) -> 
             if network.read(connection, 1) == _DATA:
                 serve(connection)
 
-    listener = network.Listener(work.spec.host, token, admit, work.spec.settings.ports, work.tls)
+    listener = network.Listener(work.host, token, admit, work.spec.settings.ports, work.tls)
     work.on_end(listener.close)
     return listener.port
 

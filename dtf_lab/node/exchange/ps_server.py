@@ -91,7 +91,7 @@ class ParameterServer:
     def join(self, work: Work, plan: ShardPlan) -> Opened:
         self._work = work
         port = peers.listen(work, plan.token, self._serve)
-        return Opened(work.spec.host, port, loaded=self._loaded)
+        return Opened(work.host, port, loaded=self._loaded)
 
     def _of(self, piece: Piece) -> Any:
         return self._variables[piece.weight.index]
