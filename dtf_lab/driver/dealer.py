@@ -33,6 +33,7 @@ class Dealer:
         self._pipeline, self._slots, self._allowance = pipeline, slots, allowance
         self._first_epoch, self._begun = start.epoch, start.begun()
         self._kept: dict[int, BlockInfo] = {}
+        self._spans: dict[tuple[int, int], tuple[int, int]] = {}
         self._full = allowance is None
 
     def would_repeat(self, indices: Sequence[int], running: Iterable[object]) -> bool:
@@ -84,8 +85,13 @@ class Dealer:
         for slot, ranges in enumerate(cuts):
             parts, nbytes = [], 0
             for index, (key, info), (start, stop) in zip(hand.indices, blocks, ranges, strict=True):
-                span = (start, stop) if alike else plan.span(info.rows, slots, slot)
-                share = Share(index, *span) if index in self._kept else None
+                share = None
+                if index in self._kept and alike:
+                    # A partition before it that is not kept may change its length, and so the cut.
+                    start, stop = self._spans.setdefault((index, slot), (start, stop))
+                    share = Share(index, start, stop)
+                elif index in self._kept:
+                    share = Share(index, *plan.span(info.rows, slots, slot))
                 if stop > start or (key and share and info.rows):
                     parts.append(Part(key, start, stop, share))
                     nbytes += info.nbytes * (stop - start) // info.rows

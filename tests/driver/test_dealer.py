@@ -5,6 +5,7 @@ import keras
 import numpy as np
 import pytest
 
+from dtf_lab.data import plan
 from dtf_lab.driver.dealer import Dealer
 from tests.support import (
     COUNTED,
@@ -69,6 +70,25 @@ def test_a_seeded_fit_learns_the_same_whatever_is_kept(cluster, fetched, options
     for trained, _ in others:
         assert_same_weights(trained.model, plain.model, 0)
         np.testing.assert_array_equal(trained.history, plain.history)
+
+
+def test_kept_rows_are_trained_once_though_another_partition_changes_its_length(
+    cluster, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plan, "group_size", lambda *_: 2)
+
+    def shrinking(partition):
+        if len(partition) < 1000:
+            return partition
+        (tmp_path / uuid.uuid4().hex).touch()
+        return partition[len(list(tmp_path.iterdir())) :]
+
+    data = partitioned(numbered(2010), [2000, 10])
+    data = data.map_partitions(shrinking, meta=data._meta)
+    options = {"epochs": 4, "mode": "sync", "shuffle": False, **COUNTED}
+    with dask.config.set({"dtf.feed.cache-bytes": "1kB"}):
+        counts = cluster.fit(visit_counter(2010), data, **options).model.get_weights()[0]
+    assert counts[2000:].ravel().tolist() == [4] * 10
 
 
 def test_a_transform_runs_in_every_epoch_though_the_checkpoint_had_none(cluster, tmp_path, fetched):
