@@ -8,8 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
-import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -26,13 +24,13 @@ from dtf_lab.driver.errands import Errands
 from dtf_lab.driver.intake import Intake
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.driver.planner import Planner
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.request import FitRequest
 from dtf_lab.driver.team import Team
 from dtf_lab.driver.welcome import Welcome
-from dtf_lab.model import keras_internals, tracing
+from dtf_lab.model import keras_internals
 from dtf_lab.model.state import FitPlan, Opened, Round, Tally, patched, unseen_rows
-from dtf_lab.model.tabular import Tabular
 from dtf_lab.protocol.errors import (
     ArgumentError,
     ClusterError,
@@ -41,13 +39,11 @@ from dtf_lab.protocol.errors import (
     Reshaped,
     TrainingFailed,
 )
-from dtf_lab.protocol.logs import caution, event, tolerating
-from dtf_lab.protocol.records import Allocation, Wish
+from dtf_lab.protocol.logs import event, tolerating
+from dtf_lab.protocol.records import Wish
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
 from dtf_lab.protocol.to_scheduler import UpdateJob
-
-_REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
 
 
 @dataclass(frozen=True)
@@ -72,14 +68,12 @@ class Fit:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
         self._budget = Budget(request.max_restarts, request.interval)
         self._intake = trial.intake if trial else Intake(link.client, request)
-        self._blueprint = request.blueprint
+        self._planner = Planner(request, self._intake, self._mode)
         self._opened = Opened("", 0)
         self._stored: Checkpoint | None = None
         self._kept: Checkpoint | None = None
         self._callbacks: Callbacks | None = None
-        self._copy: Any = None
         self._welcome: Welcome | None = None
-        self._compiled_steps = 0
         self.errands: Errands | None = None
         self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
@@ -100,7 +94,7 @@ class Fit:
         state = kept.state
         if kept.position.marks:
             state = patched(state, unseen_rows(state, self._opened.id_tables))
-        return Outcome(self._blueprint, encoding, state, earlier + kept.history)
+        return Outcome(self._planner.blueprint, encoding, state, earlier + kept.history)
 
     def run(self) -> None:
         with contextlib.closing(self._intake), self.remote:
@@ -158,7 +152,7 @@ class Fit:
         resumed = self._kept or stored
         start = resumed.position if resumed else Position()
         producers[0].last_epoch, producers[0].most_groups = start.epoch + 1, 1
-        plan = self._plan(remote.allocation)
+        plan = self._planner.plan(remote.allocation)
         allowance = intake.allowance()
         remote.feed(producers[0], intake.training, start, self._epochs, allowance)
         if intake.validation:
@@ -171,7 +165,7 @@ class Fit:
         team = self._team(plan)
         self._opened = team.opened
         if self._kept is None:
-            self._kept, self._stored = self._first_state(team, plan), None
+            self._kept, self._stored = self._planner.first_state(team, plan, stored), None
             self._note_epochs(0)
         team.restore(self._kept.state)
         if self._request.callbacks and self._callbacks is None:
@@ -190,57 +184,8 @@ class Fit:
             if self._request.callbacks:
                 # The nodes explain a faulty model better.
                 with tolerating("build the model in the driver", Exception):
-                    self._own_model()
+                    self._planner.model()
             return opening.result()
-
-    def _own_model(self) -> Any:
-        if self._copy is None:
-            pipeline = self._intake.training
-            self._copy = tracing.build(self._blueprint, pipeline.encoding, pipeline.seed).model
-        return self._copy
-
-    def _plan(self, allocation: Allocation) -> FitPlan:
-        request, pipeline = self._request, self._intake.training
-        size = request.options.batch_size
-        steps = math.ceil(pipeline.epoch_rows / size / len(allocation.workers))
-        if isinstance(chosen := request.blueprint.function, Tabular) and self._kept is None:
-            counted = steps * self._epochs * (len(allocation.workers) if self._mode == "ps" else 1)
-            sized = replace(chosen, steps=counted, rows=pipeline.epoch_rows)
-            self._blueprint, self._copy = replace(request.blueprint, function=sized), None
-        if self._kept is None:
-            self._compiled_steps = steps * self._epochs * request.xla
-        return FitPlan(
-            blueprint=self._blueprint,
-            encoding=pipeline.encoding,
-            mode=self._mode,
-            seed=pipeline.seed,
-            class_weight=request.class_weights(pipeline.encoding),
-            allocation=allocation,
-            token=secrets.token_bytes(32),
-            batch_size=size,
-            epoch_steps=steps,
-            epochs=self._epochs,
-            local_steps=request.fit.local_steps,
-            compiled_steps=self._compiled_steps,
-        )
-
-    def _first_state(self, team: Team, plan: FitPlan) -> Checkpoint:
-        pipeline, signature = self._intake.training, team.opened.signature
-        chosen = {"class_weight": str(plan.class_weight), "batch_size": str(plan.batch_size)}
-        chosen |= team.opened.settings
-        if pipeline.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
-            caution(
-                f"The label holds classes, which are numbered in sorted order, and the loss {loss} "
-                "takes them for amounts. Use sparse_categorical_crossentropy or, for two classes, "
-                "binary_crossentropy."
-            )
-        if self._stored:
-            resuming.announce(self._stored, signature, chosen, self._epochs)
-            return replace(self._stored, settings=self._stored.settings or chosen)
-        facts = pipeline.seed, pipeline.group_size, signature, pipeline.fingerprint()
-        return Checkpoint(
-            team.initial_state(), *facts, settings=chosen, fixed_shares=pipeline.fixed_shares
-        )
 
     @property
     def _now(self) -> Checkpoint:
@@ -319,7 +264,7 @@ class Fit:
     def _change_size(self) -> None:
         position = self._now.position
         if self._welcome is None:
-            self._welcome = Welcome(self.remote, self._plan, self._intake, position)
+            self._welcome = Welcome(self.remote, self._planner, self._intake, position)
         elif self._welcome.ready:
             self._welcome.hand_over(position)
             raise Reshaped
@@ -347,7 +292,7 @@ class Fit:
         """The driver's copy of the model, holding the kept state."""
         if self._callbacks is None:
             epochs = self._earlier_epochs + self._epochs
-            self._callbacks = Callbacks(self._own_model(), self._request.callbacks, epochs)
+            self._callbacks = Callbacks(self._planner.model(), self._request.callbacks, epochs)
         self._callbacks.show(self._now.state)
         return self._callbacks
 

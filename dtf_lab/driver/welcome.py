@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import copy
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from dtf_lab.data.pipeline import Stock
 from dtf_lab.data.plan import Position
 from dtf_lab.driver.intake import Intake
+from dtf_lab.driver.planner import Planner
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.messages import OpenTrainer, Rehearse
 from dtf_lab.model.state import FitPlan
 from dtf_lab.protocol.errors import DtfError
 from dtf_lab.protocol.logs import tolerating
-from dtf_lab.protocol.records import Allocation
 from dtf_lab.protocol.to_scheduler import Invite, PauseJob
 
 # The group that is begun, the new workers' first, and one for the training done in the meantime.
@@ -31,15 +30,11 @@ class Welcome:
     """Begins at once. When it is `ready`, it ends the round of training that is under way."""
 
     def __init__(
-        self,
-        remote: RemoteJob,
-        plan_for: Callable[[Allocation], FitPlan],
-        intake: Intake,
-        position: Position,
+        self, remote: RemoteJob, planner: Planner, intake: Intake, position: Position
     ) -> None:
         self._remote = copy.copy(remote)  # The copy keeps to this attempt, and stops with it.
         self._remote.stop = threading.Event()
-        self._plan_for, self._intake, self._position = plan_for, intake, position
+        self._planner, self._intake, self._position = planner, intake, position
         self._stock: Stock = {}
         self.ready = False
         remote.aside(self._prepare, self._remote.stop)
@@ -61,7 +56,7 @@ class Welcome:
         with tolerating("get ready for new nodes", Exception), ThreadPoolExecutor(1) as pool:
             while allocation := remote.link.long_call(Invite(remote.attempt), stop):
                 new, known = [n for n in allocation.workers if n not in known], allocation.workers
-                building = pool.submit(self._build, new, self._plan_for(allocation))
+                building = pool.submit(self._build, new, self._planner.plan(allocation))
                 if self._intake.training.source.repeatable:
                     self._read_ahead(building, stop)
                 building.result()
