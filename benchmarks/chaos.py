@@ -144,6 +144,7 @@ class Trouble:
         with self._stage.strike(node, fault):
             seconds = self._wait(job, lambda now: now.job.restarts > before, _CUT_SECONDS)
         if not job.done():
+            print(f"noticed after {seconds:.1f} s: {dtf.status().job}", file=sys.stderr)
             self.noticed.setdefault(kind, []).append(seconds)
             self.resumed.setdefault(kind, []).append(seconds + self._training(job))
         if fault in CUTS and (resumed := dtf.status().job):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,14 @@ def hand_over(remote: RemoteJob, request: FitRequest, make: Callable[[Link], Any
 
 def _drive(parcel: Parcel, cluster: str, job: str, name: str) -> None:
     """If its Dask worker dies or is cut off, Dask runs this again on another."""
+    try:
+        _take_over(parcel, cluster, job, name)
+    finally:
+        # Each wait that times out in Dask leaves a cycle, which holds the run's persisted data.
+        gc.collect()
+
+
+def _take_over(parcel: Parcel, cluster: str, job: str, name: str) -> None:
     dask_worker = get_worker()
     with worker_client() as client:
         make, chosen = parcels.unpack(parcel)

@@ -49,7 +49,7 @@ class RemoteJob:
         self._aside: list[tuple[threading.Event, threading.Thread]] = []
         self._feed_error: BaseException | None = None
         self._finished = threading.Event()
-        self._taken_over = False
+        self._driver: int | None = None  # The attempt at which this one took over.
 
     def begin(self) -> None:
         link = self.link
@@ -61,7 +61,7 @@ class RemoteJob:
     def take_over(self, job: str, name: str) -> None:
         """In place of `begin`, for a job that another process has begun."""
         self.attempt, self.name = self.link.long_call(TakeOver(job)), name
-        self._taken_over = True
+        self._driver = self.attempt.number
         self.begun.set()
 
     def __enter__(self) -> RemoteJob:
@@ -109,9 +109,11 @@ class RemoteJob:
         elif error is not None:
             reported = DtfError(f"{type(error).__name__}: {error}")
         # A detached driver that was cut off leaves the job to the one that follows it.
-        if not (error and self._taken_over and self.link.broken):
+        if not (error and self._driver is not None and self.link.broken):
             with tolerating("report the end of a job", DtfError):
-                self.link.long_call(FinishJob(self.attempt.job, reported, self.last_note))
+                self.link.long_call(
+                    FinishJob(self.attempt.job, reported, self.last_note, self._driver)
+                )
         self.stop_feeding()
         if instead is not None and instead is not error:
             raise instead from instead.__cause__
@@ -122,7 +124,9 @@ class RemoteJob:
         if outcome and facts and (facts.detached or outcome.nbytes <= facts.kept_bytes):
             tolerated = ClusterError if facts.detached else DtfError
             with tolerating("leave the model with the scheduler", tolerated):
-                self.link.long_call(KeepModel(self.attempt.job, parcels.pack(outcome)))
+                self.link.long_call(
+                    KeepModel(self.attempt.job, parcels.pack(outcome), self._driver)
+                )
 
     def perform_packed(
         self, nodes: Sequence[str], parcel: Parcel, own_code: bool = False

@@ -65,6 +65,7 @@ class KeepModel(ToScheduler[None]):
 
     job: str
     parcel: Parcel | None
+    driver: int | None = None
 
 
 class GetModel(ToScheduler[Parcel | None]):

@@ -174,6 +174,9 @@ class AwaitEnd(ToScheduler[DtfError | None]):
 
 
 class FinishJob(ToScheduler[None]):
+    """`driver` is the attempt at which a detached driver took over. A replaced one is not heard."""
+
     job: str
     error: DtfError | None
     note: str = ""
+    driver: int | None = None

@@ -41,6 +41,7 @@ class JobRecord:
     reshaping: bool = False
     moves: set[str] = field(default_factory=set)
     attended: bool = True
+    driver: int | None = None  # The attempt at which its detached driver took over.
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
     paced_from: tuple[float, float] | None = None  # The time and the progress when work began.
 
@@ -61,6 +62,9 @@ class JobRecord:
     def running(self) -> bool:
         """Whether it has not ended. It may be waiting."""
         return self.life.can("cancel")
+
+    def heeds(self, driver: int | None) -> bool:
+        return driver in (None, self.driver)
 
     def require_running(self) -> None:
         if not self.running:

@@ -281,9 +281,11 @@ class Jobs:
         self._follow_allocations()
 
     @handles(FinishJob)
-    async def finish(self, job: str, error: DtfError | None, note: str = "") -> None:
+    async def finish(
+        self, job: str, error: DtfError | None, note: str = "", driver: int | None = None
+    ) -> None:
         """For a job whose driver has said its last."""
-        if record := self.records.get(job):
+        if (record := self.records.get(job)) and record.heeds(driver):
             record.attended = False
             self._finish(record, error, note)
             if record.cleaning:

@@ -41,7 +41,6 @@ class Runs:
         self._scheduler, self._jobs, self._snapshots = scheduler, jobs, snapshots
         self._models: dict[str, Parcel] = {}
         self._tasks: dict[str, list[Any]] = {}  # By job: its driver's key, then those of its data.
-        self._driven: set[str] = set()
 
     @handles(ListRuns)
     def listed(
@@ -65,8 +64,10 @@ class Runs:
         record.history = thinned(record.history | history)
 
     @handles(KeepModel)
-    def keep_model(self, job: str, parcel: Parcel | None) -> None:
+    def keep_model(self, job: str, parcel: Parcel | None, driver: int | None = None) -> None:
         """Past the bound, the oldest go. A detached run's model exists only here, and goes last."""
+        if (record := self._jobs.records.get(job)) and not record.heeds(driver):
+            return
         self._models.pop(job, None)
         facts = {key: record.facts for key, record in self._jobs.records.items() if record.facts}
         if parcel is None or job not in facts:
@@ -101,12 +102,13 @@ class Runs:
     async def take_over(self, job: str) -> Attempt:
         record = self._jobs.record(job)
         record.require_running()
-        if job in self._driven:
+        replaces = record.driver is not None
+        record.driver = record.attempt.number + replaces
+        if replaces:
             await self._jobs.retry(record.attempt, "the Dask worker that ran its driver was lost")
             for trial in self._jobs.running():
                 if trial.shown.search == job:
                     await self._jobs.finish(trial.attempt.job, ClusterError("Its driver was lost."))
-        self._driven.add(job)
         return record.attempt
 
     def tend(self) -> list[Coroutine[Any, Any, None]]:
@@ -120,7 +122,6 @@ class Runs:
                     self._jobs.finish(job, ClusterError(f"The run's driver failed: {cause}"))
                 )
                 del self._tasks[job]
-                self._driven.discard(job)
                 needed = {key for others in self._tasks.values() for key in others}
                 self._scheduler.client_releases_keys([k for k in keys if k not in needed], _HOLDER)
         return calls

@@ -1,5 +1,6 @@
 """Runs that outlive the process that began them."""
 
+import gc
 import itertools
 import os
 import signal
@@ -13,6 +14,8 @@ from distributed import Client
 
 import dtf_lab
 from dtf_lab.protocol.errors import DtfError
+from dtf_lab.protocol.runs import KeepModel
+from dtf_lab.protocol.to_scheduler import FinishJob
 from tests.support import (
     COUNTED,
     ROOT,
@@ -27,11 +30,12 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 KERNEL = """
-import os, sys, dask, dtf_lab
+import os, sys, time, dask, dtf_lab
 from tests.support import *
 dask.config.set({"dtf.recovery.checkpoint-interval": "200ms"})
 dtf = dtf_lab.start(sys.argv[1], worker=2)
-data = [partitioned(numbered(2000), [500] * 4).persist(), numbered(3000)[2000:]]
+kept = partitioned(numbered(2000), [500] * 4).persist()
+data = [kept.map_partitions(lambda rows: time.sleep(0.3) or rows), numbered(3000)[2000:]]
 options = {"epochs": 3, "batch_size": 16, "checkpoint_dir": sys.argv[2], **COUNTED}
 dtf.fit(visit_counter(3000, 0.02), data, name="night", detach=True, **options)
 os.kill(os.getpid(), 9)
@@ -64,8 +68,10 @@ def kill_the_driver(dtf):
 
 
 def test_a_fit_outlives_its_kernel_with_its_data(dtf):
+    dtf.client.run(gc.disable)  # An idle Dask worker may not collect for a long time.
     assert visits(dtf.runs["night"].result(120)) == {3}
     until(lambda: not dtf.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+    dtf.client.run(gc.enable)
 
 
 def test_with_checkpoints_it_outlives_its_driver_too(dtf, tmp_path):
@@ -94,7 +100,11 @@ def test_a_driver_that_loses_its_connections_is_followed_by_another(dtf, tmp_pat
     run = dtf.fit(visit_counter(2000, 0.02), numbered(2000), checkpoint_dir=tmp_path, **options)
     until(lambda: len(run.history), 60)
     dtf.client.run(sever, workers=[drivers_home(dtf)])
-    assert visits(run.result(120)) == {3} and run._status().job.restarts
+    job = until(lambda: (now := run._status().job).restarts and now, 60).id
+    dtf._link.call(FinishJob(job, DtfError("The last word of the first driver."), driver=0))
+    assert visits(run.result(120)) == {3}
+    dtf._link.call(KeepModel(job, None, driver=0))
+    assert visits(dtf_lab.connect(dtf.client).runs[run.name].trained) == {3}
 
 
 def test_callbacks_run_with_the_driver_or_are_refused(dtf):
