@@ -199,19 +199,21 @@ def _embeddings(folder: Path) -> Suite:
 
 
 def _growing(folder: Path) -> Suite:
-    cases = [("sync", 2), ("local", 2), ("ps", 2), ("sync", 1)]
+    dense = _task(folder)
+    cases = {f"{mode}, 2 to 3 workers": (dense, mode, 2) for mode in ("sync", "local", "ps")}
+    cases["sync, 1 to 2 workers"] = dense, "sync", 1
+    cases["sync, 2 to 3, 96 MiB of state"] = Task(folder, "deep", rows=8000), "sync", 2
 
     def one_round() -> Round:
-        for case in cases:
-            for name, measured in training.growth(_task(folder), *case).items():
-                yield f"{name}|{case}", measured
+        for what, case in cases.items():
+            for name, measured in training.growth(*case).items():
+                yield f"{name}|{what}", measured
 
     comparisons = []
-    for case in cases:
-        what = f"{case[0]}, from {case[1]} to {case[1] + 1} workers"
+    for what in cases:
         comparisons += [
-            Comparison(f"Longest pause, {what}", f"pause|{case}", (f"steady|{case}",), "s"),
-            Comparison(f"Until the new worker trains, {what}", f"joined|{case}", unit="s"),
+            Comparison(f"Longest pause: {what}", f"pause|{what}", (f"steady|{what}",), "s"),
+            Comparison(f"Until the new worker trains: {what}", f"joined|{what}", unit="s"),
         ]
     return Suite(one_round, comparisons)
 
