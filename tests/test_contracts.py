@@ -64,6 +64,13 @@ def test_tensorflow_runs_a_function_by_the_short_way():
     assert call(np.ones(2, "float32"))[0].tolist() == [2, 2]
 
 
+def test_tensorflow_optimises_a_function_without_running_it():
+    total = tf.Variable(0.0)
+    adding = tf.function(lambda x: total.assign_add(1) + x).get_concrete_function(tf.TensorSpec([]))
+    tf_internals.optimise(adding, "")
+    assert tf_internals.caller(adding, "")(np.float32(0)) == [1]
+
+
 def test_dask_runs_named_graphs_functions_and_pauses():
     with dask_client(1, processes=False) as client:
         graph = dask_internals.named_graph({"k": dask_internals.Task("k", abs, -1)})

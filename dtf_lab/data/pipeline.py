@@ -26,6 +26,7 @@ from dtf_lab.data.options import Name, names_in
 from dtf_lab.data.plan import Position
 from dtf_lab.data.statistics import Moments
 from dtf_lab.data.survey import Survey, add_task, own_errors
+from dtf_lab.protocol.errors import JobCancelled
 
 _GROUPS, _MIX = 3, 4
 
@@ -207,17 +208,25 @@ class Pipeline:
             graph, encoded = self._encode(epoch, missing)
             futures = self._survey.engine.submit(graph, [*encoded.values()]) if missing else []
         for index, future in zip(missing, futures, strict=True):
-            engines.wait_until_done(future, stop)
-            stock[keys[index]] = future
+            # Dask's own wait, once it has timed out, holds the future until a garbage collection.
+            while not future.done():
+                if stop.wait(0.02):
+                    raise JobCancelled("The job was cancelled.")
+            if future.status == "finished":
+                stock[keys[index]] = future
 
-    def take_over(self, stock: Stock, steps: Iterator[Step]) -> None:
-        """Hold what these steps can use of the `stock`, each partition until its first use."""
+    def keep_stock(self, stock: Stock, steps: Iterator[Step]) -> None:
+        """Hold what these steps can use of the `stock`."""
         keys = {self._cache_key(epoch, i) for epoch, _, indices in steps for i in indices or ()}
         self._stock = {key: future for key, future in (self._stock | stock).items() if key in keys}
 
+    def drop_stock(self, epoch: int, indices: list[int]) -> None:
+        for index in indices:
+            self._stock.pop(self._cache_key(epoch, index), None)
+
     def _at_hand(self, epoch: int, index: int) -> Any:
         key = self._cache_key(epoch, index)
-        return self._stock.pop(key, None) or self._cache.get(key)
+        return self._stock.get(key) or self._cache.get(key)
 
     def start(self, epoch: int, number: int, indices: list[int], caching: bool = True) -> Group:
         encoding, recipe, cache = self.encoding, self.recipe, self._cache

@@ -68,6 +68,9 @@ class Dealer:
                 blocks[index] = key, info
                 if not marks and hand.epoch + 1 < epochs:
                     self._keep(index, info)
+        # Nodes keep nothing of a group that was begun, so the next epoch needs it once more.
+        if not marks or self._allowance is None:
+            self._pipeline.drop_stock(hand.epoch, hand.indices)
         return self._cut(hand, [blocks[index] for index in hand.indices], marks)
 
     def _cut(

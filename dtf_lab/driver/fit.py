@@ -266,7 +266,7 @@ class Fit:
         if self._welcome is None:
             self._welcome = Welcome(self.remote, self._planner, self._intake, position)
         elif self._welcome.ready:
-            self._welcome.hand_over(position)
+            self._welcome.leave_rows(position)
             raise Reshaped
 
     def _write(self) -> None:

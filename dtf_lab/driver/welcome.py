@@ -39,10 +39,10 @@ class Welcome:
         self.ready = False
         remote.aside(self._prepare, self._remote.stop)
 
-    def hand_over(self, position: Position) -> None:
+    def leave_rows(self, position: Position) -> None:
         """Leave the rows that were read to the next attempt, which starts from `position`."""
         pipeline = self._intake.training
-        pipeline.take_over(self._stock, pipeline.steps(position, self._horizon(position)))
+        pipeline.keep_stock(self._stock, pipeline.steps(position, self._horizon(position)))
         self._stock.clear()
 
     def _horizon(self, position: Position) -> int:

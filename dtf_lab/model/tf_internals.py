@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +17,27 @@ def view(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor._numpy())
 
 
+def _attributes(executor_name: str) -> tuple[Any, ...]:
+    config = context.context().function_call_options.config_proto_serialized
+    return "executor_type", executor_name, "config_proto", config
+
+
+def optimise(concrete: Any, executor_name: str) -> None:
+    """Do the work of a `caller`'s first call, which takes seconds for a large graph, but run no op.
+
+    TensorFlow does that work before it checks the arguments, so wrong ones stop it just there. A
+    batch of no rows would not do: some kernels, such as 3D pooling's, crash the process on one.
+    """
+    if wrong := [tf.constant(1j) for _ in concrete.structured_input_signature[0]]:
+        name, inputs = concrete.name, wrong + concrete.captured_inputs
+        attributes, outputs = _attributes(executor_name), len(concrete.outputs)
+        with contextlib.suppress(tf.errors.InvalidArgumentError):
+            execute.quick_execute(name, outputs, inputs, attributes, context.context())
+
+
 def caller(concrete: Any, executor_name: str) -> Callable[..., list[NDArray[Any]]]:
     """Call a concrete function on arrays, at a tenth of the usual call's cost in Python."""
-    eager = context.context()
-    config = eager.function_call_options.config_proto_serialized
-    attributes = ("executor_type", executor_name, "config_proto", config)
+    eager, attributes = context.context(), _attributes(executor_name)
     name, outputs, captured = concrete.name, len(concrete.outputs), concrete.captured_inputs
     types = [spec.dtype.as_datatype_enum for spec in concrete.structured_input_signature[0]]
     tensor, device = tf.__internal__.EagerTensor, eager.device_name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.model import tf_internals
-from dtf_lab.protocol.logs import logger, tolerating
+from dtf_lab.protocol.logs import logger
 
 # XLA takes about a second to compile a step, and saves a small model about 0.2 ms in each.
 _LEAST_STEPS = 4000
@@ -54,6 +55,7 @@ class Call:
         branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
         executor = "SINGLE_THREADED_EXECUTOR" if single_threaded() and not branches else ""
         self._call = tf_internals.caller(concrete, executor)
+        self._optimise = partial(tf_internals.optimise, concrete, executor)
 
     def __call__(self, *arrays: Any) -> list[NDArray[Any]]:
         if self._call is None:
@@ -62,9 +64,10 @@ class Call:
         return self._call(*arrays)
 
     def rehearse(self) -> None:
-        """Call it on no rows, since a first call optimises the graph. This spoils the state."""
-        with tolerating("rehearse a step", tf.errors.OpError):
-            self(*zeros(self._specs))
+        """Have TensorFlow optimise the graph now."""
+        if self._call is None:
+            self.prepare()
+        self._optimise()
 
 
 def pays(steps: int, work: int, concrete: Any = None) -> bool:
@@ -88,6 +91,7 @@ class Compiled:
         self._specs, self._proven = specs, False
 
     def rehearse(self) -> None:
+        """Compile it now. The function must change nothing when all its arguments are zeros."""
         if self._call:
             self(*zeros(self._specs))
 

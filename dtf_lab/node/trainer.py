@@ -93,7 +93,6 @@ class Trainer:
 
     @handles(Rehearse)
     def rehearse(self) -> None:
-        self._loaded = False
         self._exchange.rehearse()
         self._exchange.tallier.reset()
         self._exchange.tallier.results(0)

@@ -36,6 +36,7 @@ class JobRecord:
     granted: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     touched: set[str] = field(default_factory=set)
+    keeping: set[str] = field(default_factory=set)  # Nodes with a model from the attempt before.
     rows_then: int | None = None
     cleaning: asyncio.Task[None] | None = None
     reshaping: bool = False

@@ -304,7 +304,9 @@ class Jobs:
     ) -> None:
         supervisor = self._supervisor
         self._feeds.end_all(JobCancelled("The job has ended."), lambda one: one.job == attempt.job)
-        touched, record.touched = record.touched, record.touched & {*staying}
+        touched, record.touched = record.touched, set()
+        told = touched | record.keeping
+        record.keeping = told & {*staying}
         if record.life.state in ("failed", "cancelled"):
             ended = JobCancelled("The job that read this feed has ended.")
             self._feeds.end_all(
@@ -314,7 +316,7 @@ class Jobs:
             self._feeds.detach(name)
         if supervisor.state not in ("running", "recovering"):
             return
-        known = [supervisor.nodes[name] for name in touched if name in supervisor.nodes]
+        known = [supervisor.nodes[name] for name in told if name in supervisor.nodes]
         alive = [node for node in known if node.state in ("running", "unresponsive")]
         answers = await asyncio.gather(
             *(self._end(node, End(attempt, node.name in staying)) for node in alive)

@@ -16,8 +16,10 @@ from tests.support import (
     COUNTED,
     assert_same_weights,
     dask_client,
+    learnable,
     numbered,
     partitioned,
+    small_model,
     until,
     visit_counter,
     visits,
@@ -119,9 +121,9 @@ def test_the_rows_for_after_the_pause_are_read_before_it(elastic, tmp_path, monk
 
     monkeypatch.setattr(Producer, "produce", noting)
     data = DATA.map_partitions(counted, meta=DATA._meta)
-    run, end = begun(elastic, visit_counter(ROWS), data, mode="sync", **COUNTED)
+    run, end = begun(elastic, visit_counter(ROWS, 0.01), data, mode="sync", **COUNTED)
     elastic.scale(worker=3)
-    until(lambda: newest(elastic).rows > ROWS)
+    until(lambda: newest(elastic).rows > ROWS // 2)
     assert reads[1] == len(list(tmp_path.iterdir())) == 2 * DATA.npartitions
     tasks = elastic.client.cluster.scheduler.tasks
     until(lambda: not any(t.who_has and "encode" in str(t.key) for t in list(tasks.values())))
@@ -148,6 +150,16 @@ def test_a_sync_fit_that_grew_and_shrank_has_learnt_what_keras_learns(elastic, f
     model.fit(np.ones((steps, 3)), np.full(steps, 1e6), batch_size=1, verbose=0)
     assert_same_weights(trained, model, 1e-4)
     assert elastic.status().job.restarts == 0
+
+
+def test_a_new_worker_runs_no_empty_batch_which_would_crash_3d_pooling(elastic):
+    layers = keras.layers
+    cube = [layers.Reshape((2, 2, 2, 1)), layers.MaxPooling3D(1), layers.AveragePooling3D(2)]
+    model = small_model(*cube, layers.Flatten())
+    _, end = begun(elastic, model, learnable(), mode="sync", label="y")
+    elastic.scale(worker=3)
+    until(lambda: newest(elastic).rows, 60)
+    assert np.isfinite(end().history.loss).all() and elastic.status().job.restarts == 0
 
 
 def test_a_worker_that_is_lost_while_it_builds_is_one_more_fault(elastic, tmp_path):

@@ -59,7 +59,7 @@ class Exchange:
         """Trace what the first step needs, while the first rows are still being read."""
 
     def rehearse(self) -> None:
-        """Optimise and compile the steps that others would wait for. Load the state afterwards."""
+        """Optimise and compile the steps that others would wait for, without making one."""
 
     def join(self, work: Work, plan: FitPlan) -> None:
         self.work, self.plan = work, plan

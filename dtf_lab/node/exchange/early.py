@@ -33,9 +33,9 @@ class Early:
     ) -> None:
         self._dtype, self._send = dtype, send
         self.variables = [v for v in reversed(candidates) if steps.size_of(v) >= _LEAST_SIZE]
-        self._sending: list[tuple[Future[None], NDArray[Any]]] = []
 
     def join(self, work: Work) -> None:
+        self._sending: list[tuple[Future[None], NDArray[Any]]] = []
         self._work, self._sender = work, ThreadPoolExecutor(1, "dtf-early")
         work.on_end(partial(self._sender.shutdown, wait=False))
 

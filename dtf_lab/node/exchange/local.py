@@ -70,8 +70,9 @@ class Local(Alone):
             part.prepare()
 
     def rehearse(self) -> None:
-        for part in (self.loop, self._read, self._write):
-            part.rehearse()
+        self.loop.rehearse()
+        self._write.rehearse()
+        self._read()
 
     def join(self, work: Work, plan: FitPlan) -> None:
         super().join(work, plan)

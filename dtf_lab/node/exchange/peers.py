@@ -82,14 +82,13 @@ def listen(work: Work, token: bytes, serve: Callable[[socket.socket], None]) -> 
 
 
 class Circle:
-    """The workers of a fit, connected for sums and gathers. Until then, each is by itself."""
+    """The workers of a fit, connected for sums and gathers."""
 
     def __init__(self, work: Work, plan: FitPlan) -> None:
         self._work, self._token, self._names = work, plan.token, plan.allocation.workers
         self.rank, self.size = plan.allocation.rank(work.spec.name), len(self._names)
         self._callers: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         self.port = listen(work, plan.token, self._callers.put)
-        self._all = allreduce.AllReduce(0, 1, {})
 
     def connect(self, places: dict[str, Opened]) -> None:
         work, names = self._work, self._names

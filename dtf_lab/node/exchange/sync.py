@@ -134,7 +134,6 @@ class Sync(Exchange):
     def rehearse(self) -> None:
         for call in (self._compute, self._step, self._apply, self._compiled):
             call.rehearse()
-        self._early.wait()
 
     def join(self, work: Work, plan: FitPlan) -> None:
         super().join(work, plan)
