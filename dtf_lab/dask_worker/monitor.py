@@ -22,6 +22,7 @@ class Monitor:
         self._heard = self._advanced = self._sampled = time.monotonic()
         self._cpu_seconds = self._cpu = 0.0
         self._memory = 0
+        self._seconds_per_row = 0.0
         self._suspended = False
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
@@ -37,6 +38,12 @@ class Monitor:
         self._beats.append(beat)
         while len(self._beats) > 2 and beat.time - self._beats[1].time > _RATE_SECONDS:
             self._beats.popleft()
+        # A fast worker may rest for most of an epoch, so its last pace stands until the job ends.
+        first = self._beats[0]
+        if not beat.busy:
+            self._seconds_per_row = 0.0
+        elif beat.rows > first.rows:
+            self._seconds_per_row = (beat.computing - first.computing) / (beat.rows - first.rows)
 
     def sample(self) -> None:
         now = time.monotonic()
@@ -78,6 +85,7 @@ class Monitor:
             batches_per_second=(last.batches - first.batches) * per_second,
             wait_share=waiting * per_working,
             compute_share=computing * per_working,
+            seconds_per_row=self._seconds_per_row,
             held_rows=last.held_rows,
             held_bytes=last.held_bytes,
             cpu=self._cpu,

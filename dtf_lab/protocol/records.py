@@ -73,6 +73,7 @@ class NodeReport:
     batches_per_second: float = 0.0
     wait_share: float = 0.0
     compute_share: float = 0.0
+    seconds_per_row: float = 0.0
     held_rows: int = 0
     held_items: int = 0
     held_bytes: int = 0

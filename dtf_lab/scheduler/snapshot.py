@@ -119,5 +119,6 @@ class Snapshots:
             for n in nodes
             if n.state != "running" or len(jobs) < 2 or (judged and n.name in judged.nodes)
         ]
-        found = verdict.judge(own, judged, time.monotonic() - self._progressed)
+        paces = {name: node.report.seconds_per_row for name, node in supervisor.nodes.items()}
+        found = verdict.judge(own, judged, time.monotonic() - self._progressed, paces)
         return replace(status, verdict=self._steady.follow(found, time.monotonic()))

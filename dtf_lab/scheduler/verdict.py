@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import mean, median
 
 from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
@@ -13,14 +13,15 @@ _SLOWER = 2.0
 _EXCHANGING = 0.5
 
 
-def _straggler(workers: Sequence[NodeStatus]) -> Verdict | None:
-    costs = {w.name: w.compute_share / w.rows_per_second for w in workers if w.rows_per_second}
+def _straggler(nodes: Sequence[NodeStatus], seconds_per_row: Mapping[str, float]) -> Verdict | None:
+    workers = [node for node in nodes if node.job == "worker" and seconds_per_row[node.name]]
+    costs = {worker.name: seconds_per_row[worker.name] for worker in workers}
     if len(costs) < 2:
         return None
     slowest = max(costs, key=lambda name: costs[name])
     usual = median(cost for name, cost in costs.items() if name != slowest)
     share = next(worker.compute_share for worker in workers if worker.name == slowest)
-    if not usual or costs[slowest] < _SLOWER * usual or share < 0.6:
+    if costs[slowest] < _SLOWER * usual or share < 0.6:
         return None
     return Verdict(
         "straggler",
@@ -29,8 +30,16 @@ def _straggler(workers: Sequence[NodeStatus]) -> Verdict | None:
     )
 
 
-def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float) -> Verdict:
-    """`stalled_for` is the time since any node last used a row."""
+def judge(
+    nodes: Sequence[NodeStatus],
+    job: JobStatus | None,
+    stalled_for: float,
+    seconds_per_row: Mapping[str, float],
+) -> Verdict:
+    """`stalled_for` is the time since any node last used a row.
+
+    `seconds_per_row` is each node's time spent computing, without its waits, or 0 if unknown.
+    """
     if troubled := [node for node in nodes if node.state in ("lost", "unresponsive")]:
         return Verdict("stalled", f"Waiting for {troubled[0].name}, which is {troubled[0].state}.")
     if job is None or job.state != "running":
@@ -44,7 +53,7 @@ def judge(nodes: Sequence[NodeStatus], job: JobStatus | None, stalled_for: float
         busiest = max(workers, key=lambda worker: worker.compute_share)
         what = f"{busiest.name} to finish a step" if busiest.compute_share > 0.5 else "the ps nodes"
         return Verdict("stalled", f"No rows used for {stalled_for:.0f} s: waiting for {what}.")
-    if straggler := _straggler(workers):
+    if straggler := _straggler(nodes, seconds_per_row):
         return straggler
     if waiting >= _WAITING:
         stall = f" No partition has arrived for {stalled_for:.0f} s." if stalled_for > 10 else ""

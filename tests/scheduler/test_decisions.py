@@ -9,14 +9,12 @@ from dtf_lab.protocol.checks import doubts_about
 from dtf_lab.protocol.errors import DtfError, NodeLost, NodeRetired
 from dtf_lab.protocol.messages import Attempt, Attempts
 from dtf_lab.protocol.records import Wish
-from dtf_lab.protocol.status import Verdict
 from dtf_lab.protocol.to_scheduler import AwaitNodes
 from dtf_lab.protocol.transitions import JOB, Machine
 from dtf_lab.scheduler import placement
 from dtf_lab.scheduler.allocations import Allocations
 from dtf_lab.scheduler.runs import thinned
 from dtf_lab.scheduler.silence import to_shun
-from dtf_lab.scheduler.verdict import Steady
 
 NODES = ["ps/0", "worker/0", "worker/1", "worker/2"]
 
@@ -99,12 +97,6 @@ def test_the_budget_of_losses_refills_and_retirements_are_free():
     assert all(budget.spend(loss) for loss in [NodeLost(), *[NodeRetired()] * 9, NodeLost()])
     budget.progressed()
     assert [budget.spend(NodeLost()) for _ in range(3)] == [True, True, False]
-
-
-def test_a_verdict_must_last_to_be_shown():
-    steady, kinds = Steady(), ["input-bound", "compute-bound"] * 3 + ["compute-bound"] * 3
-    shown = [steady.follow(Verdict(kind, ""), second).kind for second, kind in enumerate(kinds)]
-    assert shown == ["input-bound"] * 8 + ["compute-bound"]
 
 
 def test_a_long_history_is_thinned_and_keeps_its_end():

@@ -1,0 +1,54 @@
+"""From the nodes' beats to the verdict, with no process behind them."""
+
+import os
+
+import pytest
+
+from dtf_lab.dask_worker.monitor import Monitor
+from dtf_lab.protocol.records import Beat
+from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
+from dtf_lab.scheduler.verdict import Steady, judge
+
+
+def monitored(seconds_per_row, seconds, share=20_000):
+    """A worker that trains its share of an epoch at a steady pace, and then rests."""
+    monitor = Monitor("life", os.getpid())
+    for tick in range(2 * seconds + 1):
+        computing = min(tick / 2, share * seconds_per_row)
+        rows = round(computing / seconds_per_row)
+        monitor.heard(Beat(time=1 + tick / 2, busy=True, rows=rows, computing=computing))
+    return monitor
+
+
+def verdict_on(*monitors):
+    reports = {f"worker/{index}": monitor.report() for index, monitor in enumerate(monitors)}
+    nodes = [
+        NodeStatus(name, "worker", index, "running", compute_share=report.compute_share)
+        for index, (name, report) in enumerate(reports.items())
+    ]
+    paces = {name: report.seconds_per_row for name, report in reports.items()}
+    return judge(nodes, JobStatus("id", "fit"), 0, paces)
+
+
+@pytest.mark.parametrize("seconds", [1, 3, 12])
+def test_a_straggler_is_named_while_the_others_rest(seconds):
+    found = verdict_on(*(monitored(pace, seconds) for pace in (1e-5, 8e-4, 1e-5)))
+    assert found.text.startswith("Straggler: worker/1 takes 80.0× as long per row")
+
+
+def test_a_worker_with_more_rows_is_no_straggler():
+    shares = 2_000, 20_000, 2_000
+    assert verdict_on(*(monitored(8e-4, 12, share) for share in shares)).kind == "compute-bound"
+
+
+def test_a_pace_is_forgotten_when_its_job_ends():
+    monitor = monitored(1e-5, 12)
+    assert monitor.report().seconds_per_row == pytest.approx(1e-5)
+    monitor.heard(Beat(time=20, rows=20_000, computing=0.2))
+    assert monitor.report().seconds_per_row == 0
+
+
+def test_a_verdict_must_last_to_be_shown():
+    steady, kinds = Steady(), ["input-bound", "compute-bound"] * 3 + ["compute-bound"] * 3
+    shown = [steady.follow(Verdict(kind, ""), second).kind for second, kind in enumerate(kinds)]
+    assert shown == ["input-bound"] * 8 + ["compute-bound"]
