@@ -4,6 +4,7 @@ import sys
 import threading
 import uuid
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import optuna
 import pytest
@@ -12,6 +13,7 @@ import dtf_lab
 from dtf_lab.protocol.errors import DtfError
 from tests.support import (
     COUNTED,
+    dask_client,
     learnable,
     numbered,
     partitioned,
@@ -77,6 +79,31 @@ def test_trials_share_each_read_and_see_every_row_once(cluster, tmp_path):
     found = cluster.search(model, data, trials=3, metric="loss", epochs=2, **options, **COUNTED)
     assert [visits(run.trained) for run in found.runs] == [{0, 2}] * 3  # Row 0 is padding.
     assert len(list(tmp_path.iterdir())) == 2 + 4 + 2 * 4, "probes, statistics and two epochs"
+
+
+def test_a_search_grows_and_shrinks_and_its_trials_see_every_row_once():
+    def model(trial):
+        return visit_counter(800, 0.03)
+
+    def trains(name):
+        return any(one.name == name and one.rows for one in cluster.status().nodes)
+
+    options = {"trials": 16, "metric": "loss", "epochs": 2, "batch_size": 16, **COUNTED}
+    with (
+        ThreadPoolExecutor() as pool,
+        dask_client(2) as client,
+        dtf_lab.start(client, worker=2) as cluster,
+    ):
+        search = pool.submit(cluster.search, model, numbered(800), study=study_of(), **options)
+        until(lambda: trains("worker/1"), 60)
+        cluster.scale(worker=3)
+        until(lambda: trains("worker/2"), 60)
+        assert not search.done()
+        cluster.scale(worker=2)
+        found = search.result(120)
+        assert [trial.state.name for trial in found.study.trials] == ["COMPLETE"] * 16
+        assert visits(found.best) == {2} and cluster.status().counts == {"worker": 2}
+        assert len({trial.value for trial in found.study.trials}) == 1
 
 
 def test_the_pruner_ends_a_trial(cluster, tuned):

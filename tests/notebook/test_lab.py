@@ -61,6 +61,10 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
 
     page.get_by_role("tab", name="TensorFlow on Dask").click()
     page.locator("#dtf-sidebar [data-node='worker/1']").wait_for()
+    panel.get_by_label("worker", exact=True).fill("3")
+    click("Scale")
+    panel.get_by_text("Scaled to ps=1 worker=3.").wait_for()
+    page.locator("#dtf-sidebar [data-node='worker/2']").wait_for()
     click("Stop")
     panel.get_by_text("TensorFlow cluster stopped").wait_for()
     page.locator("#dtf-sidebar").get_by_role("button", name="New local Dask cluster").wait_for()

@@ -43,6 +43,16 @@ def test_feed_and_run_stream_labelled_output(shell, capsys):
         shell.run_cell_magic("dtf", "run job=chief", "1 / 0")
 
 
+def test_scale_changes_only_the_counts_that_it_names(shell, cluster, capsys):
+    before = cluster.status().counts
+    try:
+        shell.run_line_magic("dtf", "scale worker=4")
+        assert cluster.status().counts == before | {"worker": 4}
+        assert "worker=4" in capsys.readouterr().out
+    finally:
+        cluster.scale(**before)
+
+
 def test_fit_binds_its_result(shell):
     shell.user_ns.update(model=small_model(), columns=["a, b", "b", "c"])
     line = "%dtf fit model df label=y features={columns} epochs=2 validation_data=df into=best"
