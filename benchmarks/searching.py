@@ -1,10 +1,7 @@
-"""Many models: `search` against Optuna over plain Keras, and against one fit after another."""
+"""Many models: `search` against Optuna over plain Keras."""
 
 from __future__ import annotations
 
-import os
-import subprocess
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -21,8 +18,6 @@ from benchmarks.suites import Comparison, Round, Suite, apart
 from benchmarks.workloads import Measured, dense
 
 _TRIALS, _EPOCHS, _ROWS, _RATES = 16, 3, 10**6, np.geomspace(1e-4, 1e-2, 16)
-_FIRST_RELEASE = "8125cc9"
-_IN_A_ROW = 2
 
 
 def _csv(folder: Path) -> Path:
@@ -62,25 +57,9 @@ def plain(path: str, at_once: int, xla: bool) -> Measured:
     return Measured(rows / (time.perf_counter() - started), study.best_value)
 
 
-def in_a_row(path: str) -> Measured:
-    with training.cluster(worker=2) as dtf:
-        data, started = dtf_lab.read(path), time.perf_counter()
-        for rate in _RATES[:_IN_A_ROW]:
-            dtf.fit(dense(keras, rate), data, label="y", epochs=_EPOCHS)
-        return Measured(_IN_A_ROW * _EPOCHS * _ROWS / (time.perf_counter() - started))
-
-
-def _first_release(path: Path) -> Measured:
-    with tempfile.TemporaryDirectory() as folder:
-        files = subprocess.check_output(["git", "archive", _FIRST_RELEASE, "dtf_lab"])
-        subprocess.run(["tar", "-xC", folder], input=files, check=True)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([folder, os.getcwd()])}
-        return apart(in_a_row, str(path), cwd=folder, env=environment)
-
-
 def search(folder: Path) -> Suite:
     best, path = peers.best_keras(folder), _csv(folder)
-    rivals = f"Optuna over Keras ({best})", f"`fit` of {_FIRST_RELEASE}, one after another"
+    rival = f"Optuna over Keras ({best})"
 
     def one_round() -> Round:
         with training.cluster(worker=2) as dtf:
@@ -96,10 +75,9 @@ def search(folder: Path) -> Suite:
             seconds = time.perf_counter() - started
         yield "search", Measured(_TRIALS * _EPOCHS * _ROWS / seconds, study.best_value)
         environment = peers.environment("tensorflow", best.one_thread)
-        yield rivals[0], apart(plain, str(path), best.steps, best.xla, env=environment)
-        yield rivals[1], _first_release(path)
+        yield rival, apart(plain, str(path), best.steps, best.xla, env=environment)
 
-    return Suite(one_round, [Comparison("`search`, 16 trials", "search", (one,)) for one in rivals])
+    return Suite(one_round, [Comparison("`search`, 16 trials", "search", (rival,))])
 
 
 def trials(folder: Path) -> Suite:

@@ -9,8 +9,9 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from dtf_lab.protocol import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
+from dtf_lab.common.errors import DtfError
+from dtf_lab.common.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from dtf_lab.client.cluster import Cluster
@@ -20,10 +21,9 @@ if TYPE_CHECKING:
     from dtf_lab.client.runs import Run, Search
     from dtf_lab.client.startup import connect, start
     from dtf_lab.client.trained import TrainedModel, load
-    from dtf_lab.model.tabular import tabular
+    from dtf_lab.model.tabular.spec import tabular
     from dtf_lab.readers import read
 
-__version__ = "0.1.0"
 __all__ = [
     "Cluster",
     "DtfError",
@@ -52,7 +52,7 @@ _HOMES = {
     "read": "readers",
     "start": "client.startup",
     "start_tensorflow": "client.compat",
-    "tabular": "model.tabular",
+    "tabular": "model.tabular.spec",
     "to_dataset": "client.datasets",
 }
 

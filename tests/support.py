@@ -44,7 +44,7 @@ def program(*names):
 def public_data(name):
     path = ROOT / os.environ.get("DTF_TEST_DATA", "../shared/data") / name
     if not path.exists():
-        pytest.skip(f"{name} is absent: point DTF_TEST_DATA at the public test data")
+        missing(f"{name} is absent: point DTF_TEST_DATA at the public test data")
     return path.resolve()
 
 

@@ -1,14 +1,17 @@
 """The private names that dtf_lab relies on. A failure here names the upgrade that broke one."""
 
+import ast
+import re
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from dtf_lab.common import dask_internals
 from dtf_lab.model import keras_internals as inside
 from dtf_lab.model import tf_internals
-from dtf_lab.protocol import dask_internals
-from tests.support import dask_client, numbered, partitioned
+from tests.support import ROOT, dask_client, numbered, partitioned
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +100,27 @@ def test_dask_runs_named_graphs_functions_and_pauses():
         ]
         assert "status" in dask_internals.page_variables(dashboard)["pages"]
     assert list(dask_internals.empty_partition(partitioned(numbered(2), [2]))) == ["id", "v"]
+
+
+def test_tensorflow_shows_how_its_servers_start():
+    tf.constant(0)
+    assert tf_internals.is_initialized() and callable(getattr(*tf_internals.JOINS_WORKERS))
+    for name in ("TFE_EnableCollectiveOps", "TFE_ContextSetServerDef"):
+        assert hasattr(tf_internals.eager_library(), name) and hasattr(
+            tf_internals.pywrap_tfe, name
+        )
+
+
+def test_private_names_of_other_libraries_stand_only_in_the_internals_files():
+    files = [path for path in (ROOT / "dtf_lab").rglob("*.py") if "_internals" not in path.name]
+    nodes = [(path, node) for path in files for node in ast.walk(ast.parse(path.read_text()))]
+    ours = {"_exit", "_repr_mimebundle_"}  # These are public, in Python and IPython.
+    ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
+    attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
+    ours |= {node.attr for _, node in attributes if ast.unparse(node.value) == "self"}
+    used = [(path.name, node.attr) for path, node in attributes if node.attr not in ours]
+    for path, node in nodes:
+        if isinstance(node, ast.Import | ast.ImportFrom) and "dtf_lab" not in ast.unparse(node):
+            used += [(path.name, f"{getattr(node, 'module', '')}.{one.name}") for one in node.names]
+    private = re.compile(r"(^|\.)_[a-z]|tensorflow\.python|keras\.src|__internal__")
+    assert [use for use in used if private.search(use[1])] == []

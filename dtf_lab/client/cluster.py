@@ -15,24 +15,24 @@ from dtf_lab.client import datasets, discovery, scoring
 from dtf_lab.client.job import Job
 from dtf_lab.client.runs import Run, Runs, Search, listed
 from dtf_lab.client.trained import TrainedModel
-from dtf_lab.data.cache import Cache
-from dtf_lab.data.engines import DaskEngine
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled
+from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.signatures import spelled_out
+from dtf_lab.data.feed.cache import Cache
+from dtf_lab.data.feed.pipeline import Pipeline
+from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.options import FeedKeywords, FeedOptions, Name, ScoreKeywords
-from dtf_lab.data.pipeline import Pipeline
-from dtf_lab.data.plan import Position
-from dtf_lab.data.sources import as_source
-from dtf_lab.data.survey import Survey
+from dtf_lab.data.sources.collections import as_source
+from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.driver.feed.producer import Producer
+from dtf_lab.driver.fit.options import FitKeywords, FitOptions
 from dtf_lab.driver.link import Link
-from dtf_lab.driver.options import FitKeywords, FitOptions
-from dtf_lab.driver.producer import Producer
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.protocol import links, network, parcels
-from dtf_lab.protocol.checks import doubts_about
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, JobCancelled
-from dtf_lab.protocol.logs import caution, tolerating
+from dtf_lab.protocol.job_names import count_warnings
 from dtf_lab.protocol.messages import Step
-from dtf_lab.protocol.records import Wish
-from dtf_lab.protocol.signatures import spelled_out
+from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import ClusterStatus, FeedStatus
 from dtf_lab.protocol.to_hosts import RunFunction
 from dtf_lab.protocol.to_scheduler import (
@@ -45,6 +45,9 @@ from dtf_lab.protocol.to_scheduler import (
     Status,
     StopCluster,
 )
+from dtf_lab.protocol.transport import network
+from dtf_lab.views import links
+from dtf_lab.views.status_table import ShownStatus
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -61,7 +64,7 @@ NETWORK_TRUSTED = (
 
 
 def trusts_network(client: Client, status: ClusterStatus) -> bool:
-    secured = client.scheduler.address.startswith("tls")
+    secured = network.is_encrypted(client.scheduler.address)
     return not secured and any(node.host != network.LOOPBACK for node in status.nodes)
 
 
@@ -127,13 +130,13 @@ class Cluster:
         """The address of the TensorFlow page, or None if Dask serves no dashboard."""
         return links.page_link(self.client, self._link.call(DashboardPage()))
 
-    def status(self) -> ClusterStatus:
+    def status(self) -> ShownStatus:
         """A frozen snapshot of the nodes, the job, the feeds and the verdict."""
         with contextlib.suppress(ClusterError):  # With no scheduler, there is no cluster.
             status = self._link.call(Status())
             if status.id == self._link.cluster:
-                return status
-        return ClusterStatus(self._link.cluster)
+                return ShownStatus(**vars(status))
+        return ShownStatus(self._link.cluster)
 
     def logs(self, node: str | None = None) -> str:
         """The last lines that a node such as "worker/0" printed, or those of all, labelled."""
@@ -147,7 +150,7 @@ class Cluster:
 
     def _open_servers(self) -> None:
         if self._link.long_call(OpenServers(self._link.cluster)):
-            caution(SERVERS_OPEN)
+            warn(SERVERS_OPEN)
 
     @property
     def runs(self) -> Runs:
@@ -161,10 +164,10 @@ class Cluster:
         warned = trusts_network(self.client, self.status())
         self._link.long_call(Scale(self._link.cluster, jobs))
         status = self.status()
-        for doubt in doubts_about(status.counts):
-            caution(doubt)
+        for text in count_warnings(status.counts):
+            warn(text)
         if trusts_network(self.client, status) and not warned:
-            caution(NETWORK_TRUSTED)
+            warn(NETWORK_TRUSTED)
 
     def restart(self) -> None:
         """Give every node a new process. Running jobs and feeds are cancelled."""
@@ -224,13 +227,16 @@ class Cluster:
         return datasets.shared_dataset(self._link, name, timeout)
 
     def _on_nodes(self, step: Step[T], jobs: Sequence[str]) -> tuple[Job[list[T]], RemoteJob]:
-        parcel, remote = parcels.pack(step), RemoteJob(self._link, Wish("run", tuple(jobs)))
+        pickled, remote = (
+            pickling.pack(step),
+            RemoteJob(self._link, NodeRequest("run", tuple(jobs))),
+        )
 
         self._open_servers()
 
         def call() -> list[T]:
             with remote:
-                return remote.perform_packed(remote.allocation.nodes, parcel, own_code=True)
+                return remote.perform_packed(remote.allocation.nodes, pickled, own_code=True)
 
         return Job("run", call, remote.stop), remote
 

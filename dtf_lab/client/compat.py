@@ -11,19 +11,19 @@ from distributed import Client
 
 from dtf_lab.client import discovery, startup
 from dtf_lab.client.cluster import SERVERS_OPEN, dask_spec_of, tf_spec_of
-from dtf_lab.protocol import rpc
 from dtf_lab.protocol.to_scheduler import InstallLegacy, OpenServers, Status
+from dtf_lab.protocol.transport import rpc
 
 
 async def _start(client: Client, jobs: dict[str, int]) -> tuple[Any, dict[str, list[str]]]:
-    cluster, cautions = await startup.launch(client, jobs, exclusive=True)
+    cluster, to_tell = await startup.launch(client, jobs, exclusive=True)
     if await rpc.call(client.scheduler, OpenServers(cluster)):
-        cautions.append(SERVERS_OPEN)
+        to_tell.append(SERVERS_OPEN)
     status = await rpc.call(client.scheduler, Status())
     tf_spec, dask_spec = tf_spec_of(status), dask_spec_of(status)
     await rpc.call(client.scheduler, InstallLegacy(tf_spec, dask_spec))
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=2)
+    for text in to_tell:
+        warnings.warn(text, stacklevel=2)
     discovery.announce(client)
     tf = await asyncio.to_thread(importlib.import_module, "tensorflow")
     return tf.train.ClusterSpec(tf_spec), dask_spec

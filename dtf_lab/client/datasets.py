@@ -11,21 +11,21 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
-from dtf_lab.dask_worker.transfer import Courier
-from dtf_lab.data import engines
-from dtf_lab.data.blocks import Cursor, Mixture, Tensors, chunks
-from dtf_lab.data.messages import Attach, Detach
+from dtf_lab.common.errors import DtfError
+from dtf_lab.common.logs import tolerating
+from dtf_lab.common.settings import size
+from dtf_lab.common.signatures import spelled_out
+from dtf_lab.dask_worker.transfer import RowFetcher
+from dtf_lab.data.feed.blocks import Cursor, Mixture, Tensors, chunks
+from dtf_lab.data.feed.messages import Attach, Detach
+from dtf_lab.data.feed.pipeline import Group, Pipeline
+from dtf_lab.data.feed.streams import Stream
+from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.options import FeedKeywords, FeedOptions
-from dtf_lab.data.pipeline import Group, Pipeline
-from dtf_lab.data.source import Source
-from dtf_lab.data.sources import MemorySource, as_source
-from dtf_lab.data.streams import Stream
-from dtf_lab.data.survey import Survey
+from dtf_lab.data.sources import engines
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.collections import MemorySource, as_source
 from dtf_lab.driver.link import Link, current_client
-from dtf_lab.protocol.errors import DtfError
-from dtf_lab.protocol.logs import tolerating
-from dtf_lab.protocol.settings import size
-from dtf_lab.protocol.signatures import spelled_out
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -111,7 +111,7 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
     from dtf_lab.model import tensors
 
     client = link.client
-    courier = Courier(client.scheduler, client.rpc)
+    fetcher = RowFetcher(client.scheduler, client.rpc)
     consumer = f"{client.id}/{uuid.uuid4().hex}"
     layout = link.long_call(Attach(name, consumer, timeout))
 
@@ -122,7 +122,7 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
     @contextlib.contextmanager
     def reader() -> Iterator[Reader]:
         stream = Stream(
-            layout, lambda hungry: link.wait(courier.take(layout.feed, consumer, hungry))
+            layout, lambda hungry: link.wait(fetcher.take(layout.feed, consumer, hungry))
         )
         try:
             yield Cursor(stream.all_epochs()).read

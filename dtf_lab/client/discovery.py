@@ -20,8 +20,9 @@ from typing import Any
 
 import psutil
 
-from dtf_lab.protocol.links import scheduler_host
-from dtf_lab.protocol.logs import tolerating
+from dtf_lab.common.logs import tolerating
+from dtf_lab.protocol.transport.network import is_encrypted
+from dtf_lab.views.links import scheduler_host
 
 _TLS_FIELDS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
 _written: set[Path] = set()
@@ -82,7 +83,7 @@ def announce(client: Any) -> None:
         started = psutil.Process().create_time()
         entry = Entry(address, scheduler_host(client), os.getpid(), started, _kernel_id())
         stem = folder() / f"{entry.id}-{entry.pid}"
-        for name in _TLS_FIELDS if address.startswith("tls") else ():
+        for name in _TLS_FIELDS if is_encrypted(address) else ():
             value = getattr(client.security, name)
             if value and "\n" in value:  # A temporary certificate exists only in memory.
                 _write_private(path := stem.with_suffix(f".{name}"), value)

@@ -14,19 +14,20 @@ from dtf_lab.client.job import Job
 from dtf_lab.client.progress import Progress
 from dtf_lab.client.runs import Run, Search, listed, with_whereabouts
 from dtf_lab.client.trained import TrainedModel, trained_from
-from dtf_lab.driver import detached, studies
-from dtf_lab.driver.fit import Fit
+from dtf_lab.common import pickling
+from dtf_lab.common.checks import whole_number
+from dtf_lab.common.errors import ArgumentError, JobCancelled, TrainingFailed
+from dtf_lab.common.logs import warn
+from dtf_lab.driver import detached
+from dtf_lab.driver.fit.loop import Fit
+from dtf_lab.driver.fit.options import FitOptions
+from dtf_lab.driver.fit.request import Earlier, FitRequest
 from dtf_lab.driver.link import Link
-from dtf_lab.driver.options import FitOptions
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.driver.request import Earlier, FitRequest
-from dtf_lab.driver.search import Searcher, SearchRequest
-from dtf_lab.model.blueprint import Blueprint
-from dtf_lab.model.tabular import Tabular
-from dtf_lab.protocol import parcels
-from dtf_lab.protocol.checks import whole_number
-from dtf_lab.protocol.errors import ArgumentError, JobCancelled, TrainingFailed
-from dtf_lab.protocol.logs import caution
+from dtf_lab.driver.search import studies
+from dtf_lab.driver.search.loop import Searcher, SearchRequest
+from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.protocol.runs import RunFacts, RunStatus
 from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
@@ -49,7 +50,7 @@ def _unstarted(remote: RemoteJob, kind: str) -> RunStatus:
 
 def _detached(link: Link, kind: str, request: FitRequest, make: Callable[[Link], Any]) -> Run[Any]:
     if isinstance(link.client.cluster, LocalCluster):
-        caution(
+        warn(
             "This Dask cluster was made by this kernel and ends with it, and so does the detached "
             "run. To outlive the kernel, use a cluster started elsewhere, as from the sidebar."
         )
@@ -84,7 +85,7 @@ def start_fit(
         return run._trained
 
     run = Run(link, _unstarted(fit.remote, "fit"), work, fit.remote.stop)
-    run._outcome, fit.errands = fit.outcome, run._errands if awaited else None
+    run._outcome, fit.caller = fit.outcome, run._caller if awaited else None
     run._start(fit.remote.begun)
     link.runs[fit.remote.attempt.job] = link.newest_run = run
     return run
@@ -106,7 +107,7 @@ def search_request(
     studies.optuna()
     if (
         not callable(model)
-        or isinstance(model, keras.Layer | Tabular)
+        or isinstance(model, keras.Layer | ModelSpec)
         or not inspect.signature(model).parameters
     ):
         raise ArgumentError(
@@ -119,7 +120,7 @@ def search_request(
         raise ArgumentError(f"metric must be the name of a metric, not {metric!r}.")
     if metric.startswith("val_") and not (request.validation or request.fit.validation_split):
         raise ArgumentError(f"metric={metric!r} needs validation_split= or validation_data=.")
-    parcels.pack((model, request.callbacks))
+    pickling.pack((model, request.callbacks))
     trials = whole_number("trials", trials, 1)
     return SearchRequest(
         request, trials, metric, studies.checked(study, metric, request.options.seed)
@@ -142,7 +143,7 @@ def search(
     except (KeyboardInterrupt, JobCancelled):
         if searcher.outcome() is None:
             raise
-        caution("The search was stopped early. Its result holds the trials that had finished.")
+        warn("The search was stopped early. Its result holds the trials that had finished.")
     if (outcome := searcher.outcome()) is None:
         raise TrainingFailed("Every trial was cancelled or pruned before it had a model.")
     return Search(trained_from(outcome), searcher.study, listed(link, job))

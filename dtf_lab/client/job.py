@@ -9,8 +9,8 @@ import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from dtf_lab.driver.errands import Errands
-from dtf_lab.protocol.errors import DeadlineExceeded, JobCancelled
+from dtf_lab.common.errors import DeadlineExceeded, JobCancelled
+from dtf_lab.driver.caller_thread import CallerThread
 
 T = TypeVar("T")
 
@@ -30,8 +30,8 @@ class Job(Generic[T]):
         self._kind, self._stop, self._withdraw = kind, stop, withdraw
         self._future: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._future.set_running_or_notify_cancel()
-        self._errands = errands = Errands()
-        self._future.add_done_callback(lambda _: errands.close())
+        self._caller = caller = CallerThread()
+        self._future.add_done_callback(lambda _: caller.close())
         self._thread = threading.Thread(
             target=self._do, args=(work,), name=f"dtf-{kind}", daemon=True
         )
@@ -104,7 +104,7 @@ class Job(Generic[T]):
             if not self._thread.ident:
                 self._thread.start()
             while not self._future.done():
-                self._errands.serve(0.25)
+                self._caller.serve(0.25)
                 if not self._future.done():
                     tick()
         return self._future.result()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dtf_lab.protocol import settings
+from dtf_lab.common import settings
 from dtf_lab.protocol.status import ClusterStatus
 
 

@@ -10,16 +10,16 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from dtf_lab.client import curves
 from dtf_lab.client.job import CANCEL_SECONDS, Job
 from dtf_lab.client.trained import TrainedModel, history_frame, trained_from
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, TrainingFailed, suggestion
+from dtf_lab.common.logs import tolerating
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
-from dtf_lab.protocol import parcels, run_tables
-from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled, TrainingFailed, suggestion
-from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.runs import GetModel, ListRuns, RunStatus
 from dtf_lab.protocol.to_scheduler import CancelJob
+from dtf_lab.views import curves, run_tables
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -87,8 +87,8 @@ class Run(Job[T]):
         return self._trained
 
     def _fetch(self) -> Outcome | None:
-        parcel = self._link.long_call(GetModel(self._known.job.id))
-        return None if parcel is None else parcels.unpack(parcel)
+        pickled = self._link.long_call(GetModel(self._known.job.id))
+        return None if pickled is None else pickling.unpack(pickled)
 
     def _follow(self) -> Any:
         while not (status := self._known).over:

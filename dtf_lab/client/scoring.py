@@ -21,25 +21,25 @@ from distributed import get_worker
 
 from dtf_lab.client.job import Job
 from dtf_lab.client.trained import TrainedModel
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import ArgumentError, ClusterError, NodeLost
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.dask_worker.agent import agent_of
-from dtf_lab.data.blocks import Block
-from dtf_lab.data.columns import Table, as_table
-from dtf_lab.data.engines import DaskEngine
-from dtf_lab.data.messages import Predict
+from dtf_lab.data.encoding.columns import Table, as_table
+from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.feed.messages import Predict
+from dtf_lab.data.feed.pipeline import Pipeline
+from dtf_lab.data.feed.survey import Survey
+from dtf_lab.data.feed.tasks import to_block
 from dtf_lab.data.options import FeedOptions, Name, ScoreKeywords
-from dtf_lab.data.pipeline import Pipeline
 from dtf_lab.data.predictions import kept_columns, prediction_frame
-from dtf_lab.data.schema import require_columns
-from dtf_lab.data.sources import as_source
-from dtf_lab.data.survey import Survey
-from dtf_lab.data.tasks import to_block
+from dtf_lab.data.sources.collections import as_source
+from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.protocol import parcels
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, NodeLost
-from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Wish
+from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
 from dtf_lab.protocol.to_scheduler import CallWorker, Settled
 
@@ -48,7 +48,7 @@ _LINKS: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()
 
 
 def _blueprint(trained: TrainedModel) -> Any:
-    from dtf_lab.model.blueprint import Blueprint
+    from dtf_lab.model.building.blueprint import Blueprint
 
     if not isinstance(trained, TrainedModel):
         raise ArgumentError(f"Expected what fit or load returns, not {type(trained).__name__}.")
@@ -58,13 +58,13 @@ def _blueprint(trained: TrainedModel) -> Any:
 def evaluate(
     link: Link, trained: TrainedModel, data: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
-    from dtf_lab.driver.request import require_same_columns
+    from dtf_lab.driver.fit.request import require_same_columns
 
     blueprint, encoding = _blueprint(trained), trained._encoding
     allowed = tuple(ScoreKeywords.__annotations__)
     options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
     require_same_columns(options, encoding)
-    remote = RemoteJob(link, Wish("evaluate", (WORKER,)))
+    remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
     work = partial(evaluation.evaluate, remote, blueprint, encoding, as_source(data), options)
     return Job("evaluate", work, remote.stop)._block()
 
@@ -76,7 +76,7 @@ class _Packed:
         self.id, self.cluster = uuid.uuid4().hex, link.cluster
         _LINKS[link.cluster] = link
         blueprint, self.encoding = _blueprint(trained), trained._encoding.only("x")
-        self.content = parcels.pack((blueprint, self.encoding.bare()))
+        self.content = pickling.pack((blueprint, self.encoding.bare()))
         self.columns: list[str] = trained._predictor().columns
         self.keep: list[Name] = []
 
@@ -84,7 +84,7 @@ class _Packed:
         return self.id
 
 
-def _ask_node(model: _Packed, turn: int, content: Parcel | None, block: Block) -> Any:
+def _ask_node(model: _Packed, turn: int, content: Pickled | None, block: Block) -> Any:
     request = Predict(model.id, content, block)
     try:
         dask_worker = get_worker()

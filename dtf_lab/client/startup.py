@@ -10,18 +10,19 @@ from typing import Any
 import dask.config
 from distributed import Client
 
-import dtf_lab
 from dtf_lab.client import discovery
 from dtf_lab.client.cluster import NETWORK_TRUSTED, Cluster, trusts_network
+from dtf_lab.common import settings
+from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
+from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError
+from dtf_lab.common.logs import tolerating
+from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.version import __version__
 from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
-from dtf_lab.protocol import network, rpc, settings
-from dtf_lab.protocol.checks import checked_counts, doubts_about
-from dtf_lab.protocol.dask_internals import run_on_scheduler, run_on_workers
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError
-from dtf_lab.protocol.logs import tolerating
-from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.protocol.job_names import checked_counts, count_warnings
 from dtf_lab.protocol.to_scheduler import DashboardPage, StartCluster, Status, StopCluster
+from dtf_lab.protocol.transport import network, rpc
 
 _CONNECT_SECONDS = 10
 
@@ -32,7 +33,7 @@ def _checker() -> Callable[..., str]:
         import importlib.util
 
         try:
-            import dtf_lab as there
+            there = importlib.import_module("dtf_lab")
         except ImportError:
             return "dtf_lab is not installed"
         if there.__version__ != version:
@@ -53,7 +54,7 @@ def _install(dask_scheduler: Any) -> None:
 
 async def prepare_scheduler(client: Client, check_workers: bool) -> None:
     """Check that the Dask cluster can run nodes, and install the scheduler's plugin."""
-    check, version = _checker(), dtf_lab.__version__
+    check, version = _checker(), __version__
     found = {"the Dask scheduler": await run_on_scheduler(client, check, version, False)}
     if check_workers:
         answers = await run_on_workers(client, check, version, True)
@@ -73,19 +74,19 @@ async def launch(
     await prepare_scheduler(client, check_workers=True)
     request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
     cluster, exposed = await rpc.call(client.scheduler, request)
-    cautions = doubts_about(counts)
+    to_tell = count_warnings(counts)
     if exposed:
-        cautions.append(
+        to_tell.append(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
             "confine it, and any peer that reaches it can run code. Use a firewall."
         )
     if trusts_network(client, await rpc.call(client.scheduler, Status())):
-        cautions.append(NETWORK_TRUSTED)
+        to_tell.append(NETWORK_TRUSTED)
     if problem := (await rpc.call(client.scheduler, DashboardPage())).problem:
-        cautions.append(
+        to_tell.append(
             f"There is no TensorFlow dashboard page ({problem}). Training works without."
         )
-    return cluster, cautions
+    return cluster, to_tell
 
 
 def local_options() -> dict[str, Any]:
@@ -140,7 +141,7 @@ def start(client: Any = None, **jobs: int) -> Cluster:
 def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
     link = Link(client)
     try:
-        link.cluster, cautions = link.wait(launch(client, jobs))
+        link.cluster, to_tell = link.wait(launch(client, jobs))
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):
             with tolerating("stop an interrupted start", DtfError):
@@ -149,8 +150,8 @@ def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
         if owned:
             client.close()
         raise
-    for caution in cautions:
-        warnings.warn(caution, stacklevel=3)
+    for text in to_tell:
+        warnings.warn(text, stacklevel=3)
     discovery.announce(client)
     return Cluster(link, owned)
 

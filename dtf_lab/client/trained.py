@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.data.columns import as_table
-from dtf_lab.data.encoding import Encoding
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.columns import as_table
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.tasks import to_block
 from dtf_lab.data.options import Name
 from dtf_lab.data.predictions import kept_columns, prediction_frame
-from dtf_lab.data.tasks import to_block
 from dtf_lab.driver.outcome import Outcome
-from dtf_lab.protocol.errors import ArgumentError
 
 
 def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
@@ -48,7 +48,7 @@ class TrainedModel:
         return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{figures}>"
 
     def _repr_html_(self) -> str:
-        from dtf_lab.client.curves import learning_curves
+        from dtf_lab.views.curves import learning_curves
 
         return learning_curves(repr(self)[1:-1], self.history)
 
@@ -81,13 +81,13 @@ class TrainedModel:
 
         Its `serving_default` returns "prediction" and, for a label of classes, "class".
         """
-        from dtf_lab.model import exporting
+        from dtf_lab.model.export import saved_model
 
-        exporting.export(self.model, self._encoding, path, storage_options)
+        saved_model.export(self.model, self._encoding, path, storage_options)
 
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
-        from dtf_lab.model import saving
+        from dtf_lab.model.export import saving
 
         saving.save(self.model, self._encoding, self.history, path, storage_options)
 
@@ -105,7 +105,7 @@ def load(
     custom_objects: Mapping[str, Any] | None = None,
 ) -> TrainedModel:
     """Open what `TrainedModel.save` wrote. `custom_objects` is as in Keras's `load_model`."""
-    from dtf_lab.model import saving
+    from dtf_lab.model.export import saving
 
     model, encoding, epochs = saving.load(path, storage_options, custom_objects)
     return TrainedModel(model, encoding, history_frame(epochs))

@@ -18,13 +18,11 @@ from typing import Any, TypeVar
 
 from distributed import WorkerPlugin
 
+from dtf_lab.common.errors import ClusterError, NodeLost
+from dtf_lab.common.logs import is_news, tolerating
 from dtf_lab.dask_worker import hosts, processes, transfer
 from dtf_lab.dask_worker.legacy import Legacy
 from dtf_lab.dask_worker.monitor import Monitor
-from dtf_lab.protocol import rpc
-from dtf_lab.protocol.channel import Channel, ChannelClosed
-from dtf_lab.protocol.errors import ClusterError, NodeLost
-from dtf_lab.protocol.logs import is_news, tolerating
 from dtf_lab.protocol.messages import Message, ToNode, ToScheduler, dispatch, handles
 from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
 from dtf_lab.protocol.to_hosts import (
@@ -40,6 +38,9 @@ from dtf_lab.protocol.to_hosts import (
     Spawn,
 )
 from dtf_lab.protocol.to_scheduler import NodeExited, PickWorker
+from dtf_lab.protocol.transport import rpc
+from dtf_lab.protocol.transport.channel import Channel, ChannelClosed
+from dtf_lab.protocol.transport.network import is_encrypted
 
 T = TypeVar("T")
 
@@ -64,7 +65,7 @@ class Agent(WorkerPlugin):
         self._launcher: processes.Launcher | None = None
         self._nodes: dict[str, _Node] = {}
         self._logs: dict[str, processes.Log] = defaultdict(processes.Log)
-        self._courier = transfer.Courier(worker.scheduler, worker.rpc, worker)
+        self._fetcher = transfer.RowFetcher(worker.scheduler, worker.rpc, worker)
         self._tasks: set[asyncio.Future[Any]] = set()
         self._legacy = Legacy(worker)
         self._interrupt: Any = None
@@ -161,7 +162,7 @@ class Agent(WorkerPlugin):
         )
         self._nodes[spec.name] = _Node(spec, pid, channel, monitor, asyncio.Event())
         channel.start()
-        security = self._worker.security if self._worker.address.startswith("tls") else None
+        security = self._worker.security if is_encrypted(self._worker.address) else None
         port, spare = await self.call_node(spec.name, Reserve(spec, security))
         return pid, port, spare
 
@@ -217,7 +218,7 @@ class Agent(WorkerPlugin):
         try:
             if isinstance(message, ToScheduler):
                 return await rpc.call(self._worker.scheduler, message)
-            return await dispatch(message, self._courier)
+            return await dispatch(message, self._fetcher)
         except OSError as error:
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
 

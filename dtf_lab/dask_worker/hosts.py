@@ -13,7 +13,7 @@ import psutil
 from dask.system import CPU_COUNT
 from distributed.system import MEMORY_LIMIT
 
-from dtf_lab.protocol.errors import ClusterError, listing
+from dtf_lab.common.errors import ClusterError, listing
 from dtf_lab.protocol.records import Host
 
 

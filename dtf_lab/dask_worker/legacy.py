@@ -14,10 +14,10 @@ from typing import Any
 import cloudpickle
 from dask.sizeof import sizeof
 
-from dtf_lab.protocol import rpc
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.records import NodeReport
 from dtf_lab.protocol.to_hosts import LegacyInstall, LegacyPut
+from dtf_lab.protocol.transport import rpc
 
 
 class ServerHandle:

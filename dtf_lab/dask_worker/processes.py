@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
-from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.common.errors import ClusterError
 from dtf_lab.protocol.records import LAUNCH_REQUEST_BYTES
 
 _LOG_LINES = 1000

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from distributed.protocol import to_serialize
 
-from dtf_lab.data.blocks import Block
-from dtf_lab.data.messages import Fetched, FindHolders, TakeRows, TakeTicket
-from dtf_lab.data.plan import Part, Ticket
-from dtf_lab.data.streams import Delivery, NoTicket
-from dtf_lab.protocol import rpc
+from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.feed.messages import Fetched, FindHolders, TakeRows, TakeTicket
+from dtf_lab.data.feed.plan import Part, Ticket
+from dtf_lab.data.feed.streams import Delivery, NoTicket
 from dtf_lab.protocol.messages import handles
+from dtf_lab.protocol.transport import rpc
 
 HANDLER = "dtf_rows"
 
@@ -43,7 +43,7 @@ def rows_handler(dask_worker: Any) -> Callable[..., Any]:
     return rows
 
 
-class Courier:
+class RowFetcher:
     """`pool` is Dask's connection pool. `dask_worker` is this process's own, if it is one."""
 
     def __init__(self, scheduler: Any, pool: Any, dask_worker: Any = None) -> None:

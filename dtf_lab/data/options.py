@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, TypedDict
 
-from dtf_lab.protocol.checks import whole_number
-from dtf_lab.protocol.errors import ArgumentError
-from dtf_lab.protocol.signatures import option, require_known
+from dtf_lab.common.checks import whole_number
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.signatures import option, require_known
 
 Name = str | int
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
 
-_TREATMENTS = ("ids", "categories", "calendar")
+KIND_OPTIONS = ("ids", "categories", "calendar")
 
 
 def _selection(option: str, value: Any, nested: bool = False) -> Any:
@@ -56,6 +57,17 @@ def _lengths(value: Any) -> int | dict[Name, int]:
     if isinstance(value, Mapping):
         return {name: whole_number(f"max_length[{name!r}]", n, 1) for name, n in value.items()}
     return whole_number("max_length", value, 1)
+
+
+@dataclass(frozen=True)
+class DataNeeds:
+    """What a model asks of the encoding, beyond the feed options.
+
+    With a `task`, the data decides which columns are ids, and what the label is if it is "auto".
+    """
+
+    normalize: bool = False
+    task: str | None = None
 
 
 class ScoreKeywords(TypedDict, total=False):
@@ -111,6 +123,11 @@ class FeedOptions:
         None, "Lists of uneven length are cut or padded to this: a number, or a dict by column."
     )
 
+    @functools.cached_property
+    def kinds(self) -> dict[Name, str]:
+        """The columns whose kind an option states, each with that option."""
+        return {name: key for key in KIND_OPTIONS for name in names_in(getattr(self, key))}
+
     def length_of(self, name: Name) -> int | None:
         return self.max_length.get(name) if isinstance(self.max_length, dict) else self.max_length
 
@@ -130,7 +147,7 @@ class FeedOptions:
                 values[key] = whole_number(key, value, 0)
             elif key in ("label", "features", "weight", "window_by"):
                 values[key] = _selection(key, value)
-            elif key in _TREATMENTS:
+            elif key in KIND_OPTIONS:
                 values[key] = column_list(key, value) or None
             elif key == "max_length":
                 values[key] = _lengths(value)
@@ -146,6 +163,6 @@ class FeedOptions:
                 raise ArgumentError(f"{key} must be the name of one column.")
         if self.window_by is not None and self.window is None:
             raise ArgumentError("window_by needs window, the number of rows in each window.")
-        for first, second in itertools.combinations(_TREATMENTS, 2):
+        for first, second in itertools.combinations(KIND_OPTIONS, 2):
             for name in {*names_in(getattr(self, first))} & {*names_in(getattr(self, second))}:
                 raise ArgumentError(f"Column {name!r} is in both {first} and {second}. Choose one.")

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.data.columns import Array
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.columns import Array
+from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.options import Name, column_list
-from dtf_lab.data.schema import require_columns
-from dtf_lab.protocol.errors import ArgumentError
 
 
 def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]:

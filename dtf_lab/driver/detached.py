@@ -10,16 +10,16 @@ from typing import Any
 import dask
 from distributed import Reschedule, futures_of, get_worker, worker_client
 
-from dtf_lab.data.engines import DaskEngine
-from dtf_lab.data.source import Source
+from dtf_lab.common import pickling
+from dtf_lab.common.dask_internals import Task
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.logs import forwarding, logger
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.driver.request import FitRequest
-from dtf_lab.protocol import parcels
-from dtf_lab.protocol.dask_internals import Task
-from dtf_lab.protocol.errors import ArgumentError
-from dtf_lab.protocol.logs import forwarding, logger
-from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.runs import HandOver
 
 _RECONNECT_SECONDS = 30
@@ -41,18 +41,18 @@ def hand_over(remote: RemoteJob, request: FitRequest, make: Callable[[Link], Any
     """
     for callback in request.callbacks:
         try:
-            parcels.pack(callback)
+            pickling.pack(callback)
         except ArgumentError as error:
             raise ArgumentError(
                 f"{type(callback).__name__} cannot run in a detached fit. {error}"
             ) from None
     keys = [*_persisted(request.source), *_persisted(request.validation)]
     link, job = remote.link, remote.attempt.job
-    parcel = parcels.pack((make, dask.config.get("dtf")))
+    pickled = pickling.pack((make, dask.config.get("dtf")))
     remote.begin()
     try:
         key = f"dtf-driver-{job}"
-        task = Task(key, _drive, parcel, link.cluster, job, remote.name)
+        task = Task(key, _drive, pickled, link.cluster, job, remote.name)
         (future,) = DaskEngine(link.client).submit({key: task}, [key])
         link.long_call(HandOver(job, future.key, keys))
     except BaseException as error:
@@ -60,19 +60,19 @@ def hand_over(remote: RemoteJob, request: FitRequest, make: Callable[[Link], Any
         raise
 
 
-def _drive(parcel: Parcel, cluster: str, job: str, name: str) -> None:
+def _drive(pickled: Pickled, cluster: str, job: str, name: str) -> None:
     """If its Dask worker dies or is cut off, Dask runs this again on another."""
     try:
-        _take_over(parcel, cluster, job, name)
+        _take_over(pickled, cluster, job, name)
     finally:
         # Each wait that times out in Dask leaves a cycle, which holds the run's persisted data.
         gc.collect()
 
 
-def _take_over(parcel: Parcel, cluster: str, job: str, name: str) -> None:
+def _take_over(pickled: Pickled, cluster: str, job: str, name: str) -> None:
     dask_worker = get_worker()
     with worker_client() as client:
-        make, chosen = parcels.unpack(parcel)
+        make, chosen = pickling.unpack(pickled)
         dask.config.set({"dtf": chosen})
         deadline = time.monotonic() + _RECONNECT_SECONDS
         while client.status == "connecting" and time.monotonic() < deadline:

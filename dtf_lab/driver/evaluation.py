@@ -5,21 +5,21 @@ from __future__ import annotations
 import contextlib
 from typing import TYPE_CHECKING, Any
 
-from dtf_lab.data.encoding import Encoding
-from dtf_lab.data.engines import DaskEngine
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.pipeline import Pipeline
+from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.options import FeedOptions
-from dtf_lab.data.pipeline import Pipeline
-from dtf_lab.data.plan import Position
-from dtf_lab.data.source import Source
-from dtf_lab.data.survey import Survey
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.model.messages import OpenScorer, Score, ScoreResults
-from dtf_lab.model.state import Tally
-from dtf_lab.protocol.errors import DataError
+from dtf_lab.model.training.messages import OpenScorer, Score, ScoreResults
+from dtf_lab.model.training.state import Tally
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
 if TYPE_CHECKING:
-    from dtf_lab.model.blueprint import Blueprint
+    from dtf_lab.model.building.blueprint import Blueprint
 
 
 def score(remote: RemoteJob, feed: str, if_empty: str) -> dict[str, Any]:

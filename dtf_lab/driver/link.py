@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 from distributed import Client, default_client
 
-from dtf_lab.protocol import rpc
-from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded, JobCancelled
+from dtf_lab.common.errors import ClusterError, DeadlineExceeded, JobCancelled
 from dtf_lab.protocol.messages import ToScheduler
+from dtf_lab.protocol.transport import rpc
 
 T = TypeVar("T")
 

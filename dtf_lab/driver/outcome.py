@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from dtf_lab.data.encoding import Encoding
-from dtf_lab.model.state import Values
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model.training.state import Values
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Outcome:
         return ids + sum(value.nbytes for value in self.state)
 
     def model(self) -> Any:
-        from dtf_lab.model import tracing
+        from dtf_lab.model.building import tracing
 
         model = tracing.build(self.blueprint, self.encoding, 0).model
         for variable, value in zip(tracing.state_variables(model), self.state, strict=True):

@@ -8,18 +8,18 @@ from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import Any, TypeVar
 
-from dtf_lab.data.cache import Allowance
-from dtf_lab.data.pipeline import Pipeline
-from dtf_lab.data.plan import Position
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
+from dtf_lab.common.logs import tolerating
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.feed.cache import Allowance
+from dtf_lab.data.feed.pipeline import Pipeline
+from dtf_lab.data.feed.plan import Position
+from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
-from dtf_lab.driver.producer import Producer
-from dtf_lab.protocol import parcels
-from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled
-from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, Step
-from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Allocation, Wish
+from dtf_lab.protocol.records import Allocation, NodeRequest
 from dtf_lab.protocol.runs import KeepModel, RunFacts, TakeOver
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
@@ -39,8 +39,8 @@ T = TypeVar("T")
 class RemoteJob:
     """Holds its nodes for the length of the `with` block. `begun` is set once it has asked."""
 
-    def __init__(self, link: Link, wish: Wish, facts: RunFacts | None = None) -> None:
-        self.link, self._wish, self.facts = link, wish, facts
+    def __init__(self, link: Link, request: NodeRequest, facts: RunFacts | None = None) -> None:
+        self.link, self._request, self.facts = link, request, facts
         self.name = self.last_note = ""
         self.attempt = Attempt(uuid.uuid4().hex)
         self.allocation = Allocation()
@@ -54,7 +54,7 @@ class RemoteJob:
     def begin(self) -> None:
         link = self.link
         self.name = link.call(
-            BeginJob(self.attempt, link.cluster, link.client.id, self._wish, self.facts)
+            BeginJob(self.attempt, link.cluster, link.client.id, self._request, self.facts)
         )
         self.begun.set()
 
@@ -76,12 +76,12 @@ class RemoteJob:
             raise
         return self
 
-    def retry(self, cause: str) -> None:
+    def retry(self, loss: str | None) -> None:
         """End this attempt, and wait until the next one can begin."""
         for stop, _ in self._aside:
             stop.set()
         # This also answers the calls that those threads are waiting for.
-        self.link.long_call(RetryJob(self.attempt, cause), self.stop)
+        self.link.long_call(RetryJob(self.attempt, loss), self.stop)
         self.stop_feeding()
         self.attempt = self.attempt.next()
         self.allocation = self.link.long_call(AwaitNodes(self.attempt), self.stop)
@@ -125,29 +125,29 @@ class RemoteJob:
             tolerated = ClusterError if facts.detached else DtfError
             with tolerating("leave the model with the scheduler", tolerated):
                 self.link.long_call(
-                    KeepModel(self.attempt.job, parcels.pack(outcome), self._driver)
+                    KeepModel(self.attempt.job, pickling.pack(outcome), self._driver)
                 )
 
     def perform_packed(
-        self, nodes: Sequence[str], parcel: Parcel, own_code: bool = False
+        self, nodes: Sequence[str], pickled: Pickled, own_code: bool = False
     ) -> list[Any]:
         answers = self.link.long_call(
-            Perform(self.attempt, list(nodes), parcel, own_code), self.stop
+            Perform(self.attempt, list(nodes), pickled, own_code), self.stop
         )
-        return [parcels.unpack(answer) for answer in answers]
+        return [pickling.unpack(answer) for answer in answers]
 
     def perform(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
-        return self.perform_packed(nodes, parcels.pack(step))
+        return self.perform_packed(nodes, pickling.pack(step))
 
     def hand_out(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
         """As `perform`, for steps that carry a model and do not wait for each other.
 
         The scheduler holds a copy per call under way, so large ones go to a few nodes at a time.
         """
-        parcel = parcels.pack(step)
-        at_once = max(_RELAYED_BYTES // len(parcel), 1)
+        pickled = pickling.pack(step)
+        at_once = max(_RELAYED_BYTES // len(pickled), 1)
         turns = (nodes[start : start + at_once] for start in range(0, len(nodes), at_once))
-        return [answer for turn in turns for answer in self.perform_packed(turn, parcel)]
+        return [answer for turn in turns for answer in self.perform_packed(turn, pickled)]
 
     def producer(self, purpose: str) -> Producer:
         return Producer(self.link, f"{purpose}-{self.attempt.job[:8]}", self.attempt)

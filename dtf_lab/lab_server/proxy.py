@@ -6,7 +6,7 @@ from jupyter_core.utils import ensure_async
 from jupyter_server_proxy.handlers import ProxyHandler
 from tornado import web
 
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common.errors import DtfError
 
 
 class Dashboard(ProxyHandler):

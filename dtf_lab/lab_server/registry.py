@@ -16,8 +16,7 @@ from distributed.core import rpc as connect
 
 from dtf_lab.client import discovery
 from dtf_lab.client.discovery import Entry
-from dtf_lab.protocol import network, rpc
-from dtf_lab.protocol.errors import ClusterError, DeadlineExceeded
+from dtf_lab.common.errors import ClusterError, DeadlineExceeded
 from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page
 from dtf_lab.protocol.to_scheduler import (
@@ -31,6 +30,7 @@ from dtf_lab.protocol.to_scheduler import (
     Status,
     StopCluster,
 )
+from dtf_lab.protocol.transport import network, rpc
 
 T = TypeVar("T")
 QUICK_SECONDS = 3.0

@@ -18,8 +18,8 @@ from jupyter_server.extension.application import ExtensionApp
 from jupyter_server.utils import url_path_join
 from tornado import web
 
-from dtf_lab.protocol.errors import ArgumentError, DtfError
-from dtf_lab.protocol.network import LOOPBACK
+from dtf_lab.common.errors import ArgumentError, DtfError
+from dtf_lab.protocol.transport.network import LOOPBACK
 
 if TYPE_CHECKING:
     from dtf_lab.client.discovery import Entry
@@ -85,7 +85,7 @@ class Clusters(_Handler):
 
 class Cluster(_Handler):
     def _dashboard(self, entry: Entry, page: Any) -> str | None:
-        from dtf_lab.protocol.links import link_at
+        from dtf_lab.views.links import link_at
 
         extensions = self.serverapp.extension_manager.extensions if self.serverapp else {}
         proxy = extensions.get("jupyter_server_proxy")

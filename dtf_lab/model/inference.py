@@ -9,9 +9,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
-from dtf_lab.data.encoding import Encoding
-from dtf_lab.model import id_reads, tensors
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.blocks import Block, Mixture, Tensors, batches, chunks
+from dtf_lab.model import tensors
+from dtf_lab.model.building import id_reads
 
 _BATCH_BYTES = 1024 * 1024
 

@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.data.blocks import Tensors
-from dtf_lab.data.encoding import Encoding
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.blocks import Tensors
 from dtf_lab.model import keras_internals, tf_internals
 
 _SECONDS_PER_HANDOVER = 0.05

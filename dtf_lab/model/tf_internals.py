@@ -1,15 +1,46 @@
-"""TensorFlow's private names on the path of every step. Each has a contract test."""
+"""Every private name of TensorFlow's that dtf_lab uses. Each has a contract test."""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
+import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
+from tensorflow.python import _pywrap_tfe, pywrap_tfe
+from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context, execute
+from tensorflow.python.eager.context import Context
+
+__all__ = ["Context", "pywrap_tfe"]
+
+# The class and the method by which MultiWorkerMirroredStrategy starts its server.
+JOINS_WORKERS = CollectiveAllReduceExtended, "_initialize_multi_worker"
+
+
+def is_initialized(eager: Any = None) -> bool:
+    return bool((eager or context.context())._initialized)
+
+
+def reset_context() -> None:
+    context._reset_context()
+
+
+def eager_library() -> ctypes.CDLL:
+    """The C interface of eager execution."""
+    return ctypes.CDLL(_pywrap_tfe.__file__)
+
+
+def register_kernels() -> None:
+    """Each node would otherwise do this at its first op, at a cost of 12 MB of its own."""
+    folder = os.path.dirname(tf.__file__)
+    with contextlib.suppress(OSError, AttributeError):
+        library = ctypes.CDLL(os.path.join(folder, "libtensorflow_cc.so.2"))
+        library["_ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv"]()
 
 
 def view(tensor: Any) -> NDArray[Any]:

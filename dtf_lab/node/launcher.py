@@ -31,14 +31,6 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _register_kernels() -> None:
-    """Each node would otherwise do this at its first op, at a cost of 12 MB of its own."""
-    folder = os.path.dirname(sys.modules["tensorflow"].__file__ or "")
-    with contextlib.suppress(OSError, AttributeError):
-        library = ctypes.CDLL(os.path.join(folder, "libtensorflow_cc.so.2"))
-        library["_ZN10tensorflow13XlaOpRegistry26RegisterCompilationKernelsEv"]()
-
-
 def _become_node(fork: bool, environment: dict[str, str], channel: int, log: int) -> NoReturn:
     try:
         os.setpgid(0, 0)
@@ -69,8 +61,9 @@ def main(descriptor: int, parent: int, fork: bool) -> None:
         # Collecting while importing is wasted time, and after forking it would unshare pages.
         gc.disable()
         import dtf_lab.node.runtime  # noqa: F401
+        from dtf_lab.model import tf_internals
 
-        _register_kernels()
+        tf_internals.register_kernels()
         gc.freeze()
         gc.enable()
     children: set[int] = set()

@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dtf_lab.data.encoding import Encoding
-from dtf_lab.data.messages import FillQueue
-from dtf_lab.model import id_reads, tracing
-from dtf_lab.model.blueprint import Blueprint
-from dtf_lab.model.messages import OpenScorer, OpenServer, OpenTrainer
-from dtf_lab.model.sharding import ShardPlan
-from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import cell, remote_queues
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.messages import FillQueue
+from dtf_lab.model.building import id_reads, tracing
+from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.training.messages import OpenScorer, OpenServer, OpenTrainer
+from dtf_lab.model.training.sharding import ShardPlan
+from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange.ps_server import ParameterServer
-from dtf_lab.node.handle import Node
 from dtf_lab.node.meter import COMPUTING
-from dtf_lab.node.native import Strategies
-from dtf_lab.node.scorer import Scorer
+from dtf_lab.node.own_code import cell, remote_queues
+from dtf_lab.node.own_code.handle import Node
+from dtf_lab.node.own_code.strategies import Strategies
 from dtf_lab.node.trainer import Trainer
+from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.to_hosts import RunCell, RunFunction

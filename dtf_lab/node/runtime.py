@@ -17,21 +17,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.data.blocks import Block
-from dtf_lab.data.messages import Predict
+from dtf_lab.common import memory, pickling
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, NodeError
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.feed.messages import Predict
 from dtf_lab.model.inference import Predictor
-from dtf_lab.node import native, server
+from dtf_lab.node import server
 from dtf_lab.node.meter import IDLE, Meter
 from dtf_lab.node.opener import Opener
+from dtf_lab.node.own_code import strategies
 from dtf_lab.node.work import Work
-from dtf_lab.protocol import memory, network, parcels
-from dtf_lab.protocol.channel import Channel
-from dtf_lab.protocol.errors import ClusterError, DtfError, JobCancelled, NodeError
 from dtf_lab.protocol.messages import Attempt, Attempts, Message, dispatch, handles
-from dtf_lab.protocol.network import Tls
-from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.records import Beat, NodeSpec
 from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Pause, Reach, Reserve, Serve
+from dtf_lab.protocol.transport import network
+from dtf_lab.protocol.transport.channel import Channel
+from dtf_lab.protocol.transport.network import Tls
 
 BEAT_SECONDS = 0.25
 _END_SECONDS = 1.5
@@ -109,9 +111,9 @@ class Runtime:
         self._tls = Tls.of(security) if security else None
         self._server: Any = None
         self._spec, self._name = spec, spec.name
-        native.set_threads(spec.threads)
+        strategies.set_threads(spec.threads)
         self._reserved = network.bind(spec.host, spec.settings.ports, spec.port)
-        self._strategies = native.Strategies(spec)
+        self._strategies = strategies.Strategies(spec)
         return self._reserved.getsockname()[1], self._strategies.spare_port
 
     @handles(Serve)
@@ -146,20 +148,20 @@ class Runtime:
 
     @handles(DoStep)
     def do_step(
-        self, attempt: Attempt, parcel: Parcel, host: str, spares: dict[str, str]
-    ) -> tuple[Parcel, Beat]:
+        self, attempt: Attempt, pickled: Pickled, host: str, spares: dict[str, str]
+    ) -> tuple[Pickled, Beat]:
         if (work := self._works.get(attempt)) is None:
             raise JobCancelled("The job has ended.")
         work.host, self._strategies.spare_addresses = host, spares
         opener, session = Opener(work, self._server, self._tf_spec, self._strategies), work.session
         try:
-            result = dispatch(parcels.unpack(parcel), session, opener)
+            result = dispatch(pickling.unpack(pickled), session, opener)
             if work.session is not session:
                 memory.give_back()  # Tracing, and TensorFlow's first op, leave megabytes of holes.
         finally:
             self._meter.enter(IDLE)
             work.calls.discard(threading.current_thread())
-        return parcels.pack(result), self.beat()
+        return pickling.pack(result), self.beat()
 
     @handles(End)
     def end(self, ending: Attempt, stays: bool = False) -> tuple[tuple[bool, bool], Beat]:
@@ -175,13 +177,13 @@ class Runtime:
 
     @handles(Predict)
     def predict(
-        self, model: str, parcel: Parcel | None, block: Block
+        self, model: str, pickled: Pickled | None, block: Block
     ) -> NDArray[np.float32] | None:
         with self._loading:
             if model not in self._predictors:
-                if parcel is None:
+                if pickled is None:
                     return None
-                self._predictors[model] = _predictor(*parcels.unpack(parcel))
+                self._predictors[model] = _predictor(*pickling.unpack(pickled))
                 print(f"Loaded model {model} for predict.")
                 while len(self._predictors) > _MODELS_KEPT:
                     self._predictors.popitem(last=False)

@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 import tensorflow as tf
 
-from dtf_lab.protocol.errors import NodeLost
+from dtf_lab.common.errors import NodeLost
 from dtf_lab.protocol.records import NodeSpec
 
 

@@ -10,31 +10,32 @@ from typing import Any
 import keras
 import numpy as np
 
-from dtf_lab.model import id_reads, keras_internals, optimizers, recipe, tensors, tracing
-from dtf_lab.model.embeddings import Lookup
-from dtf_lab.model.messages import (
+from dtf_lab.model import keras_internals, tensors
+from dtf_lab.model.building import fingerprint, id_reads, optimizers, tracing
+from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.training.messages import (
     Connect,
     Export,
     InitialState,
     Load,
     PlanShards,
-    Rehearse,
     Results,
     Score,
     ScoreResults,
     Train,
+    WarmUp,
 )
-from dtf_lab.model.sharding import ShardPlan
-from dtf_lab.model.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
-from dtf_lab.node import steps
-from dtf_lab.node.batches import Batches
+from dtf_lab.model.training.sharding import ShardPlan
+from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Exchange
 from dtf_lab.node.exchange.local import Local
 from dtf_lab.node.exchange.ps_worker import PsWorker
 from dtf_lab.node.exchange.sync import Sync
 from dtf_lab.node.meter import COMPUTING
-from dtf_lab.node.scorer import Scorer
+from dtf_lab.node.training import steps
+from dtf_lab.node.training.batches import Batches
+from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
 
@@ -83,17 +84,17 @@ class Trainer:
         return Opened(
             work.host,
             exchange.port,
-            recipe.signature(model, exchange.state),
+            fingerprint.signature(model, exchange.state),
             model.steps_per_execution,
-            recipe.settings_of(model),
+            fingerprint.settings_of(model),
             id_reads.untrained_rows(self._reads, exchange.state),
             optimizers.finalizes(model.optimizer),
             self._loaded,
         )
 
-    @handles(Rehearse)
-    def rehearse(self) -> None:
-        self._exchange.rehearse()
+    @handles(WarmUp)
+    def warm_up(self) -> None:
+        self._exchange.warm_up()
         self._exchange.tallier.reset()
         self._exchange.tallier.results(0)
 

@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dtf_lab.data.messages import Attach, TakeRows
-from dtf_lab.data.streams import Stream
+from dtf_lab.common.errors import JobCancelled
+from dtf_lab.common.logs import tolerating
+from dtf_lab.data.feed.messages import Attach, TakeRows
+from dtf_lab.data.feed.streams import Stream
 from dtf_lab.node.meter import COMPUTING, WAITING, Meter
-from dtf_lab.protocol.channel import Channel
-from dtf_lab.protocol.errors import JobCancelled
-from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, ToAgent, ToScheduler
-from dtf_lab.protocol.network import Tls
 from dtf_lab.protocol.records import NodeSpec
+from dtf_lab.protocol.transport.channel import Channel
+from dtf_lab.protocol.transport.network import Tls
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from dtf_lab.client.cluster import Cluster
 from dtf_lab.notebook.session import Session
-from dtf_lab.protocol import tables
 from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.views import status_table
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -18,8 +18,8 @@ def session_bundle(session: Session) -> dict[str, Any]:
 
     status = session.cluster.status() if session.cluster else ClusterStatus()
     shown: dict[str, Any] = {
-        "text/plain": tables.as_text(status),
-        "text/html": tables.as_html(status),
+        "text/plain": status_table.as_text(status),
+        "text/html": status_table.as_html(status),
     }
     if hasattr(get_ipython(), "kernel") and importlib.util.find_spec("ipywidgets"):
         from dtf_lab.notebook.panel import Panel

@@ -10,13 +10,13 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from dtf_lab.common.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
 from dtf_lab.data.options import FeedOptions
-from dtf_lab.driver.options import FitOptions
+from dtf_lab.driver.fit.options import FitOptions
 from dtf_lab.notebook import cells, completion, words
 from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
-from dtf_lab.protocol import tables
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
+from dtf_lab.views import status_table
 
 _FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
 _FIT_KEYS = (*(field.name for field in fields(FitOptions)), "into", "detach")
@@ -130,7 +130,7 @@ class Magic:
 
     def _scale(self, **jobs: Any) -> None:
         (cluster := self._session.require()).scale(**jobs)
-        print(f"Scaled to {tables.shape(cluster.status().counts)}.")
+        print(f"Scaled to {status_table.shape(cluster.status().counts)}.")
 
     def _logs(self, node: str | None = None) -> None:
         print(self._session.require().logs(node) or "The nodes have printed nothing.")

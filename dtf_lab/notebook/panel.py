@@ -10,13 +10,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dtf_lab.driver.options import MODES
+from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
+from dtf_lab.common.logs import tolerating
+from dtf_lab.driver.fit.options import MODES
 from dtf_lab.notebook.runs_view import RunsView
 from dtf_lab.notebook.session import NEW_LOCAL, TABULAR, Session
-from dtf_lab.protocol import tables
-from dtf_lab.protocol.errors import ArgumentError, DtfError, JobCancelled
-from dtf_lab.protocol.logs import tolerating
 from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.views import status_table
 
 _POLL_SECONDS = 1.0
 _ADDRESS = "address"
@@ -189,14 +189,14 @@ class Panel(widgets.VBox):
         if "Start" in self._acting and not status.active:
             status = replace(status, state="starting")
         self.runs.show(cluster._link if cluster and status.id else None)
-        self.buttons["Stop"].tooltip = f"Stop {tables.shape(status.counts)} and its jobs"
+        self.buttons["Stop"].tooltip = f"Stop {status_table.shape(status.counts)} and its jobs"
         link = self._links.get(status.id) if status.active else None
         anchor = (
             f'<a href="{escape(link)}" target="_blank" style="color:#3b7dd8">Open the dashboard</a>'
             if link
             else ""
         )
-        self.report.value = tables.as_html(status) + anchor
+        self.report.value = status_table.as_html(status) + anchor
         busy = bool(status.jobs)
         feeding = any(feed.state in ("preparing", "streaming", "queued") for feed in status.feeds)
         enabled = {
@@ -219,7 +219,7 @@ class Panel(widgets.VBox):
 
     def _scale(self) -> str:
         (cluster := self._session.require()).scale(ps=self.ps.value, worker=self.worker.value)
-        return f"Scaled to {tables.shape(cluster.status().counts)}."
+        return f"Scaled to {status_table.shape(cluster.status().counts)}."
 
     def _restart(self) -> str:
         self._session.require().restart()

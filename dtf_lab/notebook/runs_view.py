@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ipywidgets as widgets
 
-from dtf_lab.client import curves
 from dtf_lab.driver.link import Link
-from dtf_lab.protocol import run_tables
 from dtf_lab.protocol.runs import ListRuns
+from dtf_lab.views import curves, run_tables
 
 _OFFERED = 100
 

@@ -14,14 +14,14 @@ import pandas as pd
 from dtf_lab.client import discovery, startup
 from dtf_lab.client.cluster import Cluster
 from dtf_lab.client.trained import TrainedModel
-from dtf_lab.data.sources import is_spark
+from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, suggestion
+from dtf_lab.common.logs import tolerating
+from dtf_lab.common.settings import count
+from dtf_lab.data.sources.collections import is_spark
 from dtf_lab.driver.link import Link, current_client
-from dtf_lab.model.tabular import Tabular, tabular
-from dtf_lab.protocol import tables
-from dtf_lab.protocol.checks import checked_counts
-from dtf_lab.protocol.errors import ArgumentError, ClusterError, DtfError, suggestion
-from dtf_lab.protocol.logs import tolerating
-from dtf_lab.protocol.settings import count
+from dtf_lab.model.tabular.spec import Tabular, tabular
+from dtf_lab.protocol.job_names import checked_counts
+from dtf_lab.views import status_table
 
 NEW_LOCAL = "local"
 TABULAR = "tabular()"
@@ -68,7 +68,7 @@ class Session:
     def _bound(self, cluster: Cluster, what: str) -> str:
         name = self.bind("dtf", self._adopt(cluster))
         taken = "" if name == "dtf" else " (your own variable `dtf` was left alone)"
-        return f"{what} {tables.shape(cluster.status().counts)}, as `{name}`{taken}."
+        return f"{what} {status_table.shape(cluster.status().counts)}, as `{name}`{taken}."
 
     def start(self, jobs: Mapping[str, Any], client: Any = None) -> str:
         """Return what happened, in words. A running cluster of the same shape is kept."""
@@ -85,7 +85,7 @@ class Session:
             return self._bound(startup.start(client, **jobs), "Started")
         if counts and counts != (shape := running.status().counts):
             raise ClusterError(
-                f"A cluster with {tables.shape(shape)} is running. Use %dtf scale, or "
+                f"A cluster with {status_table.shape(shape)} is running. Use %dtf scale, or "
                 "%dtf stop first."
             )
         return self._bound(running, "Kept the cluster that is already running:")

@@ -6,7 +6,7 @@ import ast
 import re
 from typing import Any
 
-from dtf_lab.protocol.errors import ArgumentError
+from dtf_lab.common.errors import ArgumentError
 
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _WORD = re.compile(

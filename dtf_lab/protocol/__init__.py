@@ -1,1 +1,1 @@
-"""What every process shares: errors, settings, states, typed messages and the wire."""
+"""What processes say to each other: typed messages, records and snapshots."""

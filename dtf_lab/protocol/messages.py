@@ -12,7 +12,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, dataclass_transform, overload
 
-from dtf_lab.protocol.errors import JobCancelled
+from dtf_lab.common.errors import JobCancelled
 
 T = TypeVar("T")
 S = TypeVar("S")
@@ -40,7 +40,7 @@ class ToNode(Message[T]):
 
 
 class Step(Message[T]):
-    """One step of a job. It travels to the node in a parcel, which nobody on the way opens."""
+    """One step of a job. It travels to the node pickled, and nobody on the way opens it."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Attempt:
 
 
 class Attempts:
-    """The one place that drops a message of an attempt that is over."""
+    """How a node knows the messages of an attempt that is over, and drops them."""
 
     def __init__(self) -> None:
         self._first_open: dict[str, int] = {}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dtf_lab.protocol.checks import job_of
-from dtf_lab.protocol.settings import ClusterSettings
+from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.protocol.job_names import job_of
 from dtf_lab.protocol.status import PS, WORKER
 
 
@@ -104,12 +105,17 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Wish:
+class NodeRequest:
     """A job wants the nodes under the job names `groups`, or just so many of the `workers`."""
 
     kind: str
     groups: tuple[str, ...] = ()
     workers: int | None = None
+
+    def lacking(self, nodes: Iterable[str]) -> str | None:
+        """A job name that it needs, and that none of these nodes has."""
+        present = {*map(job_of, nodes)}
+        return next((group for group in self.groups if group not in present), None)
 
 
 @dataclass(frozen=True)

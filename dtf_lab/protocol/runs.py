@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, ToScheduler
-from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.status import JobStatus
 
 
@@ -22,6 +22,7 @@ class RunFacts:
     params: dict[str, str | float] = field(default_factory=dict)
     metric: str = ""
     maximize: bool = False
+    resumable: bool = False  # Whether another driver could go on with it.
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class ListRuns(ToScheduler[list[RunStatus]]):
 
 
 class NoteEpochs(ToScheduler[None]):
-    job: str
+    attempt: Attempt
     history: dict[int, dict[str, Any]]
 
 
@@ -64,11 +65,11 @@ class KeepModel(ToScheduler[None]):
     """Hold a run's packed outcome or, with None, let it go."""
 
     job: str
-    parcel: Parcel | None
+    pickled: Pickled | None
     driver: int | None = None
 
 
-class GetModel(ToScheduler[Parcel | None]):
+class GetModel(ToScheduler[Pickled | None]):
     job: str
 
 

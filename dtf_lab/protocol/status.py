@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from dtf_lab.protocol.tables import as_html, as_text, clock
+from dtf_lab.common.formatting import clock
 
 ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
 NodeState = Literal["starting", "running", "unresponsive", "lost", "stopped"]
@@ -173,9 +173,3 @@ class ClusterStatus:
     @property
     def active(self) -> bool:
         return self.state not in ("stopped", "failed")
-
-    def __repr__(self) -> str:
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        return as_html(self)

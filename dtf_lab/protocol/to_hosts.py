@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, Step, T, ToAgent, ToNode
-from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
 
 
@@ -87,14 +87,14 @@ class Reach(ToNode[None]):
     port: int
 
 
-class DoStep(ToNode[tuple[Parcel, Beat]]):
+class DoStep(ToNode[tuple[Pickled, Beat]]):
     """`spares` are the addresses for the second servers that TensorFlow's strategies start.
 
     `host` is where the job's other nodes can reach this one.
     """
 
     attempt: Attempt
-    parcel: Parcel
+    pickled: Pickled
     host: str
     spares: dict[str, str]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common.errors import DtfError
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.protocol.messages import Attempt, T, ToNode, ToScheduler
-from dtf_lab.protocol.parcels import Parcel
-from dtf_lab.protocol.records import Allocation, Page, Wish
+from dtf_lab.protocol.records import Allocation, NodeRequest, Page
 from dtf_lab.protocol.runs import RunFacts
-from dtf_lab.protocol.settings import ClusterSettings
 from dtf_lab.protocol.status import ClusterStatus
 
 
@@ -92,7 +92,7 @@ class BeginJob(ToScheduler[str]):
     attempt: Attempt
     cluster: str
     owner: str
-    wish: Wish
+    request: NodeRequest
     facts: RunFacts | None = None
 
 
@@ -119,12 +119,12 @@ class AwaitNodes(ToScheduler[Allocation]):
     attempt: Attempt
 
 
-class Perform(ToScheduler[list[Parcel]]):
-    """Have nodes do the `Step` in a parcel. `own_code` says that it is the user's function."""
+class Perform(ToScheduler[list[Pickled]]):
+    """Have nodes do the `pickled` step. `own_code` says that it is the user's function."""
 
     attempt: Attempt
     names: list[str]
-    parcel: Parcel
+    pickled: Pickled
     own_code: bool = False
 
 
@@ -148,7 +148,7 @@ class UpdateJob(ToScheduler[bool]):
     mode: str | None = None
 
 
-class Invite(ToScheduler[Allocation | None]):
+class ReserveNewNodes(ToScheduler[Allocation | None]):
     """Reserve the nodes that a fit is to gain. Answered with all its nodes, if it grows."""
 
     attempt: Attempt
@@ -161,10 +161,10 @@ class PauseJob(ToScheduler[None]):
 
 
 class RetryJob(ToScheduler[None]):
-    """Clear an attempt away: a failed one if there is a `cause`. `AwaitNodes` begins the next."""
+    """Clear an attempt away: a failed one if there was a `loss`. `AwaitNodes` begins the next."""
 
     attempt: Attempt
-    cause: str
+    loss: str | None
 
 
 class AwaitEnd(ToScheduler[DtfError | None]):

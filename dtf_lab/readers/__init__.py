@@ -8,11 +8,12 @@ from typing import Any, Unpack
 
 import dask.dataframe as dd
 
-from dtf_lab.protocol.errors import ArgumentError, DataError
-from dtf_lab.protocol.signatures import spelled_out
-from dtf_lab.readers import delimited, files, jsonl, parquet, tfrecord
+from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.signatures import spelled_out
+from dtf_lab.readers import files, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
+from dtf_lab.readers.text import delimited, jsonl
 
 _READERS = {"csv": delimited, "jsonl": jsonl, "parquet": parquet, "tfrecord": tfrecord}
 

@@ -17,8 +17,8 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from dtf_lab.protocol import storage
-from dtf_lab.protocol.errors import ArgumentError, DataError
+from dtf_lab.common import storage
+from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.readers import spool
 from dtf_lab.readers.framing import starts_a_record
 

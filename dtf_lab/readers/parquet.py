@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from fsspec.implementations.local import LocalFileSystem
 
-from dtf_lab.protocol.errors import DataError
+from dtf_lab.common.errors import DataError
 from dtf_lab.readers import tables, vectors
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions

@@ -12,7 +12,7 @@ import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
 
-from dtf_lab.protocol.errors import DataError
+from dtf_lab.common.errors import DataError
 
 
 def each(function: Callable[..., Any], files: Sequence[Any], *args: Any) -> list[Any]:

@@ -14,7 +14,7 @@ import pyarrow as pa
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 
-from dtf_lab.protocol.errors import ArgumentError, DataError, listing
+from dtf_lab.common.errors import ArgumentError, DataError, listing
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
 from dtf_lab.readers.framing import checksum_of, starts_a_record

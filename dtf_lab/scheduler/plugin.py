@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 
 from distributed import SchedulerPlugin
 
-from dtf_lab.protocol import dask_internals, rpc
-from dtf_lab.protocol.checks import checked_counts
-from dtf_lab.protocol.errors import (
+from dtf_lab.common import dask_internals
+from dtf_lab.common.errors import (
     ArgumentError,
     ClusterError,
     DtfError,
@@ -22,10 +21,11 @@ from dtf_lab.protocol.errors import (
     NodeRetired,
     listing,
 )
-from dtf_lab.protocol.logs import logger
+from dtf_lab.common.logs import logger
+from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.protocol.job_names import checked_counts
 from dtf_lab.protocol.messages import ToNode, handles
 from dtf_lab.protocol.records import NodeReport, Page
-from dtf_lab.protocol.settings import ClusterSettings
 from dtf_lab.protocol.status import WORKER, ClusterStatus
 from dtf_lab.protocol.to_hosts import CallNode, LegacyInstall, ReadLog
 from dtf_lab.protocol.to_scheduler import (
@@ -41,14 +41,17 @@ from dtf_lab.protocol.to_scheduler import (
     Status,
     StopCluster,
 )
-from dtf_lab.scheduler.allocations import Allocations
-from dtf_lab.scheduler.feeds import Feeds
-from dtf_lab.scheduler.jobs import Jobs
+from dtf_lab.protocol.transport import rpc
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs import events
+from dtf_lab.scheduler.jobs.relay import Relay
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.jobs.state_machine import JobMachine
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
 from dtf_lab.scheduler.runs import Runs
 from dtf_lab.scheduler.scaling import Scaler
 from dtf_lab.scheduler.silence import Silence
 from dtf_lab.scheduler.snapshot import Snapshots
-from dtf_lab.scheduler.supervisor import Supervisor
 
 T = TypeVar("T")
 
@@ -62,17 +65,18 @@ class Controller(SchedulerPlugin):
 
     def __init__(self, scheduler: Any) -> None:
         self._scheduler = scheduler
-        allocations = Allocations()
+        machine = JobMachine()
+        allocations = machine.allocations
 
         def in_fit(name: str) -> bool:
             return any(allocations.kind(job) != "run" for job in allocations.holders(name))
 
         self.supervisor = Supervisor(scheduler, self._interrupt, in_fit)
-        self._feeds = Feeds(scheduler, self.supervisor, allocations)
-        self._jobs = Jobs(self.supervisor, self._feeds, allocations)
+        self._feeds = Feeds(scheduler, self.supervisor, allocations.of)
+        self._jobs = Jobs(self.supervisor, self._feeds, machine)
         self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs)
         self.runs = Runs(scheduler, self._jobs, self._snapshots)
-        self._scaler = Scaler(self.supervisor, self._jobs, self._feeds, allocations)
+        self._scaler = Scaler(self.supervisor, self._jobs, self._feeds)
         self.history: deque[ClusterStatus] = deque(maxlen=HISTORY_SECONDS)
         self.page = Page(problem="it has not been mounted")
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -84,7 +88,8 @@ class Controller(SchedulerPlugin):
             self._jobs,
             self.runs,
             self._scaler,
-            attempts=self._jobs.attempts,
+            Relay(self.supervisor, self._feeds, self._jobs),
+            admit=self._jobs.admit,
         )
         self._background(self._tick())
 
@@ -104,11 +109,9 @@ class Controller(SchedulerPlugin):
                 if self.supervisor.state in ("starting", "running", "recovering"):
                     self._read_reports()
                     self._silence.check(stalled=time.time() - before > 2)
-                for work in (
-                    *self._silence.welcome_back(),
-                    *self.runs.tend(),
-                    self._scaler.spread(),
-                ):
+                self.runs.release_ended_drivers()
+                self._scaler.spread()
+                for work in self._silence.readmit():
                     self._background(work)
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
@@ -140,9 +143,7 @@ class Controller(SchedulerPlugin):
         for ledger in list(self._feeds.ledgers.values()):
             for consumer in [name for name in ledger.consumers if name.startswith(client)]:
                 self._feeds.detach(consumer)
-        for job, record in self._jobs.records.items():
-            if record.attended and record.owner == client:
-                self._background(self._jobs.finish(job, gone))
+        self._jobs.handle(events.ClientLeft(client))
 
     def restart(self, scheduler: Any) -> None:
         self._background(self.supervisor.stop("Dask was restarted, which stopped the cluster."))
@@ -175,8 +176,7 @@ class Controller(SchedulerPlugin):
     ) -> tuple[str, list[str]]:
         counts = checked_counts(jobs, settings.max_nodes)
         if self.supervisor.state in ("stopped", "failed"):
-            self._jobs.records.clear()
-            self._jobs.begun.clear()
+            self._jobs.clear()
             self.runs.clear()
             self._feeds.ledgers.clear()
             self._feeds.running.clear()
@@ -192,8 +192,6 @@ class Controller(SchedulerPlugin):
     @handles(RestartCluster)
     async def restart_cluster(self, cluster: str) -> None:
         await self.supervisor.settled(cluster)
-        for record in self._jobs.records.values():
-            record.touched.clear()  # Their processes are about to go; there is nothing to clean.
         self._interrupt(JobCancelled("The cluster was restarted."), None)
         self._feeds.running.clear()
         for ledger in self._feeds.ledgers.values():
@@ -205,7 +203,7 @@ class Controller(SchedulerPlugin):
     @handles(CancelAll)
     async def cancel(self) -> int:
         cancelled = JobCancelled("The job was cancelled.")
-        jobs = [record.attempt.job for record in self._jobs.running()]
+        jobs = [record.job.id for record in self._jobs.running()]
         feeds = [f.id for f in self._feeds.ledgers.values() if f.ended_at is None and not f.job]
         await asyncio.gather(*map(self._jobs.cancel, jobs))
         for feed in feeds:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from dtf_lab.protocol import rpc
-from dtf_lab.protocol.logs import logger
+from dtf_lab.common.logs import logger
 from dtf_lab.protocol.records import Page
+from dtf_lab.protocol.transport import rpc
 from dtf_lab.scheduler.plugin import Controller
 
 

@@ -6,12 +6,11 @@ import asyncio
 import itertools
 import math
 import time
-from collections.abc import Coroutine
 from typing import Any
 
-from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.common.errors import ClusterError
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, handles
-from dtf_lab.protocol.parcels import Parcel
 from dtf_lab.protocol.runs import (
     GetModel,
     HandOver,
@@ -21,7 +20,8 @@ from dtf_lab.protocol.runs import (
     RunStatus,
     TakeOver,
 )
-from dtf_lab.scheduler.jobs import Jobs
+from dtf_lab.scheduler.jobs import events
+from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.snapshot import Snapshots
 
 _HOLDER = "dtf-runs"
@@ -39,7 +39,7 @@ def thinned(history: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
 class Runs:
     def __init__(self, scheduler: Any, jobs: Jobs, snapshots: Snapshots) -> None:
         self._scheduler, self._jobs, self._snapshots = scheduler, jobs, snapshots
-        self._models: dict[str, Parcel] = {}
+        self._models: dict[str, Pickled] = {}
         self._tasks: dict[str, list[Any]] = {}  # By job: its driver's key, then those of its data.
 
     @handles(ListRuns)
@@ -54,27 +54,27 @@ class Runs:
                     history = dict(itertools.islice(reversed(history.items()), 1))
                 status = self._snapshots.job(record)
                 found.append(
-                    RunStatus(status, record.facts, history, status.ended and not record.attended)
+                    RunStatus(status, record.facts, history, status.ended and not record.job.driven)
                 )
         return found
 
     @handles(NoteEpochs)
-    def note_epochs(self, job: str, history: dict[int, dict[str, Any]]) -> None:
-        record = self._jobs.record(job)
+    def note_epochs(self, attempt: Attempt, history: dict[int, dict[str, Any]]) -> None:
+        record = self._jobs.record(attempt.job)
         record.history = thinned(record.history | history)
 
     @handles(KeepModel)
-    def keep_model(self, job: str, parcel: Parcel | None, driver: int | None = None) -> None:
+    def keep_model(self, job: str, pickled: Pickled | None, driver: int | None = None) -> None:
         """Past the bound, the oldest go. A detached run's model exists only here, and goes last."""
-        if (record := self._jobs.records.get(job)) and not record.heeds(driver):
+        if (record := self._jobs.records.get(job)) and not record.job.heeds(driver):
             return
         self._models.pop(job, None)
         facts = {key: record.facts for key, record in self._jobs.records.items() if record.facts}
-        if parcel is None or job not in facts:
+        if pickled is None or job not in facts:
             return
         others = [key for key in self._models if key in facts]
         others.sort(key=lambda key: facts[key].detached)
-        self._models = {key: self._models[key] for key in others} | {job: parcel}
+        self._models = {key: self._models[key] for key in others} | {job: pickled}
         for key in others:
             if sum(map(len, self._models.values())) > facts[job].kept_bytes:
                 del self._models[job if facts[key].detached > facts[job].detached else key]
@@ -82,7 +82,7 @@ class Runs:
                 return
 
     @handles(GetModel)
-    def model(self, job: str) -> Parcel | None:
+    def model(self, job: str) -> Pickled | None:
         return self._models.get(job)
 
     def clear(self) -> None:
@@ -90,38 +90,26 @@ class Runs:
 
     @handles(HandOver)
     async def hand_over(self, job: str, task: str, data: list[Any]) -> None:
-        record, deadline = self._jobs.record(job), time.monotonic() + _ARRIVAL_SECONDS
+        deadline = time.monotonic() + _ARRIVAL_SECONDS
         while task not in self._scheduler.tasks:  # Dask sends graphs by another connection.
             if time.monotonic() > deadline:
                 raise ClusterError("The run did not reach the Dask scheduler in time.")
             await asyncio.sleep(0.01)
         self._scheduler.client_desires_keys(keys=[task, *data], client=_HOLDER)
-        self._tasks[job], record.owner = [task, *data], _HOLDER
+        self._tasks[job] = [task, *data]
+        self._jobs.handle(events.HandedOver(job))
 
     @handles(TakeOver)
-    async def take_over(self, job: str) -> Attempt:
-        record = self._jobs.record(job)
-        record.require_running()
-        replaces = record.driver is not None
-        record.driver = record.attempt.number + replaces
-        if replaces:
-            await self._jobs.retry(record.attempt, "the Dask worker that ran its driver was lost")
-            for trial in self._jobs.running():
-                if trial.shown.search == job:
-                    await self._jobs.finish(trial.attempt.job, ClusterError("Its driver was lost."))
-        return record.attempt
+    def take_over(self, job: str) -> Attempt:
+        self._jobs.handle(events.DriverArrived(job))
+        return self._jobs.open_record(job).job.attempt
 
-    def tend(self) -> list[Coroutine[Any, Any, None]]:
-        """Let go of the drivers' tasks that are over. Return the calls that end their jobs."""
-        calls = []
+    def release_ended_drivers(self) -> None:
         for job, keys in list(self._tasks.items()):
             task = self._scheduler.tasks.get(keys[0])
             if task is None or task.state in ("memory", "erred"):
                 cause = getattr(task, "exception_text", "") or "Dask has dropped its task."
-                calls.append(
-                    self._jobs.finish(job, ClusterError(f"The run's driver failed: {cause}"))
-                )
+                self._jobs.handle(events.DriverTaskEnded(job, cause))
                 del self._tasks[job]
                 needed = {key for others in self._tasks.values() for key in others}
                 self._scheduler.client_releases_keys([k for k in keys if k not in needed], _HOLDER)
-        return calls

@@ -7,24 +7,22 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-from dtf_lab.protocol.checks import checked_counts, job_of
-from dtf_lab.protocol.errors import ClusterError
+from dtf_lab.common.errors import ClusterError
+from dtf_lab.protocol.job_names import checked_counts, job_of
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.status import WORKER
 from dtf_lab.protocol.to_scheduler import OpenServers, Scale
-from dtf_lab.scheduler import placement
-from dtf_lab.scheduler.allocations import Allocations
-from dtf_lab.scheduler.feeds import Feeds
-from dtf_lab.scheduler.jobs import Jobs
-from dtf_lab.scheduler.supervisor import Supervisor
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs import events
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.nodes import placement
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
 
 
 class Scaler:
-    def __init__(
-        self, supervisor: Supervisor, jobs: Jobs, feeds: Feeds, allocations: Allocations
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, jobs: Jobs, feeds: Feeds) -> None:
         self._supervisor, self._jobs, self._feeds = supervisor, jobs, feeds
-        self._allocations = allocations
+        self._allocations = jobs.machine.allocations
         self._turn = asyncio.Lock()
 
     def _own_code_runs(self) -> bool:
@@ -35,7 +33,7 @@ class Scaler:
         if self._own_code_runs():
             raise ClusterError("A run job may be using the nodes. Wait for it or cancel it first.")
         for record in self._jobs.running():
-            needed = {WORKER, *map(job_of, record.nodes)}
+            needed = {WORKER, *record.job.request.groups}
             for group in needed - counts.keys():
                 who = record.shown.name or record.shown.kind
                 raise ClusterError(f"{who} needs a {group} node. Keep one, or cancel it first.")
@@ -58,15 +56,17 @@ class Scaler:
                 self._require_spare(leaving, counts)
             await supervisor.grow(counts)
             try:
-                supervisor.leaving = leaving
-                await self._jobs.reallocate()
-                while any(map(self._allocations.holders, leaving)):
-                    await asyncio.sleep(0.02)
-                await self._jobs.cleaned()
+                self._jobs.offer_nodes(leaving)
+                await self._jobs.until(
+                    lambda: (
+                        self._jobs.machine.clean
+                        and not any(map(self._allocations.holders, leaving))
+                    )
+                )
                 await supervisor.settled(cluster)
                 await supervisor.remove(leaving)
             finally:
-                supervisor.leaving = set()
+                self._jobs.offer_nodes(leaving=())
             supervisor.log("cluster-scaled", cluster=cluster, counts=counts)
 
     @handles(OpenServers)
@@ -82,20 +82,12 @@ class Scaler:
                 await supervisor.settled(cluster)
         return was_shut
 
-    async def spread(self) -> None:
+    def spread(self) -> None:
         """Move nodes that had to double up onto Dask workers that have come since."""
         supervisor = self._supervisor
-        busy = self._turn.locked() or self._own_code_runs()
-        if busy or supervisor.state != "running" or any(r.reshaping for r in self._jobs.running()):
+        if self._turn.locked() or self._own_code_runs() or supervisor.state != "running":
             return
         homes = {name: node.dask_worker for name, node in supervisor.nodes.items()}
         displaced = [name for name, node in supervisor.nodes.items() if node.displaced]
-        names = placement.crowded(homes, displaced, supervisor.hospitable())
-        supervisor.move([name for name in names if not self._allocations.holders(name)])
-        for record in self._jobs.running():
-            own = {
-                name for name in names if self._allocations.holders(name) == [record.attempt.job]
-            }
-            if own and record.shown.kind == "fit":
-                record.moves = own
-                await self._jobs.reshape(record.attempt)
+        if names := placement.crowded(homes, displaced, supervisor.eligible_workers()):
+            self._jobs.handle(events.NodesCrowded(names))

@@ -10,17 +10,17 @@ import time
 from collections.abc import Collection, Coroutine, Mapping
 from typing import Any
 
-from dtf_lab.protocol import dask_internals
-from dtf_lab.protocol.errors import DtfError
-from dtf_lab.protocol.logs import tolerating
+from dtf_lab.common import dask_internals
+from dtf_lab.common.errors import DtfError
+from dtf_lab.common.logs import tolerating
 from dtf_lab.protocol.to_hosts import KeepOnly
-from dtf_lab.scheduler.allocations import Allocations
-from dtf_lab.scheduler.supervisor import Supervisor
+from dtf_lab.scheduler.jobs.allocations import Allocations
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
 
 _UNRESPONSIVE_SECONDS = 3.0
 
 
-def to_shun(quiet: Mapping[str, float], awaited: Collection[str], timeout: float) -> list[str]:
+def to_exclude(quiet: Mapping[str, float], awaited: Collection[str], timeout: float) -> list[str]:
     """`quiet` is each Dask worker's silence in seconds; `awaited` are those that jobs need."""
     if all(seconds > _UNRESPONSIVE_SECONDS for seconds in quiet.values()):
         return []  # There is nowhere to move to.
@@ -47,20 +47,20 @@ class Silence:
             node.life.move("silent" if silent else "heard")
         starting = supervisor.state == "recovering"
         awaited = {n.dask_worker for n in nodes if starting or self._allocations.holders(n.name)}
-        for address in to_shun(
-            quiet, awaited - supervisor.shunned, supervisor.settings.node_timeout
+        for address in to_exclude(
+            quiet, awaited - supervisor.excluded, supervisor.settings.node_timeout
         ):
-            supervisor.shunned.add(address)
+            supervisor.excluded.add(address)
             dask_internals.set_paused(self._scheduler, address, True)
             supervisor.dask_worker_left(address, f"fell silent for {quiet[address]:.0f} s")
 
-    def welcome_back(self) -> list[Coroutine[Any, Any, None]]:
+    def readmit(self) -> list[Coroutine[Any, Any, None]]:
         """Undo `check` for those that speak again. Return the calls that end their old nodes."""
-        shunned, workers = self._supervisor.shunned, self._scheduler.workers
-        shunned &= workers.keys()
-        back = [a for a in shunned if time.time() - workers[a].last_seen < _UNRESPONSIVE_SECONDS]
+        excluded, workers = self._supervisor.excluded, self._scheduler.workers
+        excluded &= workers.keys()
+        back = [a for a in excluded if time.time() - workers[a].last_seen < _UNRESPONSIVE_SECONDS]
         for address in back:
-            shunned.discard(address)
+            excluded.discard(address)
             dask_internals.set_paused(self._scheduler, address, False)
         return [self._clear(address) for address in back]
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus
 from dtf_lab.scheduler import verdict
-from dtf_lab.scheduler.feeds import Feeds
-from dtf_lab.scheduler.job_record import JobRecord
-from dtf_lab.scheduler.jobs import Jobs
-from dtf_lab.scheduler.node_record import NodeRecord
-from dtf_lab.scheduler.supervisor import Supervisor
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs.record import JobRecord
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.nodes.record import NodeRecord
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
 
 
 class Snapshots:
@@ -64,13 +64,13 @@ class Snapshots:
         )
 
     def job(self, record: JobRecord) -> JobStatus:
-        counting = record.running and record.rows_then is not None
+        counting = not record.job.ended and record.rows_then is not None
         status = record.status(
             max(self._jobs.rows_of(record) - (record.rows_then or 0), 0) if counting else 0
         )
         live: dict[str, list[float]] = {}
-        if record.running or status.kind == "run":
-            for node in filter(None, map(self._supervisor.nodes.get, record.nodes)):
+        if not record.job.ended or status.kind == "run":
+            for node in filter(None, map(self._supervisor.nodes.get, record.job.nodes)):
                 for key, value in node.report.metrics.items():
                     live.setdefault(key, []).append(value)
         means = {key: sum(values) / len(values) for key, values in live.items()}

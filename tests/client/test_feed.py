@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import dtf_lab
 from dtf_lab import DtfError
-from dtf_lab.dask_worker.transfer import Courier
+from dtf_lab.dask_worker.transfer import RowFetcher
 from tests.support import blocks_held, dask_client, numbered, partitioned, read_labels, until
 
 
@@ -148,8 +148,8 @@ def test_other_clients_share_a_feed_by_name(cluster):
 
 
 def test_a_ticket_costs_one_request_to_each_holder_of_its_rows(cluster, monkeypatch):
-    asked, ask = [], Courier._ask
-    monkeypatch.setattr(Courier, "_ask", lambda *args: asked.append(len(args[-1])) or ask(*args))
+    asked, ask = [], RowFetcher._ask
+    monkeypatch.setattr(RowFetcher, "_ask", lambda *args: asked.append(len(args[-1])) or ask(*args))
     cluster.feed(partitioned(numbered(600), [30] * 20), label="id")
     assert joined(labels.numpy() for _, labels in cluster.dataset()) == list(range(600))
     assert sum(asked) == 20 * 3 and len(asked) <= 2 * 3

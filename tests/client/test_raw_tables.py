@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import dtf_lab
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common.errors import DtfError
 from tests.support import (
     COUNTED,
     learnable,

@@ -11,7 +11,7 @@ import tensorflow as tf
 from distributed import Client
 
 import dtf_lab
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common.errors import DtfError
 from tests.support import COUNTED, learnable, numbered, small_model, until, visit_counter, visits
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import dtf_lab
-from dtf_lab.protocol import storage
+from dtf_lab.common import storage
 from tests.support import ROOT, learnable, small_model
 
 SAMPLE = ROOT / "tests/samples/model-1"
@@ -109,3 +109,24 @@ def test_a_column_whose_kind_has_changed_is_refused_by_name(cluster):
     trained = cluster.fit(small_model(), learnable(50).assign(a=range(50)), label="y")
     with pytest.raises(ValueError, match=r"'a' held numbers in training, and here it holds dates"):
         trained.predict(learnable(2).assign(a=pd.to_datetime([1, 2], unit="s")))
+
+
+def test_format_2_with_ids_lists_and_a_calendar_opens_whole_and_is_saved_alike(tmp_path):
+    loaded, n = dtf_lab.load(sample := SAMPLE.with_name("model-2")), np.arange(12)
+    raw = pd.DataFrame(
+        {
+            "user": ["new" if k == 3 else f"u{k}" for k in n],
+            "shop": n % 5,
+            "tags": [[f"t{j}" for j in range(k % 4)] for k in n],
+            "when": pd.date_range("2024-01-01", periods=12, freq="7h"),
+            "prices": [[1.5 * j for j in range(k % 3)] for k in n],
+            "month": n,
+            "kind": [None if k % 9 == 0 else "abc"[k % 3] for k in n],
+            "x": np.where(n % 11 == 0, np.nan, np.sin(n)),
+        }
+    )
+    expected = json.loads((SAMPLE.parent / "model-2-predictions.json").read_text())
+    np.testing.assert_allclose(loaded.predict(raw).prediction, expected, rtol=1e-5)
+    loaded.save(tmp_path)
+    old, new = (json.loads((folder / "dtf.json").read_text()) for folder in (sample, tmp_path))
+    assert (new["format"], new["encoding"]) == (2, old["encoding"])

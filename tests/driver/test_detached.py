@@ -13,7 +13,7 @@ import pytest
 from distributed import Client
 
 import dtf_lab
-from dtf_lab.protocol.errors import DtfError
+from dtf_lab.common.errors import DtfError
 from dtf_lab.protocol.runs import KeepModel
 from dtf_lab.protocol.to_scheduler import FinishJob
 from tests.support import (

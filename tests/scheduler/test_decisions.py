@@ -4,23 +4,21 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dtf_lab.driver.budget import Budget
-from dtf_lab.protocol.checks import doubts_about
-from dtf_lab.protocol.errors import DtfError, NodeLost, NodeRetired
+from dtf_lab.common.errors import DtfError
+from dtf_lab.protocol.job_names import count_warnings
 from dtf_lab.protocol.messages import Attempt, Attempts
-from dtf_lab.protocol.records import Wish
+from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.to_scheduler import AwaitNodes
-from dtf_lab.protocol.transitions import JOB, Machine
-from dtf_lab.scheduler import placement
-from dtf_lab.scheduler.allocations import Allocations
+from dtf_lab.scheduler.jobs.allocations import Allocations
+from dtf_lab.scheduler.nodes import placement
 from dtf_lab.scheduler.runs import thinned
-from dtf_lab.scheduler.silence import to_shun
+from dtf_lab.scheduler.silence import to_exclude
 
 NODES = ["ps/0", "worker/0", "worker/1", "worker/2"]
 
 
 def fit(workers=None, *groups):
-    return Wish("fit", ("worker", *groups), workers)
+    return NodeRequest("fit", ("worker", *groups), workers)
 
 
 def held(allocations, job):
@@ -29,11 +27,11 @@ def held(allocations, job):
 
 def test_fits_share_the_ps_nodes_and_none_overtakes():
     allocations = Allocations()
-    for job, wish in {"a": fit(1, "ps"), "b": fit(1, "ps"), "c": fit(2), "d": fit(1)}.items():
-        allocations.request(job, wish, NODES)
+    for job, request in {"a": fit(1, "ps"), "b": fit(1, "ps"), "c": fit(2), "d": fit(1)}.items():
+        allocations.request(job, request, NODES)
     assert [held(allocations, job) for job in "abcd"] == [["w0", "p0"], ["w1", "p0"], None, None]
     with pytest.raises(DtfError, match="ps/0 is busy"):
-        allocations.request("e", Wish("run", ("ps",)), NODES)
+        allocations.request("e", NodeRequest("run", ("ps",)), NODES)
     allocations.free("a", NODES)
     assert [held(allocations, job) for job in "cd"] == [["w0", "w2"], None]
 
@@ -69,19 +67,8 @@ def test_only_displaced_nodes_that_share_a_dask_worker_move():
 
 
 def test_a_silent_dask_worker_is_given_up_only_if_awaited_and_there_is_another():
-    assert to_shun({"a": 30, "b": 30, "c": 0}, ["a"], 20) == ["a"]
-    assert to_shun({"a": 30, "b": 30}, ["a"], 20) == []
-
-
-def test_an_ended_job_stays_as_it_ended():
-    job = Machine(JOB, "waiting")
-    assert [job.move(event) for event in ("finish", "grant", "cancel", "fail")] == [
-        False,
-        True,
-        True,
-        False,
-    ]
-    assert job.state == "cancelled"
+    assert to_exclude({"a": 30, "b": 30, "c": 0}, ["a"], 20) == ["a"]
+    assert to_exclude({"a": 30, "b": 30}, ["a"], 20) == []
 
 
 def test_messages_of_an_earlier_attempt_are_dropped():
@@ -90,13 +77,6 @@ def test_messages_of_an_earlier_attempt_are_dropped():
     attempts.admit(AwaitNodes(first.next()))
     with pytest.raises(DtfError, match="has ended"):
         attempts.admit(AwaitNodes(first))
-
-
-def test_the_budget_of_losses_refills_and_retirements_are_free():
-    budget = Budget(2, 30)
-    assert all(budget.spend(loss) for loss in [NodeLost(), *[NodeRetired()] * 9, NodeLost()])
-    budget.progressed()
-    assert [budget.spend(NodeLost()) for _ in range(3)] == [True, True, False]
 
 
 def test_a_long_history_is_thinned_and_keeps_its_end():
@@ -109,4 +89,4 @@ def test_a_long_history_is_thinned_and_keeps_its_end():
     [({"ps": 1, "wokrers": 2}, "Did you mean 'worker'"), ({"ps": 1}, "no worker nodes")],
 )
 def test_odd_job_names_earn_a_warning(counts, doubt):
-    assert doubt in doubts_about(counts)[0] and not doubts_about({"worker": 1, "reader": 1})
+    assert doubt in count_warnings(counts)[0] and not count_warnings({"worker": 1, "reader": 1})

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.protocol import network
+from dtf_lab.protocol.transport import network
 
 _HALVING_BYTES = 512 * 1024
 _BUFFERED_BYTES = 16 * 1024

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from dtf_lab.model import optimizers, tracing
-from dtf_lab.model.state import FitPlan
-from dtf_lab.node.batches import Batches
+from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.training.state import FitPlan
 from dtf_lab.node.exchange.base import Exchange, Turn
-from dtf_lab.node.loops import Loop
+from dtf_lab.node.training.batches import Batches
+from dtf_lab.node.training.loops import Loop
 
 
 class Alone(Exchange):
@@ -33,8 +33,8 @@ class Alone(Exchange):
     def prepare(self) -> None:
         self.loop.prepare()
 
-    def rehearse(self) -> None:
-        self.loop.rehearse()
+    def warm_up(self) -> None:
+        self.loop.warm_up()
 
     def touch(self, table: Any, ids: Any) -> None:
         """Called while tracing, with the rows of a table that the step changes."""

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.model import optimizers, tensors, tracing
-from dtf_lab.model.embeddings import Lookup
-from dtf_lab.model.state import FitPlan, Opened, Patch
-from dtf_lab.node import calls, steps
-from dtf_lab.node.batches import Batches
+from dtf_lab.model import tensors
+from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.training.state import FitPlan, Opened, Patch
+from dtf_lab.node.training import calls, steps
+from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
 
 
@@ -58,7 +59,7 @@ class Exchange:
     def prepare(self) -> None:
         """Trace what the first step needs, while the first rows are still being read."""
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         """Optimise and compile the steps that others would wait for, without making one."""
 
     def join(self, work: Work, plan: FitPlan) -> None:

@@ -12,11 +12,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dtf_lab.common import memory
 from dtf_lab.model import tf_internals
-from dtf_lab.node import steps
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
+from dtf_lab.node.training import steps
 from dtf_lab.node.work import Work
-from dtf_lab.protocol import memory
 
 # A smaller gradient crosses a link in less time than leaving the graph for it takes.
 _LEAST_SIZE = 2**18

@@ -14,7 +14,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.model.sharding import Piece
+from dtf_lab.model.training.sharding import Piece
 
 _REMEMBERED_UPDATES = 50
 # In simulations of Adam and SGD with 3 and 8 workers, twice the lag is steadier than once.

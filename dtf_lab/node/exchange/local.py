@@ -14,16 +14,16 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.model import tracing
-from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import calls, steps
-from dtf_lab.node.batches import Batches
+from dtf_lab.model.building import tracing
+from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange import outer
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Turn
 from dtf_lab.node.exchange.local_tables import TableMerger
 from dtf_lab.node.exchange.peers import Circle
 from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.training import calls, steps
+from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
 
 _ROWS, _STEPS, _LATE, _STEP_SECONDS, _EXCHANGE_SECONDS, _FIGURES = range(6)
@@ -69,9 +69,9 @@ class Local(Alone):
         for part in (self.loop, self._read, self._write):
             part.prepare()
 
-    def rehearse(self) -> None:
-        self.loop.rehearse()
-        self._write.rehearse()
+    def warm_up(self) -> None:
+        self.loop.warm_up()
+        self._write.warm_up()
         self._read()
 
     def join(self, work: Work, plan: FitPlan) -> None:

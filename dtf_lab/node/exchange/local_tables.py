@@ -11,10 +11,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.model import optimizers, tf_internals
-from dtf_lab.node import calls
+from dtf_lab.model import tf_internals
+from dtf_lab.model.building import optimizers
 from dtf_lab.node.exchange.base import Exchange
 from dtf_lab.node.exchange.peers import Circle
+from dtf_lab.node.training import calls
 
 
 class _Table:

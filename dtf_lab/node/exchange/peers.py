@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from dtf_lab.model.state import FitPlan, Opened
+from dtf_lab.common.errors import NodeLost
+from dtf_lab.common.logs import tolerating
+from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange import allreduce
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
 from dtf_lab.node.work import Work
-from dtf_lab.protocol import network
-from dtf_lab.protocol.errors import NodeLost
-from dtf_lab.protocol.logs import tolerating
+from dtf_lab.protocol.transport import network
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -14,16 +14,17 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.model import keras_internals, optimizers, tensors, tracing
-from dtf_lab.model.blueprint import tolerant
-from dtf_lab.model.messages import Export, Load
-from dtf_lab.model.sharding import Piece, ShardPlan, Weight
-from dtf_lab.model.state import Opened, Patch
-from dtf_lab.node import calls, steps
+from dtf_lab.common.errors import NodeError
+from dtf_lab.model import keras_internals, tensors
+from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building.blueprint import tolerant
+from dtf_lab.model.training.messages import Export, Load
+from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
+from dtf_lab.model.training.state import Opened, Patch
 from dtf_lab.node.exchange import peers, ps_wire
 from dtf_lab.node.exchange.forecast import Forecast
+from dtf_lab.node.training import calls, steps
 from dtf_lab.node.work import Work
-from dtf_lab.protocol.errors import NodeError
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.to_scheduler import Fail
 

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.protocol import memory, network
+from dtf_lab.common import memory
+from dtf_lab.protocol.transport import network
 
 # A PIECE is a part of the next UPDATE, sent ahead after its number. It gets no answer.
 PULL, UPDATE, ROWS, PIECE = range(4)

@@ -14,20 +14,22 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.model import keras_internals, optimizers, sharding, tracing
-from dtf_lab.model.blueprint import custom_objects
-from dtf_lab.model.embeddings import Lookup
-from dtf_lab.model.sharding import Piece, ShardPlan, Weight
-from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import calls, steps
-from dtf_lab.node.batches import Batches
+from dtf_lab.common.errors import ArgumentError, NodeLost
+from dtf_lab.model import keras_internals
+from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building.blueprint import custom_objects
+from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.training import sharding
+from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
+from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange import peers, ps_wire
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
+from dtf_lab.node.training import calls, steps
+from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
-from dtf_lab.protocol import network
-from dtf_lab.protocol.errors import ArgumentError, NodeLost
+from dtf_lab.protocol.transport import network
 
 
 class _Server(NamedTuple):

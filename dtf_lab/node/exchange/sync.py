@@ -15,16 +15,17 @@ import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.data.blocks import Tensors
-from dtf_lab.model import keras_internals, optimizers, tracing
-from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.node import calls, steps
-from dtf_lab.node.batches import Batches
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.feed.blocks import Tensors
+from dtf_lab.model import keras_internals
+from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.exchange.peers import Circle
+from dtf_lab.node.training import calls, steps
+from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
-from dtf_lab.protocol.errors import ArgumentError
 
 _WEIGHT, _ROWS, _PAUSE = -3, -2, -1
 # A smaller table costs less to send whole than the two more messages that its rows would take.
@@ -131,9 +132,9 @@ class Sync(Exchange):
         self._compute.prepare()
         self._step.prepare()
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         for call in (self._compute, self._step, self._apply, self._compiled):
-            call.rehearse()
+            call.warm_up()
 
     def join(self, work: Work, plan: FitPlan) -> None:
         super().join(work, plan)

@@ -7,12 +7,12 @@ from html import escape
 from bokeh.layouts import column, row
 from bokeh.models import Button, MultiChoice
 
-from dtf_lab.protocol import run_tables
-from dtf_lab.protocol.run_tables import PALETTE
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard.charts import div
 from dtf_lab.scheduler.dashboard.series import History
 from dtf_lab.scheduler.plugin import Controller
+from dtf_lab.views import run_tables
+from dtf_lab.views.run_tables import PALETTE
 
 _OFFERED = 100
 

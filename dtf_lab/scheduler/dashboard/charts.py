@@ -18,10 +18,10 @@ from bokeh.models import (
 )
 from bokeh.plotting import figure
 
-from dtf_lab.protocol import tables
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard import series
 from dtf_lab.scheduler.dashboard.series import Columns, History
+from dtf_lab.views import status_table
 
 SECONDS_SHOWN = 120
 _MAX_LEGEND = 9
@@ -192,10 +192,11 @@ class Summary:
             self.root.text = f'<p style="font-size:15px">{_NO_CLUSTER}</p>{error}'
             return
         job = status.job
-        bar = tables.bar(job.progress, "100%") if job and job.epochs else ""
+        bar = status_table.bar(job.progress, "100%") if job and job.epochs else ""
+        headline = escape(status_table.headline(status))
         color = _VERDICT_COLORS.get(status.verdict.kind, "#e8772e")
         self.root.text = (
-            f'<div style="font-size:18px;font-weight:600">{escape(tables.headline(status))}</div>'
+            f'<div style="font-size:18px;font-weight:600">{headline}</div>'
             f'<div style="margin:4px 0">{escape(str(job or "No job yet."))}</div>{bar}'
             f'<div style="margin-top:6px;padding:6px 10px;background:#f5f7fa;'
             f'border-left:4px solid {color}">{escape(status.verdict.text)}</div>'
@@ -207,4 +208,4 @@ class Nodes:
         self.root = div("nodes", margin="0 14px 8px", **{"max-height": "210px"})
 
     def update(self, history: History) -> None:
-        self.root.text = tables.node_table(history[-1])
+        self.root.text = status_table.node_table(history[-1])

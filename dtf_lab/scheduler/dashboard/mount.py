@@ -8,7 +8,7 @@ from typing import Any
 
 from tornado.ioloop import IOLoop
 
-from dtf_lab.protocol.dask_internals import page_variables, share_routes
+from dtf_lab.common.dask_internals import page_variables, share_routes
 from dtf_lab.protocol.records import Page
 from dtf_lab.scheduler.dashboard import page
 from dtf_lab.scheduler.plugin import Controller

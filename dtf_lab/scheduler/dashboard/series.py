@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from dtf_lab.protocol.run_tables import PALETTE
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.protocol.status import ClusterStatus
-from dtf_lab.protocol.tables import STATE_COLORS
+from dtf_lab.views.run_tables import PALETTE
+from dtf_lab.views.status_table import STATE_COLORS
 
 History = Sequence[ClusterStatus]
 Columns = dict[str, list[Any]]

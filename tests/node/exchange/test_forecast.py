@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from dtf_lab.model.sharding import Piece, Weight
+from dtf_lab.model.training.sharding import Piece, Weight
 from dtf_lab.node.exchange.forecast import Forecast
 
 optimizers = keras.optimizers

@@ -1,0 +1,1 @@
+"""What every process shares: errors, settings, logs, pickling and files."""

@@ -1,0 +1,56 @@
+"""Telling what happened: Python's logging under `dtf_lab`, and Dask's events under `dtf`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import pickle
+import warnings
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+logger = logging.getLogger("dtf_lab")
+TOPIC = "dtf"
+_FORWARDER: ContextVar[Any] = ContextVar("forwarder", default=None)
+
+
+def event(dask: Any, action: str, **facts: object) -> None:
+    """Note what a user may ask about later. `dask` is the scheduler or a client."""
+    logger.info("%s: %s", action, facts)
+    dask.log_event(TOPIC, {"action": action, **facts})
+
+
+def warn(text: str) -> None:
+    """Warn the user every time. Python would show a repeated warning only once."""
+    warnings.warn_explicit(text, UserWarning, "dtf_lab", 0)
+    if client := _FORWARDER.get():
+        client.log_event(
+            "warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)}
+        )
+
+
+@contextlib.contextmanager
+def forwarding(client: Any) -> Iterator[None]:
+    """Have Dask repeat this thread's warnings in every client that is connected."""
+    token = _FORWARDER.set(client)
+    try:
+        yield
+    finally:
+        _FORWARDER.reset(token)
+
+
+def is_news(record: logging.LogRecord) -> bool:
+    """A filter for Dask's log. Bad data fails many tasks alike, and the caller is told once."""
+    texts = [str(argument) for argument in record.args or ()]
+    ours = any(text.startswith(("dtf-", "DataError(")) for text in texts)
+    return not (ours and str(record.msg).startswith("Compute Failed"))
+
+
+@contextlib.contextmanager
+def tolerating(what: str, *kinds: type[BaseException]) -> Iterator[None]:
+    """Go on after a failure that costs the caller nothing, and log it."""
+    try:
+        yield
+    except kinds:
+        logger.info("Could not %s.", what, exc_info=True)

@@ -1,0 +1,92 @@
+"""Typed access to the settings under `dtf` in `dask.config`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import dask.config
+import yaml
+from dask.utils import parse_bytes, parse_timedelta
+
+from dtf_lab.common.errors import ArgumentError
+
+T = TypeVar("T")
+
+dask.config.update_defaults(yaml.safe_load(Path(__file__).with_name("dtf.yaml").read_text()))
+
+
+def _get(key: str, parse: Callable[[Any], T], expected: str) -> T:
+    value = dask.config.get(f"dtf.{key}")
+    try:
+        return parse(value)
+    except (ValueError, TypeError, KeyError, AttributeError, IndexError):
+        raise ArgumentError(f"The setting dtf.{key} must be {expected}, not {value!r}.") from None
+
+
+def _at_least(value: Any, least: float) -> Any:
+    if value < least:
+        raise ValueError
+    return value
+
+
+def seconds(key: str) -> float:
+    return _get(key, lambda v: float(_at_least(parse_timedelta(v), 0)), "a time such as '30s'")
+
+
+def size(key: str, least: int = 1) -> int:
+    return _get(key, lambda v: int(_at_least(parse_bytes(v), least)), "a size such as '64MiB'")
+
+
+def count(key: str, least: int = 0) -> int:
+    return _get(key, lambda v: int(_at_least(int(v), least)), f"a whole number from {least} up")
+
+
+def flag(key: str) -> bool:
+    return _get(key, bool, "true or false")
+
+
+def _ports(value: Any) -> tuple[int, int] | None:
+    if value is None:
+        return None
+    first, last = (int(part) for part in str(value).replace("-", ":").split(":"))
+    if not 0 < first <= last < 65536:
+        raise ValueError
+    return first, last
+
+
+def _start_method(value: Any) -> str | None:
+    return {None: None, "fork": "fork", "spawn": "spawn"}[value]
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    """What the starting client's settings say, for the scheduler and Dask workers to obey."""
+
+    start_timeout: float
+    max_nodes: int
+    min_memory: int
+    start_method: str | None
+    threads: int | None
+    interface: str | None
+    ports: tuple[int, int] | None
+    connect_timeout: float
+    node_timeout: float
+    queue_bytes: int
+
+    @classmethod
+    def current(cls) -> ClusterSettings:
+        return cls(
+            start_timeout=seconds("start-timeout"),
+            max_nodes=count("max-nodes", 1),
+            min_memory=size("node.min-memory"),
+            start_method=_get("node.start-method", _start_method, "'fork', 'spawn' or null"),
+            threads=count("node.threads", 1) if dask.config.get("dtf.node.threads") else None,
+            interface=dask.config.get("dtf.network.interface"),
+            ports=_get("network.ports", _ports, "a range such as '20000:20100'"),
+            connect_timeout=seconds("network.connect-timeout"),
+            node_timeout=seconds("recovery.node-timeout"),
+            queue_bytes=size("feed.queue-bytes"),
+        )

@@ -1,0 +1,55 @@
+"""Options that several functions share, written once and shown in each signature.
+
+A dataclass holds an option's default and description, and a TypedDict tells type checkers of it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import field, fields
+from typing import Any, TypeVar
+
+from dtf_lab.common.errors import ArgumentError, listing, suggestion
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def option(default: Any, meaning: str) -> Any:
+    return field(default=default, metadata={"meaning": meaning})
+
+
+def require_known(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            hint = suggestion(name, known) or f" The options are {listing(known, 40)}."
+            raise ArgumentError(f"Unknown option {name!r}.{hint}")
+
+
+def spelled_out(
+    *records: Any, only: Collection[str] = (), but: Collection[str] = (), **defaults: Any
+) -> Callable[[F], F]:
+    """Put the records' options in place of `**options`, for `help` and Shift-Tab."""
+    options = [
+        one
+        for record in records
+        for one in fields(record)
+        if one.metadata and one.name in (only or [one.name]) and one.name not in but
+    ]
+
+    def spell(function: F) -> F:
+        signature = inspect.signature(function)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        kind = inspect.Parameter.KEYWORD_ONLY
+        named += [
+            inspect.Parameter(
+                o.name, kind, default=defaults.get(o.name, o.default), annotation=o.type
+            )
+            for o in options
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=named)
+        lines = [f"    {one.name}: {one.metadata['meaning']}" for one in options]
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *lines])
+        return function
+
+    return spell

@@ -1,0 +1,43 @@
+"""One codec for each kind of column. To add a kind, write its file and list it here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Sample
+from dtf_lab.data.encoding.codecs.calendar import Calendar
+from dtf_lab.data.encoding.codecs.categories import Category, ClassLabel, Strings
+from dtf_lab.data.encoding.codecs.ids import Ids
+from dtf_lab.data.encoding.codecs.numbers import Number
+from dtf_lab.data.encoding.codecs.padded import PaddedNumbers
+from dtf_lab.data.encoding.columns import Values
+from dtf_lab.data.encoding.statistics import Summary
+from dtf_lab.data.options import Name
+
+# Each is asked in turn whether a column is its own. The last takes whatever is left.
+CODECS: tuple[type[Column], ...] = (
+    Ids,
+    PaddedNumbers,
+    Calendar,
+    ClassLabel,
+    Strings,
+    Category,
+    Number,
+)
+
+
+def summarise(name: Name, values: Values, question: Question) -> Summary:
+    sample = Sample(name, values, question)
+    return next(filter(None, (codec.summarise(sample) for codec in CODECS)))
+
+
+def learn(name: Name, summary: Summary, question: Question) -> Column:
+    return next(filter(None, (codec.learn(name, summary, question) for codec in CODECS)))
+
+
+def from_json(stored: Mapping[str, Any], form: Form) -> Column:
+    for codec in CODECS:
+        if codec.wrote(stored, form):
+            return codec.from_json(stored)
+    raise ValueError(f"no column is of the kind {stored['kind']!r}")

@@ -1,0 +1,165 @@
+"""What every kind of column must say: how it is learnt, encoded, exported and stored."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar, Literal, Self
+
+import pandas as pd
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding.columns import Array, Type, Values, type_of
+from dtf_lab.data.encoding.statistics import Moments, Summary
+from dtf_lab.data.options import Name
+
+Role = Literal["x", "y", "w"]
+Form = Literal["matrix", "lone", "classes", "ids"]
+
+
+@dataclass(frozen=True)
+class Question:
+    """How a column is to serve. `option` is the feed option that names it, if any does.
+
+    `limit` caps a vocabulary for one-hot; None gathers none. Uneven lists are cut to `length`.
+    With a `task`, the data decides what kind the column is.
+    """
+
+    role: Role = "x"
+    form: Form = "matrix"
+    option: str = ""
+    limit: int | None = None
+    length: int | None = None
+    normalize: bool = False
+    task: str | None = None
+
+    @property
+    def automatic(self) -> bool:
+        return self.task is not None and not self.option and self.role != "w"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One partition's values of a column."""
+
+    name: Name
+    values: Values
+    question: Question
+
+    @functools.cached_property
+    def type(self) -> Type:
+        return type_of(self.name, self.values)
+
+    @functools.cached_property
+    def empty(self) -> bool:
+        """Whether it says nothing of what the column holds."""
+        by_values = self.question.option or self.question.automatic
+        return self.type.kind == "unknown" or bool(
+            by_values and pd.isna(self.values).all(axis=None)
+        )
+
+
+@dataclass(frozen=True)
+class Place:
+    """The tensor that a column goes into. `seen` gets the moments of features without a mean."""
+
+    role: Role
+    form: Form
+    dtype: str
+    vocabulary: Any = None
+    seen: dict[Name, Moments] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column as it was learnt from the data. This base class is one that is still unknown."""
+
+    OPTION: ClassVar[str] = ""  # The feed option that asks for this kind.
+    FORM: ClassVar[Form | None] = None  # The form of tensor that it must have.
+    ONE_HOT: ClassVar[bool] = False  # Whether it is stored as a code, and widened for each batch.
+
+    name: Name
+    kind: str = "unknown"
+    shape: tuple[int, ...] = ()
+    padded: bool = False  # Whether its lists are cut or padded to the shape.
+    size: int = 0  # The rows that an Embedding of it needs.
+
+    @classmethod
+    def summarise(cls, sample: Sample) -> Summary | None:
+        """One partition's statistics, or None if the column is not of this kind."""
+        return None
+
+    @classmethod
+    def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
+        """The column, from all partitions' statistics, or None if it is not of this kind."""
+        raise NotImplementedError
+
+    @property
+    def width(self) -> int:
+        """Its places in a matrix."""
+        return math.prod(self.shape)
+
+    @property
+    def dtype(self) -> str:
+        """The type of a tensor that holds it alone."""
+        return "int64"
+
+    def mean_question(self) -> Question | None:
+        """How to ask for the mean that fills its gaps, if one does."""
+        return None
+
+    def with_mean(self, mean: Any) -> Self:
+        return self
+
+    def encode(self, raw: Values, place: Place) -> Array:
+        raise NotImplementedError
+
+    def raw_dtype(self, place: Place) -> str:
+        """The type of its input in an exported model."""
+        raise NotImplementedError
+
+    def export(self, raw: Any, place: Place, tf: Any) -> Any:
+        """What `encode` does, as TensorFlow ops. Here `place.vocabulary` is a lookup table."""
+        raise NotImplementedError
+
+    @property
+    def format(self) -> int:
+        """The oldest format of saved models that can hold it."""
+        return 1
+
+    @classmethod
+    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
+        return bool(stored["kind"] == cls.kind)
+
+    def to_json(self) -> dict[str, Any]:
+        """Format 1 has six keys for every column. The others are left out unless they are set."""
+        always: dict[str, Any] = {"name": self.name, "kind": self.kind, "shape": self.shape}
+        always |= {"vocabulary": (), "mean": None, "scale": None}
+        return always | {
+            f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default
+        }
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        own = {f.name: f.default for f in fields(cls) if f.name in stored}
+        tuples: dict[str, Any] = {
+            name: tuple(stored[name]) for name, empty in own.items() if empty == ()
+        }
+        return cls(**{name: tuples.get(name, stored[name]) for name in own})
+
+
+def missing_target(name: Name, role: Role) -> DataError:
+    return DataError(
+        f"The {'label' if role == 'y' else 'weight'} column {name!r} has missing values. Drop "
+        f"those rows with dropna(subset=[{name!r}]) or fill them."
+    )
+
+
+def fitted(tensor: Any, length: int, padding: Any, tf: Any) -> Any:
+    """Cut or pad a tensor's last axis."""
+    lacking = tf.maximum(length - tf.shape(tensor)[-1], 0)
+    edges = [[0, 0]] * (tensor.shape.rank - 1) + [[0, lacking]]
+    whole = tf.pad(tensor[..., :length], edges, constant_values=tf.constant(padding, tensor.dtype))
+    return tf.ensure_shape(whole, [*tensor.shape[:-1], length])

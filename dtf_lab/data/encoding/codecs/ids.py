@@ -1,0 +1,83 @@
+"""Ids, or lists of them, numbered by a vocabulary for an Embedding."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding import ids, lists
+from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
+from dtf_lab.data.encoding.columns import Array, Type, Values
+from dtf_lab.data.encoding.statistics import Summary
+from dtf_lab.data.options import Name
+
+_NO_ID = np.iinfo(np.int64).min
+
+
+def _may_be_ids(sample: Sample) -> bool:
+    values = sample.values
+    if lists.holds_lists(values):
+        items = lists.to_arrow(sample.name, values).flatten()
+        return not (items.type == pa.null() or lists.is_numeric(items) or lists.is_list(items))
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        return values.dtype.categories.dtype.kind in "OUiu" and not any(
+            isinstance(value, pd.Interval) for value in values.dtype.categories[:1]
+        )
+    return sample.type == Type("text")
+
+
+@dataclass(frozen=True)
+class Ids(Column):
+    """It had so many `gaps` in training. Its vocabulary is large, and is kept apart."""
+
+    OPTION, FORM = "ids", "ids"
+
+    kind: str = "id"
+    gaps: int = 0
+
+    @classmethod
+    def summarise(cls, sample: Sample) -> Summary | None:
+        question = sample.question
+        guessed = question.automatic and question.role == "x" and _may_be_ids(sample)
+        if question.option != cls.OPTION and not guessed:
+            return None
+        flat, items = ids.read(sample.name, sample.values, question.length)
+        type_ = Type(ids.kind_of(flat), items.taken.shape[1:] if items else ())
+        distinct = flat[:0] if type_.kind == "unknown" else flat.unique().drop_null()
+        return Summary(type_, gaps=flat.null_count, ids=distinct)
+
+    @classmethod
+    def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
+        named, shape = question.option == cls.OPTION, summary.type.shape
+        if named and not summary.vocabulary:
+            raise DataError(f"The id column {name!r} has no values. Leave it out.")
+        count = len(summary.vocabulary or ())
+        if not count or not (named or shape or count > (question.limit or 0)):
+            return None
+        padded = bool(shape and question.length)
+        return cls(name, shape=shape, padded=padded, size=count + ids.FIRST, gaps=summary.gaps)
+
+    def encode(self, raw: Values, place: Place) -> Array:
+        return place.vocabulary.codes(self.name, raw, self.shape, self.padded)
+
+    def raw_dtype(self, place: Place) -> str:
+        return place.vocabulary.key_dtype.name
+
+    def export(self, raw: Any, place: Place, tf: Any) -> Any:
+        if not self.shape:
+            return place.vocabulary.lookup(raw)
+        text = raw.dtype == tf.string
+        raw = fitted(raw, self.shape[0], "" if text else _NO_ID, tf)
+        codes = place.vocabulary.lookup(raw)
+        padding = tf.equal(raw, "") if text else tf.equal(raw, _NO_ID) | tf.equal(raw, -1)
+        unseen = tf.equal(codes, ids.UNSEEN)
+        return tf.where(padding & unseen, tf.constant(ids.PADDING, tf.int64), codes)
+
+    @property
+    def format(self) -> int:
+        return 2

@@ -1,0 +1,158 @@
+"""Numbers, booleans, dates and durations, alone or in tensors of one shape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
+
+import numpy as np
+import pandas as pd
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Question, Sample, missing_target
+from dtf_lab.data.encoding.columns import SECONDS_IN_A_DAY, Array, Kind, Type, Values, numbers
+from dtf_lab.data.encoding.statistics import FEW, Moments, Summary, refuse_infinities
+from dtf_lab.data.options import Name
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class MeanNeeded(DataError):
+    """A gap turned up in a column whose mean has not been computed."""
+
+
+@dataclass(frozen=True)
+class Number(Column):
+    """`mean` fills gaps and is None until known. `scale` is set when normalising.
+
+    `spread` is the mean and deviation of a label that the model itself scales.
+    """
+
+    mean: Any = None
+    scale: Any = None
+    spread: Any = None
+
+    @classmethod
+    def summarise(cls, sample: Sample) -> Summary | None:
+        if sample.empty:
+            return Summary()
+        found = numbers(sample.name, sample.values, sample.type)
+        moments, question = Moments.of(sample.name, found), sample.question
+        may_be_classes = question.automatic and question.role == "y" and not sample.type.shape
+        few = frozenset(pd.unique(found)[: FEW + 1].tolist() if may_be_classes else ())
+        # A column of gaps alone reads as float whatever the other partitions hold.
+        return Summary(sample.type, moments, few) if np.any(moments.count) else Summary()
+
+    @classmethod
+    def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
+        kind = "float" if summary.type.kind == "unknown" else summary.type.kind
+        return cls(name, kind, summary.type.shape).scaled_by(summary.moments, question)
+
+    def scaled_by(self, moments: Moments, question: Question) -> Self:
+        mean, scale = np.asarray(moments.mean).tolist(), np.asarray(moments.scale).tolist()
+        if question.role == "w":
+            return replace(self, kind="float")
+        if question.role == "y":
+            return replace(self, spread=[mean, scale]) if question.automatic else self
+        is_id = question.form == "lone" and self.kind == "int"
+        return replace(self, mean=mean, scale=scale) if question.normalize and not is_id else self
+
+    @property
+    def dtype(self) -> str:
+        return "int64" if self.kind == "int" else "float32"
+
+    def mean_question(self) -> Question | None:
+        return Question(option=self.OPTION)
+
+    def with_mean(self, mean: Any) -> Self:
+        return replace(self, mean=np.asarray(mean).tolist()) if self.mean is None else self
+
+    def read(self, raw: Values, place: Place) -> Array:
+        return numbers(self.name, raw, Type(cast(Kind, self.kind), self.shape))
+
+    def features(self, values: Any, xp: Any, gaps: bool = True) -> Any:
+        """The arithmetic, where `xp` is NumPy or TensorFlow's form of it. NaN marks the `gaps`."""
+        if gaps and self.mean is not None:
+            values = xp.where(xp.isnan(values), np.float64(self.mean), values)
+        if self.scale is not None:
+            values = (values - np.asarray(self.mean, np.float64)) / np.asarray(self.scale)
+        return values
+
+    def encode(self, raw: Values, place: Place) -> Array:
+        values = self.read(raw, place)
+        if not values.size:
+            return self.features(values, np, False)
+        encoded = self.features(values, np, self.has_gaps(values, place))
+        self._refuse_lossy(encoded, place)
+        return encoded
+
+    def has_gaps(self, values: Array, place: Place) -> bool:
+        """Gaps that cannot be filled are refused, and so are infinities."""
+        # One sum finds both, and yields the mean for later gaps at no further cost.
+        with np.errstate(invalid="ignore", over="ignore"):
+            total = values.sum(axis=0, dtype=np.float64)
+        if np.isfinite(total).all():
+            if self.mean is None and place.role == "x":
+                place.seen[self.name] = Moments(len(values), total / len(values))
+            return False
+        refuse_infinities(self.name, values)
+        if not np.isnan(values).any():
+            return False
+        if place.role != "x":
+            raise missing_target(self.name, place.role)
+        if place.dtype == "int64":
+            raise DataError(
+                f"The id column {self.name!r} has missing values. Pass ids=[{self.name!r}], or "
+                "fill them with an id of their own."
+            )
+        if self.mean is None:
+            raise MeanNeeded(f"Column {self.name!r} has missing values and no mean to fill them.")
+        return True
+
+    def _refuse_lossy(self, values: Array, place: Place) -> None:
+        """Refuse values that the tensor's type would change by more than rounding a fraction."""
+        name = self.name
+        if place.dtype == "int64":
+            fractions = values.dtype.kind == "f" and (values != np.floor(values)).any()
+            if fractions or (values.dtype == np.uint64 and values.max() >= 2**63):
+                raise DataError(
+                    f"Column {name!r} was taken for int64 but holds values that are not. "
+                    "Give it one type with astype."
+                )
+            return
+        whole = self.kind == "int" or values.dtype.kind in "iu"
+        if values.dtype == np.float32 or values.dtype.itemsize < 4:
+            return
+        largest = max(abs(float(values.min())), abs(float(values.max())))
+        if largest > float(np.finfo(np.float32).max):
+            raise DataError(
+                f"Column {name!r} holds {largest:g}, too large for float32. Rescale it."
+            )
+        if whole and self.scale is None and largest > _EXACT_IN_FLOAT32:
+            bad = values[(values.astype(np.float32).astype(values.dtype) != values)]
+            bad = bad[bad == np.floor(bad)]
+            if bad.size:
+                raise DataError(
+                    f"Column {name!r} holds the integer {int(bad[0])}, which float32 would "
+                    f"corrupt. If it holds ids, pass ids=[{name!r}]; for a quantity, pass "
+                    "normalize=True or cast it with astype('float64')."
+                )
+
+    def raw_dtype(self, place: Place) -> str:
+        return "int64" if place.dtype == "int64" else "float64"
+
+    def export(self, raw: Any, place: Place, tf: Any) -> Any:
+        values = tf.cast(raw, self.raw_dtype(place))
+        if place.dtype == "int64":
+            return values
+        values = values / SECONDS_IN_A_DAY if self.kind == "date" else values
+        return tf.cast(self.features(values, tf.experimental.numpy), tf.float32)
+
+    @property
+    def format(self) -> int:
+        return 2 if self.spread or self.padded else 1
+
+    @classmethod
+    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
+        return stored["kind"] in ("float", "int", "bool", "date", "duration")

@@ -1,0 +1,147 @@
+"""Decide an encoding from the feed options, the column types and their statistics."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dtf_lab.common.errors import ArgumentError, DataError, listing, suggestion
+from dtf_lab.data.encoding import codecs
+from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Role
+from dtf_lab.data.encoding.spec import Encoding, Field
+from dtf_lab.data.encoding.statistics import Summary
+from dtf_lab.data.options import DataNeeds, FeedOptions, Name, Selection, names_in
+
+
+def require_columns(wanted: Iterable[Name], present: Iterable[Name]) -> None:
+    present = list(present)
+    known = set(present)
+    for name in wanted:
+        if name not in known:
+            hint = suggestion(name, present)
+            raise DataError(f"No column {name!r}.{hint} The columns are {listing(present)}.")
+
+
+def _fields(role: Role, selection: Selection | None) -> list[Field]:
+    if selection is None:
+        return []
+    named: Mapping[Any, Any] = selection if isinstance(selection, dict) else {None: selection}
+    fields = []
+    for name, columns in named.items():
+        matrix = isinstance(columns, list) or (role == "x" and name is None)
+        form: Form = "matrix" if matrix else "lone"
+        blank = tuple(Column(column) for column in names_in(columns))
+        fields.append(Field(role, name, form, blank))
+    return fields
+
+
+def _with_own_inputs(fields: list[Field], names: dict[Name, Column]) -> list[Field]:
+    """Give each of these columns an input. The other features become the input "features"."""
+    if not names:
+        return fields
+    result, placed = [], set()
+    for field in fields:
+        rest = tuple(column for column in field.columns if column.name not in names)
+        if field.role != "x":
+            continue
+        if field.form == "lone" and not rest:
+            placed.add(field.columns[0].name)
+            result.append(replace(field, form="ids"))
+        elif rest:
+            result.append(replace(field, name=field.name or "features", columns=rest))
+    result += [Field("x", str(n), "ids", (c,)) for n, c in names.items() if n not in placed]
+    for name, count in Counter(field.name for field in result).items():
+        if count > 1:
+            raise ArgumentError(f"Two inputs would be called {name!r}. Rename the id column.")
+    return result + [field for field in fields if field.role != "x"]
+
+
+def _named_for(options: FeedOptions, form: Form) -> list[Name]:
+    """The columns that an option gives a kind which needs this form."""
+    needing = [codec.OPTION for codec in codecs.CODECS if form == codec.FORM]
+    return [name for name, option in options.kinds.items() if option in needing]
+
+
+def outline(options: FeedOptions, columns: list[Name], arrays: bool) -> Encoding:
+    """Which columns go into which tensor, with their types still unknown."""
+    label, weight, features = options.label, options.weight, options.features
+    if arrays:
+        label = "y" if label is None and "y" in columns else label
+        weight = "w" if weight is None and "w" in columns else weight
+    if weight is not None and label is None:
+        raise ArgumentError("weight needs a label: batches are x, (x, y) or (x, y, w).")
+    targets = names_in(label) + names_in(weight)
+    ids, widened = _named_for(options, "ids"), _named_for(options, "matrix")
+    treated = [*widened, *(options.max_length if isinstance(options.max_length, dict) else ())]
+    named = [*targets, *names_in(features), *ids, *treated, *names_in(options.window_by)]
+    require_columns(named, columns)
+    for name in {*ids, *names_in(options.calendar)} & {*targets}:
+        raise ArgumentError(f"{name!r} is the label or weight, so ids and calendar cannot name it.")
+    if features is None:
+        features = [name for name in columns if name not in targets]
+        if not features:
+            raise DataError("No column is left to serve as a feature. Name some in features=.")
+        for name in features:
+            if not isinstance(name, str | int):
+                raise DataError(f"The column name {name!r} is neither text nor a whole number.")
+    for name in {*treated} - {*names_in(features), *ids, *targets}:
+        raise ArgumentError(f"Column {name!r} has an option of its own, but is not in features.")
+    inputs = [
+        replace(field, form="matrix") if field.columns[0].name in widened else field
+        for field in _fields("x", features)
+    ]
+    fields = _with_own_inputs(
+        inputs + _fields("y", label) + _fields("w", weight), {name: Column(name) for name in ids}
+    )
+    return Encoding(tuple(fields), options.window, options.window_by, options.transform is not None)
+
+
+def questions(
+    blank: Encoding, options: FeedOptions, limit: int, needs: DataNeeds
+) -> dict[Name, Question]:
+    found, normalize = {}, options.normalize or needs.normalize
+    by_name = isinstance(options.max_length, dict)
+    # A column may serve twice. The last word is that of the field which needs a vocabulary.
+    for field in sorted(blank.fields, key=_needs_vocabulary):
+        for name in (column.name for column in field.columns):
+            length = options.length_of(name) if field.role == "x" or by_name else None
+            option = options.kinds.get(name, "max_length" if by_name and length else "")
+            most = limit if _needs_vocabulary(field) else None
+            found[name] = Question(
+                field.role, field.form, option, most, length, normalize, needs.task
+            )
+    return found
+
+
+def _needs_vocabulary(field: Field) -> bool:
+    """Text is one-hot in a matrix and a class number as a label; a lone feature stays text."""
+    return field.form == "matrix" or field.role == "y"
+
+
+def complete(
+    blank: Encoding, summaries: Mapping[Name, Summary], asked: Mapping[Name, Question]
+) -> Encoding:
+    """Fill an outline with what the data has shown."""
+
+    def learnt(field: Field, column: Column) -> Column:
+        question = replace(asked[column.name], role=field.role, form=field.form)
+        return codecs.learn(column.name, summaries[column.name], question)
+
+    typed = blank.map_columns(learnt)
+    found_ids = {
+        column.name: column
+        for field in typed.fields
+        for column in field.columns
+        if column.FORM == "ids" != field.form
+    }
+    fields = [
+        replace(field, form="classes") if field.columns[0].FORM == "classes" else field
+        for field in _with_own_inputs(list(typed.fields), found_ids)
+    ]
+    own_inputs = {field.columns[0].name for field in fields if field.form == "ids"}
+    vocabularies = {
+        n: s.vocabulary for n, s in summaries.items() if s.vocabulary and n in own_inputs
+    }
+    return replace(blank, fields=tuple(fields), vocabularies=vocabularies)

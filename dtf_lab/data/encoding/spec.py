@@ -1,0 +1,174 @@
+"""How columns map to tensors. An encoding is fixed before any row is fed, and saved as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dtf_lab.data.encoding import codecs
+from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Role
+from dtf_lab.data.encoding.codecs.categories import ClassLabel
+from dtf_lab.data.options import Name
+
+Arrays = dict[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor of a batch: a float32 matrix, a lone column, or numbered classes or ids."""
+
+    role: Role
+    name: str | None
+    form: Form
+    columns: tuple[Column, ...]
+
+    @property
+    def key(self) -> str:
+        return self.role if self.name is None else f"{self.role}/{self.name}"
+
+    @property
+    def codes_key(self) -> str:
+        return f"codes/{self.key}"
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.form == "matrix" else self.columns[0].dtype
+
+    def place(self, vocabulary: Any = None) -> Place:
+        return Place(self.role, self.form, self.dtype, vocabulary)
+
+    @property
+    def classes(self) -> tuple[Any, ...]:
+        return self.columns[0].vocabulary if isinstance(self.columns[0], ClassLabel) else ()
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        first = self.columns[0]
+        if self.form != "matrix" or (len(self.columns) == 1 and first.shape):
+            return first.shape
+        return (sum(column.width for column in self.columns),)
+
+    def expand(self, arrays: Arrays) -> NDArray[Any]:
+        """Turn stored rows into this tensor. Text is stored as codes until here, to save memory."""
+        stored = arrays[self.key]
+        if self.form != "matrix":
+            return stored.astype(np.int64) if self.form == "ids" else stored
+        if self.codes_key not in arrays:
+            return stored.reshape(stored.shape[:-1] + self.shape)
+        lead = stored.shape[:-1]
+        rows = math.prod(lead)
+        numbers = stored.reshape(rows, stored.shape[-1])
+        codes = arrays[self.codes_key]
+        texts = iter(codes.reshape(rows, codes.shape[-1]).T)
+        matrix = np.zeros((rows, *self.shape), dtype=np.float32)
+        place = taken = 0
+        for column in self.columns:
+            if column.ONE_HOT:
+                matrix[np.arange(rows), place + next(texts)] = 1
+            else:
+                matrix[:, place : place + column.width] = numbers[:, taken : taken + column.width]
+                taken += column.width
+            place += column.width
+        return matrix.reshape(lead + self.shape)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The id columns' `vocabularies` may be large. Only what reads raw rows is given them."""
+
+    fields: tuple[Field, ...]
+    window: int | None = None
+    window_by: Name | None = None
+    transformed: bool = False
+    vocabularies: Mapping[Name, Any] = dataclasses.field(default_factory=dict, compare=False)
+
+    def bare(self) -> Encoding:
+        return replace(self, vocabularies={})
+
+    @property
+    def sizes(self) -> dict[Name, int]:
+        return {f.columns[0].name: f.columns[0].size for f in self.fields if f.form == "ids"}
+
+    @property
+    def columns(self) -> list[Column]:
+        return [column for field in self.fields for column in field.columns]
+
+    @property
+    def column_names(self) -> list[Name]:
+        names = [column.name for column in self.columns]
+        return list(dict.fromkeys(names if self.window_by is None else [*names, self.window_by]))
+
+    @property
+    def classes(self) -> list[Any] | dict[str, list[Any]] | None:
+        found = {f.name: list(f.classes) for f in self.fields if f.form == "classes"}
+        if None in found:
+            return found[None]
+        return {str(name): classes for name, classes in found.items()} or None
+
+    def role(self, role: Role) -> list[Field]:
+        return [field for field in self.fields if field.role == role]
+
+    def only(self, *roles: Role) -> Encoding:
+        return replace(self, fields=tuple(f for f in self.fields if f.role in roles))
+
+    def row_shape(self, field: Field) -> tuple[int, ...]:
+        return (self.window, *field.shape) if self.window and field.role == "x" else field.shape
+
+    @property
+    def row_bytes(self) -> int:
+        """About what one row takes in a batch."""
+        return sum(4 * math.prod(self.row_shape(field)) for field in self.fields)
+
+    def pack(self, tensors: list[Any]) -> Any:
+        """Arrange one value per field as `x`, `(x, y)` or `(x, y, w)`."""
+        roles: dict[str, Any] = {}
+        for field, tensor in zip(self.fields, tensors, strict=True):
+            if field.name is None:
+                roles[field.role] = tensor
+            else:
+                roles.setdefault(field.role, {})[field.name] = tensor
+        return tuple(roles.values()) if len(roles) > 1 else roles["x"]
+
+    def map_columns(self, change: Callable[[Field, Column], Column]) -> Encoding:
+        fields = [replace(f, columns=tuple(change(f, c) for c in f.columns)) for f in self.fields]
+        return replace(self, fields=tuple(fields))
+
+    def with_means(self, means: Mapping[Name, Any]) -> Encoding:
+        """Give a mean to each feature that has none yet."""
+
+        def fill(field: Field, column: Column) -> Column:
+            known = field.role == "x" and column.name in means
+            return column.with_mean(means[column.name]) if known else column
+
+        return self.map_columns(fill)
+
+    def to_json(self) -> dict[str, Any]:
+        """All but the vocabularies."""
+        fields = [vars(f) | {"columns": [c.to_json() for c in f.columns]} for f in self.fields]
+        stored = vars(self) | {"fields": fields}
+        del stored["vocabularies"]
+        return stored
+
+    @property
+    def format(self) -> int:
+        """The oldest format of saved models that can hold this encoding."""
+        return max(1 if self.window_by is None else 2, *(c.format for c in self.columns))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Encoding:
+        fields = []
+        for one in stored["fields"]:
+            columns = tuple(codecs.from_json(column, one["form"]) for column in one["columns"])
+            fields.append(Field(one["role"], one["name"], one["form"], columns))
+        return cls(
+            tuple(fields),
+            stored["window"],
+            stored.get("window_by"),
+            stored.get("transformed", False),
+        )

@@ -1,0 +1,123 @@
+"""Per-column statistics that merge across partitions."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding.columns import (
+    Array,
+    Type,
+    ragged,
+)
+from dtf_lab.data.options import Name
+
+_NUMERIC = ("bool", "int", "float")
+FEW = 32
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Count, mean and summed squared deviation; arrays for a tensor column."""
+
+    count: Any = 0
+    mean: Any = 0.0
+    squares: Any = 0.0
+
+    @classmethod
+    def of(cls, name: Name, values: Array) -> Moments:
+        refuse_infinities(name, values)
+        wide = values.astype(np.float64)
+        count = (~np.isnan(wide)).sum(axis=0)
+        mean = np.nansum(wide, axis=0) / np.maximum(count, 1)
+        return cls(count, mean, np.nansum((wide - mean) ** 2, axis=0))
+
+    def __add__(self, other: Moments) -> Moments:
+        count = self.count + other.count
+        gap = other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        squares = self.squares + other.squares + gap**2 * self.count * share
+        return Moments(count, self.mean + gap * share, squares)
+
+    @property
+    def scale(self) -> Any:
+        """The standard deviation, or 1 where the column is constant."""
+        deviation = np.sqrt(self.squares / np.maximum(self.count, 1))
+        return np.where(deviation > 1e-12 * np.abs(self.mean), deviation, 1.0)
+
+
+def refuse_infinities(name: Name, values: Array) -> None:
+    if values.dtype.kind == "f" and np.isinf(values).any():
+        raise DataError(
+            f"Column {name!r} holds an infinity. Replace it, for example with "
+            "df.replace([np.inf, -np.inf], np.nan), or drop those rows."
+        )
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Lists that have been cut to one length are summed up in `cut`; `uneven` ones only there.
+
+    One partition's `ids` stay on Dask, where all are merged into the `vocabulary`.
+    """
+
+    type: Type = Type("unknown")  # noqa: RUF009 (it is frozen)
+    moments: Moments = Moments()
+    distinct: frozenset[Any] = frozenset()
+    gaps: int = 0
+    cut: Moments = Moments()
+    uneven: bool = False
+    ids: Any = None
+    vocabulary: Any = None
+
+    def merge(self, other: Summary, name: Name, length: int | None, limit: int | None) -> Summary:
+        distinct = self.distinct | other.distinct
+        first, second = self.type, other.type
+        uneven = self.uneven or other.uneven
+        if length and len(first.shape) == len(second.shape) == 1:
+            uneven |= first.shape != second.shape
+        if uneven:
+            first, second = (replace(t, shape=(length or 0,)) for t in (first, second))
+        type_ = common_type(name, first, second)
+        if type_.kind == "text":
+            check_vocabulary(name, distinct, limit)
+        else:
+            distinct = frozenset(itertools.islice(distinct, FEW + 1))
+        moments = Moments() if uneven else self.moments + other.moments
+        return Summary(
+            type_, moments, distinct, self.gaps + other.gaps, self.cut + other.cut, uneven
+        )
+
+
+def common_type(name: Name, first: Type, second: Type) -> Type:
+    if "unknown" in (first.kind, second.kind):
+        return second if first.kind == "unknown" else first
+    if first.shape != second.shape:
+        raise ragged(name, f"shape {first.shape} in one partition, {second.shape} in another")
+    if first.kind in _NUMERIC and second.kind in _NUMERIC:
+        return max(first, second, key=lambda type_: _NUMERIC.index(type_.kind))
+    if first.kind != second.kind:
+        raise DataError(
+            f"Column {name!r} holds {first.kind} values in one partition and {second.kind} "
+            "values in another. Give it one type with astype."
+        )
+    return first
+
+
+def check_vocabulary(name: Name, distinct: frozenset[Any], limit: int | None) -> None:
+    if limit is None or len(distinct) <= limit:
+        return
+    remedy = (
+        f"If they are ids, pass ids=[{name!r}]. Otherwise leave it out of features, or raise the "
+        "setting dtf.feed.max-categories."
+    )
+    if str(next(iter(distinct))).startswith(("[", "{")):
+        remedy = (
+            "It looks like lists that Dask turned into text: make the dataframe under "
+            "dask.config.set({'dataframe.convert-string': False}), or use dtf_lab.read."
+        )
+    raise DataError(f"Column {name!r} has more than {limit:,} distinct values. {remedy}")

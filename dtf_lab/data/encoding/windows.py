@@ -1,0 +1,75 @@
+"""Sliding windows: the earlier rows that a partition needs, and where its windows end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding.columns import Array, Table, Values, row_count, rows_of
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.options import Name
+
+
+def _by_entity(name: Name, keys: Sequence[Values]) -> tuple[Array, Array]:
+    """An order that keeps each entity's rows together, and how many of its own precede each."""
+    codes, _ = pd.concat([pd.Series(part) for part in keys], ignore_index=True).factorize()
+    if (codes < 0).any():
+        raise DataError(f"window_by names {name!r}, which has gaps. Fill them or drop those rows.")
+    order = np.argsort(codes, kind="stable")
+    counts = np.bincount(codes)
+    return order, np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def tail(table: Table, encoding: Encoding) -> Table:
+    """The rows that a later partition's windows could reach back to."""
+    if not (lead := (encoding.window or 1) - 1):
+        return {}
+    last: slice | Array = slice(-lead, None)
+    if encoding.window_by is not None:
+        backwards = pd.Series(table[encoding.window_by]).iloc[::-1]
+        order, before = _by_entity(encoding.window_by, [backwards])
+        last = np.sort(len(order) - 1 - order[before < lead])
+    return rows_of({name: table[name] for name in encoding.column_names}, last)
+
+
+def pasts(tails: Sequence[Table], encoding: Encoding) -> list[list[Table]]:
+    """For each partition, the earlier rows that its windows take in, oldest first."""
+    lead = (encoding.window or 1) - 1
+    found: list[list[Table]] = [[] for _ in tails]
+    if encoding.window_by is None or not any(tails):
+        for index in range(1, len(tails)):
+            recent = [*found[index - 1], tails[index - 1]] if tails[index - 1] else found[index - 1]
+            while sum(map(row_count, recent[1:])) >= lead > 0:
+                recent = recent[1:]
+            found[index] = recent
+        return found
+    homes = np.repeat(np.arange(len(tails)), [row_count(one) for one in tails])
+    whole = pd.concat([pd.DataFrame(one).reset_index(drop=True) for one in tails if one])
+    order, before = _by_entity(encoding.window_by, [whole[encoding.window_by]])
+    homes = homes[order]
+    entries = np.flatnonzero((before > 0) & (homes != np.roll(homes, 1)))
+    entries = entries[np.argsort(homes[entries], kind="stable")]
+    for own in np.split(entries, np.flatnonzero(np.diff(homes[entries])) + 1):
+        if len(own):
+            back = np.arange(lead, 0, -1)
+            places = (own[:, None] - back)[back <= before[own, None]]
+            found[homes[own[0]]] = [dict(whole.iloc[order[places]].items())]
+    return found
+
+
+def arrange(table: Table, past: Sequence[Table], encoding: Encoding) -> tuple[Array | None, Array]:
+    """How to order the past and the table's rows, and where each of the latter then stands.
+
+    A row with too few before it for a whole window stands at -1.
+    """
+    lead, rows = (encoding.window or 1) - 1, row_count(table)
+    earlier = sum(map(row_count, past))
+    places = np.arange(earlier + rows)
+    if encoding.window_by is None:
+        return None, np.where(places >= lead, places, -1)[earlier:]
+    order, before = _by_entity(encoding.window_by, [t[encoding.window_by] for t in (*past, table)])
+    places[order] = np.where(before >= lead, np.arange(len(order)), -1)
+    return order, places[earlier:]

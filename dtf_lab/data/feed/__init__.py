@@ -1,0 +1,1 @@
+"""From partitions to batches: the survey, the order of rows, blocks and streams."""

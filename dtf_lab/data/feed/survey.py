@@ -1,0 +1,242 @@
+"""What is learnt of a source before it is fed: its encoding, its size and its windows' pasts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pandas as pd
+from dask.dataframe.utils import has_known_categories
+
+from dtf_lab.common import settings
+from dtf_lab.common.dask_internals import DataNode, Task, TaskRef
+from dtf_lab.common.errors import DataError, DtfError, FeedError
+from dtf_lab.data.encoding import infer, suspicions, windows
+from dtf_lab.data.encoding.codecs.base import Question
+from dtf_lab.data.encoding.columns import Table, Type, as_table, declared_kind, plain_value
+from dtf_lab.data.encoding.ids import Vocabulary
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.encoding.statistics import Summary, check_vocabulary, common_type
+from dtf_lab.data.feed import plan, tasks
+from dtf_lab.data.options import DataNeeds, FeedOptions, Name
+from dtf_lab.data.sources import engines
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.graphs import Graph
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    try:
+        yield
+    except DtfError:
+        raise
+    except Exception as error:
+        message = f"A partition could not be computed: {type(error).__name__}: {error}"
+        raise FeedError(message) from error
+
+
+def add_task(graph: Graph, label: str, function: Callable[..., Any], *needs: Any) -> str:
+    key = f"dtf-{label}-{uuid.uuid4().hex}"
+    graph[key] = Task(key, function, *map(TaskRef, needs))
+    return key
+
+
+class Survey:
+    """Pass `given` to reuse the encoding that a model was trained with.
+
+    `also` are columns to read that the model does not use.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        options: FeedOptions,
+        engine: engines.Engine,
+        given: Encoding | None = None,
+        needs: DataNeeds | None = None,
+        also: Sequence[Name] = (),
+    ) -> None:
+        self.source, self.engine, self.options = source, engine, options
+        self._needs = needs or DataNeeds()
+        self.threads = engine.threads
+        self.partition_rows: dict[int, int] = {}
+        # Dask shares results by key: while these are held, the partitions are not read again.
+        self.probed: dict[int, Any] = {}
+        self.digests: list[str] = []
+        self._given = given
+        self._limit = settings.count("feed.max-categories", 1)
+        self._most_ids = settings.count("feed.max-ids", 1)
+        self._pasts: list[list[Table]] | None = None
+        self._means: dict[Name, Any] | None = None
+        self._lock = threading.Lock()
+        self._blank: Encoding | None = None
+        if isinstance(source.meta, pd.DataFrame) and options.transform is None:
+            # Mistakes in column names show at once, and other columns are never read.
+            columns = list(as_table(source.meta))
+            self._blank = given or infer.outline(options, columns, arrays=False)
+            wanted = list(dict.fromkeys([*self._blank.column_names, *also]))
+            infer.require_columns(wanted, columns)
+            if len(wanted) < len(columns):
+                self.source = source.select(wanted)
+
+    def settle(self, recipe: tasks.Recipe, stop: threading.Event) -> Encoding:
+        self._recipe = recipe
+        with own_errors():
+            self.source.open(self.engine)
+            probes = self._probe(stop)
+            self.digests = [probe.digest for probe in probes]
+            self.encoding = self._given or self._decide(probes, stop)
+            if self.encoding.window and self._pasts is None:
+                self._pass({}, self.encoding, stop)
+        return self.encoding
+
+    @property
+    def given_window(self) -> int | None:
+        return self._given.window if self._given else None
+
+    @property
+    def known_means(self) -> dict[Name, Any]:
+        return self._means or {}
+
+    def past(self, index: int) -> list[Table]:
+        return self._pasts[index] if self._pasts else []
+
+    def means(self, stop: threading.Event) -> dict[Name, Any]:
+        """The features' means, which take a pass of their own unless one was made anyway."""
+        with self._lock, own_errors():
+            if self._means is None:
+                asked = {
+                    column.name: question
+                    for column in self.encoding.only("x").columns
+                    if (question := column.mean_question())
+                }
+                self._means = _means(self._pass(asked, self.encoding, stop))
+            return self._means
+
+    def _tasks(
+        self, label: str, indices: Sequence[int], function: Callable[..., Any]
+    ) -> tuple[Graph, list[str], list[Any]]:
+        graph, inputs = self.source.graph(indices)
+        keys = [
+            add_task(graph, label, functools.partial(function, recipe=self._recipe, index=i), key)
+            for i, key in zip(indices, inputs, strict=True)
+        ]
+        return graph, keys, inputs
+
+    def _probe(self, stop: threading.Event) -> list[tasks.Probe]:
+        """Look at the first and the middle partition, and at more while those are empty."""
+        count = self.source.partitions
+        first = plan.probed(count)
+        rest = [index for index in range(count) if index not in first]
+        probes: list[tasks.Probe] = []
+        for indices in [first, *(rest[i : i + 8] for i in range(0, len(rest), 8))]:
+            graph, keys, inputs = self._tasks("probe", indices, tasks.probe)
+            futures = self.engine.submit(graph, [*keys, *inputs])
+            found = [engines.wait(future, stop) for future in futures[: len(keys)]]
+            self.probed = dict(zip(indices, futures[len(keys) :], strict=True))
+            self.partition_rows.update(zip(indices, (p.rows for p in found), strict=True))
+            probes += found
+            if any(probe.rows for probe in found):
+                break
+        return [probe for probe in probes if probe.rows] or probes[:1]
+
+    def _foreseen(self, name: Name, asked: Question, probes: list[tasks.Probe]) -> Summary | None:
+        """What the types and the probes say of a column, if that is all there is to know."""
+        for probe in probes:
+            infer.require_columns([name], probe.types)
+        if asked.option:
+            return None
+        column = self.source.meta[name] if self._blank else None
+        type_ = Type("unknown" if column is None else declared_kind(column.dtype))
+        if type_.kind == "unknown":
+            for probe in probes:
+                seen = probe.types[name]
+                is_list = isinstance(seen, DataError) or seen.shape
+                if is_list and (asked.length or asked.automatic):
+                    return None
+                if isinstance(seen, DataError):
+                    raise seen
+                type_ = common_type(name, type_, seen)
+            if type_.kind == "unknown" or (name in probes[0].untyped and not type_.shape):
+                return None
+        if asked.automatic and (asked.role == "y" or type_.kind == "text"):
+            return None
+        if type_.kind != "text" or asked.limit is None:
+            return Summary(type_)
+        listed = column is not None and column.dtype == "category" and has_known_categories(column)
+        if column is None or not listed or self._recipe.split:
+            return None
+        distinct = frozenset(map(plain_value, column.cat.categories.tolist()))
+        check_vocabulary(name, distinct, self._limit)
+        return Summary(type_, distinct=distinct)
+
+    def _decide(self, probes: list[tasks.Probe], stop: threading.Event) -> Encoding:
+        options = self.options
+        blank = self._blank or infer.outline(options, list(probes[0].types), probes[0].arrays)
+        asked = infer.questions(blank, options, self._limit, self._needs)
+        foreseen = {name: self._foreseen(name, asked[name], probes) for name in asked}
+        found: dict[Name, Summary] = {}
+        if None in foreseen.values() or any(q.normalize for q in asked.values()) or blank.window:
+            found = self._pass(asked, blank, stop)
+        summaries = {}
+        for name, known in foreseen.items():
+            if known is None and found[name].type.kind == "unknown" and self._blank:
+                known = Summary(Type(declared_kind(self.source.meta[name].dtype)))
+                known = (
+                    None
+                    if asked[name].option or (asked[name].automatic and asked[name].role == "y")
+                    else known
+                )
+            summaries[name] = known or found[name]
+            if known and found:
+                summaries[name] = replace(known, moments=found[name].moments)
+        encoding = infer.complete(blank, summaries, asked)
+        suspicions.warn_about(encoding)
+        return encoding.with_means(_means(summaries)) if found else encoding
+
+    def _pass(
+        self, asked: Mapping[Name, Question], encoding: Encoding, stop: threading.Event
+    ) -> dict[Name, Summary]:
+        """The one pass over the data: statistics, ids, and the rows that windows reach back to."""
+        totals = dict.fromkeys(asked, Summary())
+        survey = functools.partial(tasks.survey, questions=asked, encoding=encoding.bare())
+        count, step = self.source.partitions, max(self.threads, 2)
+        waiting = deque(range(i, min(i + step, count)) for i in range(0, count, step))
+        running: deque[tuple[range, Any, Any]] = deque()
+        tails = []
+        ids_key = f"dtf-ids-{uuid.uuid4().hex}"
+        ids: Any = None
+        while waiting or running:
+            while waiting and len(running) < 2:
+                indices = waiting.popleft()
+                graph, keys, _ = self._tasks("survey", indices, survey)
+                graph[ids_key] = self.engine.entry(ids_key, ids) if ids else DataNode(ids_key, {})
+                merge = functools.partial(tasks.gather_ids, limit=self._most_ids, last=not waiting)
+                ids_key = add_task(graph, "ids", merge, ids_key, *keys)
+                gathered = add_task(graph, "gather", tasks.without_ids, *keys)
+                future, ids = self.engine.submit(graph, [gathered, ids_key])
+                running.append((indices, future, ids))
+            indices, future, merging = running.popleft()
+            for index, found in zip(indices, engines.wait(future, stop), strict=True):
+                self.partition_rows[index] = found.rows
+                tails.append(found.tail)
+                for name, summary in found.summaries.items():
+                    totals[name] = totals[name].merge(
+                        summary, name, asked[name].length, asked[name].limit
+                    )
+            engines.wait_until_done(merging, stop)
+        self._pasts = windows.pasts(tails, encoding)
+        for name, gathered_ids in engines.wait(ids, stop).items():
+            if gathered_ids.merged is not None:
+                totals[name] = replace(totals[name], vocabulary=Vocabulary(gathered_ids.merged))
+        return totals
+
+
+def _means(summaries: Mapping[Name, Summary]) -> dict[Name, Any]:
+    return {name: summary.moments.mean for name, summary in summaries.items() if not summary.uneven}

@@ -1,0 +1,267 @@
+"""The functions that run on Dask for each partition."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import random
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding import codecs, windows
+from dtf_lab.data.encoding.codecs.base import Question
+from dtf_lab.data.encoding.columns import Array, Table, Type, as_table, row_count, rows_of, type_of
+from dtf_lab.data.encoding.encoder import encode
+from dtf_lab.data.encoding.ids import Gathered, Vocabulary
+from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.encoding.statistics import Moments, Summary
+from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.options import Name
+
+_GLOBAL_RANDOM = threading.Lock()
+_TRANSFORM, _SHUFFLE = 1, 2
+# Steps of the golden ratio spread evenly, and fall in with no period that the data may have.
+_GOLDEN, _PARTITION_STEP = (5**0.5 - 1) / 2, 2**0.5
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is done to every partition. `repeatable` says that the user gave the seed.
+
+    The share `split` of the rows, or of the `windows`, is set aside; `held_out` takes those.
+    With `fixed_shares` a block is shuffled once, and otherwise for each epoch.
+    """
+
+    transform: Callable[..., Any] | None = None
+    seed: int = 0
+    repeatable: bool = False
+    shuffle: bool = False
+    split: float = 0.0
+    held_out: bool = False
+    windows: bool = False
+    fixed_shares: bool = False
+
+    def chosen(self, rows: int, index: int) -> Array:
+        places = (np.arange(rows) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
+        return np.flatnonzero((places < self.split) == self.held_out)
+
+    def apply(self, partition: Any, epoch: int, index: int) -> Any:
+        if self.split and not self.windows:
+            partition = _take(partition, self.chosen(row_count(as_table(partition)), index))
+        if self.transform is None:
+            return partition
+        # The same partition may serve again next epoch, and transforms often write in place.
+        partition = _copy(partition)
+        seed = np.random.SeedSequence([self.seed, _TRANSFORM, epoch, index])
+        if _takes_rng(self.transform):
+            return self.transform(partition, rng=np.random.default_rng(seed))
+        if not self.repeatable:
+            return self.transform(partition)
+        # The global generators are shared by all threads, so seeded transforms take turns.
+        with _GLOBAL_RANDOM:
+            before = random.getstate(), np.random.get_state()
+            number = int(seed.generate_state(1)[0])
+            random.seed(number)
+            np.random.seed(number)
+            try:
+                return self.transform(partition)
+            finally:
+                random.setstate(before[0])
+                np.random.set_state(before[1])
+
+
+def _copy(partition: Any) -> Any:
+    return tuple(map(_copy, partition)) if isinstance(partition, tuple) else partition.copy()
+
+
+def _take(partition: Any, rows: Array) -> Any:
+    if isinstance(partition, tuple):
+        return tuple(array[rows] for array in partition)
+    return partition.take(rows, axis=0)
+
+
+def _takes_rng(function: Callable[..., Any]) -> bool:
+    try:
+        return "rng" in inspect.signature(function).parameters
+    except ValueError:
+        return False
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A look at one partition: enough to settle most columns' types and to size the groups."""
+
+    rows: int
+    arrays: bool
+    types: dict[Name, Type | DataError]
+    untyped: frozenset[Name]
+    digest: str
+
+
+def _digest(table: Table) -> str:
+    """A hash of some rows, spread over the partition, that tells one data set from another."""
+    rows = row_count(table)
+    digest = hashlib.sha256(str(rows).encode())
+    for sample in rows_of(table, slice(None, None, rows // 32 + 1)).values():
+        is_numeric = isinstance(sample, np.ndarray) and sample.dtype != object
+        digest.update(sample.tobytes() if is_numeric else repr(sample.tolist()).encode())
+    return digest.hexdigest()
+
+
+def probe(partition: Any, recipe: Recipe, index: int) -> Probe:
+    digest = _digest(as_table(partition))
+    partition = recipe.apply(partition, 0, index)
+    table = as_table(partition)
+    types: dict[Name, Type | DataError] = {}
+    for name, values in table.items():
+        try:
+            types[name] = type_of(name, values)
+        except DataError as error:
+            types[name] = error  # It only matters if the column is used.
+    untyped = frozenset(name for name, values in table.items() if values.dtype == object)
+    return Probe(row_count(table), not isinstance(partition, pd.DataFrame), types, untyped, digest)
+
+
+@dataclass(frozen=True)
+class Findings:
+    """One partition's share of the pass over the data. Its `ids` stay on Dask."""
+
+    rows: int = 0
+    summaries: dict[Name, Summary] = field(default_factory=dict)
+    tail: Table = field(default_factory=dict)
+    ids: dict[Name, Any] = field(default_factory=dict)
+
+    def __sizeof__(self) -> int:
+        return sum(ids.nbytes for ids in self.ids.values())
+
+
+def survey(
+    partition: Any,
+    recipe: Recipe,
+    index: int,
+    questions: Mapping[Name, Question],
+    encoding: Encoding,
+) -> Findings:
+    table = whole = as_table(recipe.apply(partition, 0, index))
+    if not row_count(table) and not recipe.split:
+        return Findings()
+    require_columns([*questions, *encoding.column_names], table)
+    tail = windows.tail(table, encoding) if row_count(table) else {}
+    if recipe.split and recipe.windows:
+        table = rows_of(table, recipe.chosen(row_count(table), index))
+    elif recipe.split and recipe.transform is None:
+        whole = as_table(partition)
+    labels = {column.name for field in encoding.role("y") for column in field.columns}
+    summaries, ids = {}, {}
+    for name, question in questions.items() if row_count(whole) else ():
+        summary = codecs.summarise(name, table[name], question)
+        if summary.ids is not None:
+            ids[name] = summary.ids
+        if name in labels and whole is not table:  # A rare class may be among the held-out alone.
+            summary = replace(
+                codecs.summarise(name, whole[name], question), moments=summary.moments
+            )
+        summaries[name] = replace(summary, ids=None)
+    return Findings(row_count(table), summaries, tail, ids)
+
+
+def without_ids(*findings: Findings) -> list[Findings]:
+    return [replace(found, ids={}) for found in findings]
+
+
+def gather_ids(
+    so_far: Mapping[Name, Gathered], *findings: Findings, limit: int, last: bool
+) -> dict[Name, Gathered]:
+    names = dict.fromkeys([*so_far, *(name for found in findings for name in found.ids)])
+    return {
+        name: so_far.get(name, Gathered()).plus(
+            name, [found.ids[name] for found in findings if name in found.ids], limit, last
+        )
+        for name in names
+    }
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """`whole` marks the rows that have a whole sliding window; None stands for all."""
+
+    block: Block
+    moments: dict[Name, Moments]
+    whole: Array | None = None
+
+    def __sizeof__(self) -> int:
+        return self.block.nbytes
+
+
+def to_block(
+    table: Table, encoding: Encoding, past: list[Table], chosen: Array | None = None
+) -> Encoded:
+    """Encode a partition, after the `past` rows that its first sliding windows reach back to.
+
+    With `chosen`, windows end at those rows alone.
+    """
+    lead = (encoding.window or 1) - 1
+    if not row_count(table):
+        return Encoded(Block({"x": np.empty(0)}, lead), {})
+    arrays, moments = encode(encoding, table)
+    if not lead:
+        return Encoded(Block(arrays), moments)
+    if earlier := [encode(encoding, tail)[0] for tail in past]:
+        arrays = {k: np.concatenate([*(e[k] for e in earlier), a]) for k, a in arrays.items()}
+    order, places = windows.arrange(table, past, encoding)
+    if order is None and chosen is None:
+        spare = max(sum(map(row_count, past)) - lead, 0)
+        return Encoded(Block({k: a[spare:] for k, a in arrays.items()}, lead), moments, places >= 0)
+    if order is not None:
+        arrays = {key: array[order] for key, array in arrays.items()}
+    ends = places if chosen is None else places[chosen]
+    return Encoded(Block(arrays, lead, ends[ends >= 0]), moments, places >= 0)
+
+
+def make_block(
+    partition: Any,
+    vocabularies: Mapping[Name, Vocabulary],
+    *,
+    recipe: Recipe,
+    encoding: Encoding,
+    epoch: int,
+    index: int,
+    past: list[Table],
+) -> Encoded:
+    table = as_table(recipe.apply(partition, epoch, index))
+    chosen = recipe.chosen(row_count(table), index) if recipe.split and recipe.windows else None
+    encoded = to_block(table, replace(encoding, vocabularies=vocabularies), past, chosen)
+    encoded = replace(encoded, whole=None)
+    return _shuffled(encoded, recipe, 0, index) if recipe.fixed_shares else encoded
+
+
+def for_epoch(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
+    return encoded if recipe.fixed_shares else _shuffled(encoded, recipe, epoch, index)
+
+
+def _shuffled(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
+    if recipe.shuffle and not encoded.block.lead:
+        return replace(encoded, block=encoded.block.shuffled([recipe.seed, _SHUFFLE, epoch, index]))
+    return encoded
+
+
+@dataclass(frozen=True)
+class BlockInfo:
+    rows: int
+    nbytes: int
+    moments: dict[Name, Moments]
+
+
+def describe(encoded: Encoded) -> BlockInfo:
+    return BlockInfo(encoded.block.rows, encoded.block.nbytes, encoded.moments)
+
+
+def gather(*results: Any) -> list[Any]:
+    return list(results)

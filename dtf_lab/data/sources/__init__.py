@@ -1,0 +1,1 @@
+"""Everything that can be fed, seen as numbered partitions, and where those are computed."""

@@ -1,0 +1,41 @@
+"""What the feed asks of every kind of source."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from dtf_lab.data.options import Name
+from dtf_lab.data.sources.engines import Engine
+from dtf_lab.data.sources.graphs import Graph
+
+
+class Source:
+    """`meta` is an empty partition, where one is known without computing."""
+
+    partitions: int
+    meta: Any = None
+    frame: Any = None  # The Dask DataFrame that it is, if it is one.
+    collections: Sequence[Any] = ()  # The Dask collections that it reads.
+    has_index = False
+    repeatable = True  # Whether Dask can compute a partition again by itself.
+
+    def select(self, columns: list[Name]) -> Source:
+        """A source that need not read any other columns."""
+        return self
+
+    def open(self, engine: Engine) -> None:
+        pass
+
+    def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
+        """A task graph and the key of each wanted partition in it."""
+        raise NotImplementedError
+
+    def hold(self, engine: Engine, most_bytes: int) -> None:
+        """Let partitions that start in this process stay on Dask once they have been sent."""
+
+    def forget(self) -> None:
+        """Let go of those."""
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,166 @@
+"""Where partitions are computed: on a Dask cluster, or on threads of this process."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+import dask.config
+import dask.threaded
+from dask.system import CPU_COUNT
+from distributed import Client
+
+from dtf_lab.common.dask_internals import DataNode, named_graph
+from dtf_lab.common.errors import JobCancelled
+from dtf_lab.data.sources.graphs import Graph, cull
+
+_SUBMITTING = threading.Lock()
+
+
+class Pending(Protocol):
+    def exception(self, timeout: float) -> Any: ...
+
+    def result(self) -> Any: ...
+
+
+class Engine(Protocol):
+    @property
+    def threads(self) -> int: ...
+
+    def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
+        """Start computing `keys`. Dropping a returned future lets its result go."""
+
+    def planning(self) -> AbstractContextManager[Any]:
+        """The context to build graphs in: Dask picks its way to shuffle by the current client."""
+
+    def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
+        """Compute `keys` once; return graph entries that stand for the results."""
+
+    def entry(self, key: Any, future: Any) -> Any:
+        """The graph entry that stands for the result of something submitted earlier."""
+
+    def places(self) -> list[str]:
+        """The processes that compute partitions."""
+
+    def call(self, place: str, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a quick function in one of those processes."""
+
+    def task_at(self, place: str, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        """A key and graph entry for the result of a function that must run at `place`."""
+
+    def close(self) -> None: ...
+
+
+def wait_until_done(pending: Pending, stop: threading.Event) -> None:
+    """Wait however long it takes, unless `stop` is set first. A failure is raised."""
+    while not stop.is_set():
+        try:
+            # A timeout on `result` would also cancel the fetch, which Dask shares among threads.
+            failed = pending.exception(timeout=0.2) is not None
+        except TimeoutError:
+            continue
+        if failed:
+            pending.result()
+        return
+    raise JobCancelled("The job was cancelled.")
+
+
+def wait(pending: Pending, stop: threading.Event) -> Any:
+    wait_until_done(pending, stop)
+    return pending.result()
+
+
+class DaskEngine:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    @property
+    def threads(self) -> int:
+        return max(sum(self.client.nthreads().values()), 1)
+
+    def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
+        # In-memory data travels in the graph, a group at a time, so that Dask can compute a lost
+        # block again. Dask's warning about large graphs would only advise against that.
+        quiet = {"distributed.admin.large-graph-warning-threshold": "1TB"}
+        named = named_graph(graph)
+        with _SUBMITTING, dask.config.set(quiet):
+            # Dask ranks newer graphs last only after a pause; groups are wanted strictly in order.
+            return list(self.client.get(named, list(keys), sync=False, fifo_timeout=0))
+
+    def planning(self) -> AbstractContextManager[Any]:
+        return self.client.as_current()
+
+    def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
+        return dict(zip(keys, self.submit(cull(graph, keys), keys), strict=True))
+
+    def entry(self, key: Any, future: Any) -> Any:
+        return future
+
+    def places(self) -> list[str]:
+        return sorted(self.client.nthreads())
+
+    def call(self, place: str, function: Callable[..., Any], *args: Any) -> Any:
+        return self.client.run(function, *args, workers=[place])[place]
+
+    def task_at(self, place: str, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        # Loosely restricted: if the Dask worker dies, the task fails elsewhere and does not hang.
+        future = self.client.submit(
+            function, *args, workers=[place], allow_other_workers=True, pure=False
+        )
+        return future.key, future
+
+    def close(self) -> None:
+        pass
+
+
+class _Item:
+    def __init__(self, whole: concurrent.futures.Future[Any], index: int) -> None:
+        self._whole, self._index = whole, index
+
+    def exception(self, timeout: float) -> Any:
+        return self._whole.exception(timeout)
+
+    def result(self) -> Any:
+        return self._whole.result()[self._index]
+
+
+class LocalEngine:
+    def __init__(self) -> None:
+        self._graphs = concurrent.futures.ThreadPoolExecutor(2, "dtf-graph")
+        self._tasks = concurrent.futures.ThreadPoolExecutor(CPU_COUNT, "dtf-partition")
+
+    @property
+    def threads(self) -> int:
+        return int(CPU_COUNT)
+
+    def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
+        whole = self._graphs.submit(dask.threaded.get, graph, list(keys), pool=self._tasks)
+        return [_Item(whole, index) for index in range(len(keys))]
+
+    def planning(self) -> AbstractContextManager[Any]:
+        return dask.config.set({"dataframe.shuffle.method": "tasks"})
+
+    def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
+        items = self.submit(cull(graph, keys), keys)
+        return {key: DataNode(key, item.result()) for key, item in zip(keys, items, strict=True)}
+
+    def entry(self, key: Any, future: Any) -> Any:
+        return DataNode(key, future.result())
+
+    def places(self) -> list[str]:
+        return ["here"]
+
+    def call(self, place: str, function: Callable[..., Any], *args: Any) -> Any:
+        return function(*args)
+
+    def task_at(self, place: str, function: Callable[..., Any], *args: Any) -> tuple[Any, Any]:
+        node = DataNode(None, function(*args))
+        return node.key, node
+
+    def close(self) -> None:
+        # Queued graphs are dropped; a running one fails at its next task and so ends too.
+        self._graphs.shutdown(wait=False, cancel_futures=True)
+        self._tasks.shutdown(wait=False)

@@ -1,0 +1,1 @@
+"""One fit, from its checked request to its outcome."""

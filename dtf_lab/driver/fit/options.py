@@ -1,0 +1,93 @@
+"""The options of `fit` beyond those of its feed."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any
+
+from dtf_lab.common.checks import whole_number
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.signatures import option, require_known
+from dtf_lab.data.options import FeedKeywords, FeedOptions
+
+MODES = ("sync", "ps", "local")
+_KERAS_ARGUMENTS = {
+    "sample_weight": "Name a column with weight=.",
+    "steps_per_epoch": "An epoch is always one pass over the data.",
+    "initial_epoch": "Pass a TrainedModel to continue from it.",
+}
+
+
+class FitKeywords(FeedKeywords, total=False):
+    name: str | None
+    workers: int | None
+    mode: str | None
+    local_steps: int | None
+    validation_data: Any
+    validation_split: float
+    callbacks: Sequence[Any] | None
+    class_weight: Mapping[Any, float] | None
+    checkpoint_dir: str | os.PathLike[str] | None
+    storage_options: Mapping[str, Any] | None
+    verbose: int | str
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    mode: str | None = option(
+        None, '"sync", "ps" or "local". The default is "ps" if there are ps nodes, else "sync".'
+    )
+    local_steps: int | None = option(
+        None, "In local mode, the steps between merges. None chooses the number."
+    )
+    validation_data: Any = option(None, "Data to evaluate the model on after each epoch.")
+    validation_split: float = option(
+        0.0, "The share of the rows to hold out for that, spread evenly over the data."
+    )
+    callbacks: Sequence[Any] | None = option(
+        None, "Keras callbacks. They run once, where the fit is driven."
+    )
+    class_weight: Mapping[Any, float] | None = option(
+        None, "A weight for each class number or text label."
+    )
+    checkpoint_dir: Any = option(
+        None, "A folder or URL for checkpoints. A fit resumes from the newest one there."
+    )
+    storage_options: Mapping[str, Any] | None = option(None, "fsspec's options for checkpoint_dir.")
+    name: str | None = option(None, "The run's name in every view. The default is fit-1, fit-2, …")
+    workers: int | None = option(
+        None, "Take just this many workers, and wait until they are free. The default is all."
+    )
+    verbose: int | str = option("auto", "0 hides the progress bar.")
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> tuple[FitOptions, FeedOptions]:
+        for name in _KERAS_ARGUMENTS.keys() & given.keys():
+            raise ArgumentError(f"fit has no {name}. {_KERAS_ARGUMENTS[name]}")
+        own = [field.name for field in fields(cls)]
+        require_known(given, [*own, *(field.name for field in fields(FeedOptions))])
+        options = cls(**{name: given[name] for name in own if name in given})
+        options._check()
+        return options, FeedOptions.parse({k: v for k, v in given.items() if k not in own})
+
+    def _check(self) -> None:
+        if self.mode is not None and self.mode not in MODES:
+            raise ArgumentError(f"mode must be 'sync', 'ps' or 'local', not {self.mode!r}.")
+        if self.local_steps is not None:
+            whole_number("local_steps", self.local_steps, 1)
+            if self.mode != "local":
+                raise ArgumentError("local_steps needs mode='local'.")
+        split: Any = self.validation_split
+        if not isinstance(split, Real) or not 0 <= float(split) < 1:
+            raise ArgumentError(f"validation_split must be from 0 to below 1, not {split!r}.")
+        if split and self.validation_data is not None:
+            raise ArgumentError("Give validation_split or validation_data, not both.")
+        if self.workers is not None:
+            whole_number("workers", self.workers, 1)
+        if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= 200):
+            raise ArgumentError(f"name must be text of 1 to 200 characters, not {self.name!r:.80}.")
+        if self.verbose not in ("auto", 0, 1, 2):
+            raise ArgumentError(f"verbose must be 'auto', 0, 1 or 2, not {self.verbose!r}.")

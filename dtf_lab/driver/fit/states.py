@@ -1,0 +1,106 @@
+"""A fit's life as its driver sees it: one step from an event to an instruction, with no I/O.
+
+preparing → training → resizing → draining ──┐
+    ↑           └──────────┴────→ recovering ┤
+    └────────────────────────────────────────┘
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dtf_lab.common.errors import NodeLost, NodeRetired
+
+State = Literal["preparing", "training", "resizing", "draining", "recovering", "ended"]
+
+_FIRST_ROUND_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The workers stand still between two rounds. `progressed` says that the last made steps."""
+
+    done: bool = False
+    progressed: bool = False
+    resize_wanted: bool = False
+    new_nodes_ready: bool = False
+
+
+class Drained:
+    """The attempt has been cleared away, and the next has its nodes."""
+
+
+class Prepare:
+    pass
+
+
+@dataclass(frozen=True)
+class TrainRound:
+    """With `prepare_resize`, the new nodes get ready meanwhile."""
+
+    seconds: float
+    prepare_resize: bool = False
+
+
+class Drain:
+    pass
+
+
+@dataclass(frozen=True)
+class Recover:
+    """`pause` is the seconds to wait first, so that one outage cannot use up all the retries."""
+
+    loss: NodeLost
+    pause: float
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    loss: NodeLost
+    losses: int
+
+
+class Finish:
+    pass
+
+
+Event = Standing | Drained | NodeLost
+Instruction = Prepare | TrainRound | Drain | Recover | GiveUp | Finish
+
+
+class FitMachine:
+    """Allows `most` losses in a row. Training that is kept starts the count again."""
+
+    def __init__(self, most: int, interval: float) -> None:
+        self.state: State = "preparing"
+        self._most, self._interval = most, interval
+        self._losses, self._round_seconds = 0, interval
+
+    def handle(self, event: Event) -> Instruction:
+        if isinstance(event, NodeLost):
+            return self._lost(event)
+        if isinstance(event, Drained):
+            self.state = "preparing"
+            return Prepare()
+        if event.progressed:
+            self._losses, self._round_seconds = 0, min(2 * self._round_seconds, self._interval)
+        if event.done:
+            self.state = "ended"
+            return Finish()
+        if self.state == "resizing" and event.new_nodes_ready:
+            self.state = "draining"
+            return Drain()
+        begins = event.resize_wanted and self.state != "resizing"
+        self.state = "resizing" if begins or self.state == "resizing" else "training"
+        return TrainRound(self._round_seconds, begins)
+
+    def _lost(self, loss: NodeLost) -> Instruction:
+        self._losses += not isinstance(loss, NodeRetired)
+        # Where losses come quickly, a round of the usual length might never be completed.
+        self._round_seconds = min(_FIRST_ROUND_SECONDS, self._interval)
+        if self._losses > self._most:
+            self.state = "ended"
+            return GiveUp(loss, self._losses)
+        self.state = "recovering"
+        return Recover(loss, 2.0 * max(self._losses - 1, 0))

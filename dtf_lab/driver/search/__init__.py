@@ -1,0 +1,1 @@
+"""Many fits, as Optuna suggests them."""

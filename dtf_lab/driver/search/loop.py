@@ -1,0 +1,258 @@
+"""Drive a search: keep every free worker busy with a trial, and keep the best model."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import inspect
+import math
+import re
+import traceback
+from collections.abc import Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NoReturn
+
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import (
+    ArgumentError,
+    DtfError,
+    JobCancelled,
+    TrainingFailed,
+    listing,
+    suggestion,
+)
+from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.driver.fit.inputs import Inputs
+from dtf_lab.driver.fit.loop import Fit, Trial
+from dtf_lab.driver.fit.request import FitRequest
+from dtf_lab.driver.link import Link
+from dtf_lab.driver.outcome import Outcome
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.driver.search import studies
+from dtf_lab.model.building.functions import ForTrial, Replay
+from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.protocol.records import NodeRequest
+from dtf_lab.protocol.runs import PRUNED, KeepModel, RunFacts
+from dtf_lab.protocol.to_scheduler import Status, UpdateJob
+
+_MODELS_KEPT = 3
+_FAILURES_ALIKE = 5
+_POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class SearchRequest:
+    """`fit` is what every trial shares; its blueprint holds the user's function."""
+
+    fit: FitRequest
+    trials: int
+    metric: str
+    study: Any
+
+
+class _NoSuchMetric(ArgumentError):
+    pass
+
+
+class Searcher:
+    def __init__(self, link: Link, request: SearchRequest) -> None:
+        self._link, self._request, self.study = link, request, request.study
+        assert request.fit.blueprint.function
+        self._function = request.fit.blueprint.function
+        self._facts = replace(
+            request.fit.facts(), metric=request.metric, maximize=studies.maximizes(self.study)
+        )
+        self.remote = RemoteJob(link, NodeRequest("search"), self._facts)
+        self._shared = request.fit
+        self._inputs: Inputs | None = None
+        self._running: dict[Future[None], tuple[Any, Fit, list[Any]]] = {}
+        # Pruned or not, the value with lower as better, the trial's number, its job, its model.
+        self._best: list[tuple[bool, float, int, str, Outcome]] = []
+        self._failures: list[BaseException] = []
+        self._ended = 0
+
+    def outcome(self) -> Outcome | None:
+        return replace(self._best[0][-1], study=self.study) if self._best else None
+
+    def run(self) -> None:
+        with self.remote, ThreadPoolExecutor(1024, "dtf-trial") as self._threads:
+            try:
+                self._search()
+            finally:
+                for _, fit, _ in self._running.values():
+                    fit.remote.stop.set()
+                self._collect(concurrent.futures.wait(self._running).done)
+                if self._inputs:
+                    self._inputs.close()
+                self.remote.keep(self.outcome())
+
+    def _search(self) -> None:
+        studies.requeue_orphans(self.study)
+        trials, asked = self._request.trials, 0
+        while asked < trials or self._running:
+            self._link.call(
+                UpdateJob(self.remote.attempt, "", min(self._ended + 1, trials), trials)
+            )
+            if asked < trials and len(self._running) < self._slots():
+                asked += 1
+                self._start(studies.ask(self.study))
+            else:
+                self._wait()
+            self._stop_if_hopeless(_FAILURES_ALIKE)
+        if not self._best and self._failures:
+            self._give_up("No trial gave a model. The last one failed with")
+        best = studies.best_trial(self.study)
+        if best and not any(best.value == self._signed(kept[1]) for kept in self._best[:1]):
+            warn(f"The study's best trial, {best.number}, is an earlier one. It is trained again.")
+            self._start(Replay(best.number, best.params, best.user_attrs))
+            while self._running:
+                self._wait()
+
+    def _slots(self) -> int:
+        workers = len(self._link.call(Status()).workers)
+        return max(workers // (self._shared.fit.workers or 1), 1)
+
+    def _wait(self) -> None:
+        done, _ = concurrent.futures.wait(self._running, _POLL_SECONDS, FIRST_COMPLETED)
+        if self.remote.stop.is_set():
+            raise JobCancelled("The search was cancelled.")
+        self._collect(done)
+
+    def _give_up(self, why: str) -> NoReturn:
+        error = self._failures[-1]
+        text = str(error) if isinstance(error, DtfError) else studies.cause_of(error)
+        raise TrainingFailed(f"{why}: {text}") from error
+
+    def _stop_if_hopeless(self, count: int) -> None:
+        for error in self._failures:
+            if isinstance(error, _NoSuchMetric):
+                raise ArgumentError(str(error))
+        causes = {re.sub(r"[\d.]+", "", studies.cause_of(error)) for error in self._failures}
+        if len(self._failures) == self._ended >= count and len(causes) == 1:
+            self._give_up(f"The first {self._ended} trials all failed alike")
+
+    def _prepared(self) -> Inputs:
+        if self._inputs is None:
+            self._link.call(UpdateJob(self.remote.attempt, note="preparing the data"))
+            self._inputs = Inputs(self._link.client, self._shared, shared=True)
+            queue = min(node.queue_capacity for node in self._link.call(Status()).workers)
+            self._inputs.prepare(queue * (self._shared.fit.workers or 1) // 4, self.remote.stop)
+        return self._inputs
+
+    def _model_function(self, trial: Any) -> Any:
+        """Call the user's function here, which settles the trial's suggestions for the nodes."""
+        alone = len(inspect.signature(self._function).parameters) == 1
+        encoding = Encoding(()) if alone else self._prepared().training.encoding
+        with self._shared.blueprint.defaults.in_force():
+            made = ForTrial(self._function, trial)(encoding)
+        if not isinstance(made, ModelSpec):
+            return ForTrial(self._function, Replay(trial.number, trial.params, trial.user_attrs))
+        if self._inputs is None:
+            blueprint = replace(self._shared.blueprint, function=made)
+            self._shared = replace(self._shared, blueprint=blueprint)
+        if made.needs != self._shared.blueprint.needs:
+            raise ArgumentError(
+                "Trials share one encoding. To search with tabular(), take only the trial, and "
+                "return tabular() with the same task every time."
+            )
+        return made
+
+    def _facts_of(self, trial: Any) -> RunFacts:
+        params = {
+            k: v if isinstance(v, int | float) else str(v)[:200] for k, v in trial.params.items()
+        }
+        name = f"{self.remote.name}-trial-{trial.number}"
+        return replace(
+            self._facts, name=name, search=self.remote.attempt.job, params=params, detached=False
+        )
+
+    def _start(self, trial: Any) -> None:
+        try:
+            if len(inspect.signature(self._function).parameters) > 1:
+                self._prepared()
+            function = self._tried(trial)
+            inputs = self._prepared().fork()
+        except BaseException as error:
+            self._tell(trial, error)
+            raise
+        if function is None:
+            return
+        shared = self._shared
+        request = replace(
+            shared,
+            blueprint=replace(shared.blueprint, function=function),
+            callbacks=pickling.unpack(pickling.pack(shared.callbacks)),
+            fit=replace(
+                shared.fit, mode=shared.fit.mode or "sync", workers=shared.fit.workers or 1
+            ),
+            detached=False,
+        )
+        part = Trial(inputs, self._facts_of(trial), partial(self._prunes, trial))
+        fit = Fit(self._link, request, self._link.call(Status()).counts, part)
+        self._running[self._threads.submit(fit.run)] = trial, fit, request.callbacks
+
+    def _tried(self, trial: Any) -> Any:
+        """The trial's model function, or None if the user's own code has ended the trial."""
+        try:
+            return self._model_function(trial)
+        except Exception as error:
+            run = RemoteJob(self._link, NodeRequest("fit"), self._facts_of(trial))
+            run.last_note = PRUNED * (pruned := isinstance(error, studies.optuna().TrialPruned))
+            run.begin()
+            run.__exit__(None, None if pruned else error, None)
+            self._tell(trial, error)
+            return None
+
+    def _prunes(self, trial: Any, epoch: int, logs: dict[str, Any]) -> bool:
+        metric = self._request.metric
+        if not isinstance(value := logs.get(metric), float):
+            hint = suggestion(metric, logs)
+            raise _NoSuchMetric(
+                f"There is no metric {metric!r}.{hint} The fit has {listing(logs)}."
+            )
+        for name in (metric, "loss"):
+            if not math.isfinite(logs.get(name, 0)):
+                raise TrainingFailed(f"{name} became NaN or infinite in epoch {epoch}.")
+        if isinstance(trial, Replay):
+            return False
+        trial.report(value, epoch)
+        return epoch < self._shared.options.epochs and bool(trial.should_prune())
+
+    def _signed(self, value: float) -> float:
+        return -value if self._facts.maximize else value
+
+    def _tell(self, trial: Any, result: float | BaseException) -> None:
+        self._ended += 1
+        given_up = JobCancelled | studies.optuna().TrialPruned
+        if isinstance(result, BaseException) and not isinstance(result, given_up):
+            traceback.clear_frames(result.__traceback__)  # They hold the trial's model.
+            self._failures.append(result)
+        if not isinstance(trial, Replay):
+            studies.tell(self.study, trial, result)
+
+    def _collect(self, done: Iterable[Future[None]]) -> None:
+        for future in done:
+            trial, fit, callbacks = self._running.pop(future)
+            if (error := future.exception()) or (outcome := fit.outcome()) is None:
+                self._tell(trial, error or DtfError("It gave no model."))
+                self._forget(fit.remote.attempt.job)
+                continue
+            restored = [
+                c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)
+            ]
+            value = outcome.history[restored[-1] if restored else -1][self._request.metric]
+            pruned = fit.remote.last_note == PRUNED
+            self._tell(trial, studies.optuna().TrialPruned() if pruned else value)
+            rank = -math.inf if isinstance(trial, Replay) else self._signed(value)
+            self._best.append((pruned, rank, trial.number, fit.remote.attempt.job, outcome))
+            self._best.sort(key=lambda kept: kept[:4])
+            while len(self._best) > _MODELS_KEPT:
+                self._forget(self._best.pop()[3])
+            if self._facts.detached and self._best[0][-1] is outcome:
+                self.remote.keep(self.outcome())
+
+    def _forget(self, job: str) -> None:
+        with tolerating("let go of a trial's model", DtfError):
+            self._link.call(KeepModel(job, None))

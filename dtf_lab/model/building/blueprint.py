@@ -1,0 +1,281 @@
+"""A Keras model as data from which another process can make an equal one.
+
+Keras's own pickling finds neither classes defined in a notebook nor the globals of a lambda.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import keras
+import numpy as np
+
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.options import DataNeeds
+from dtf_lab.model import keras_internals
+from dtf_lab.model.building import functions, optimizers
+from dtf_lab.model.building.defaults import KerasDefaults
+from dtf_lab.model.building.spec import ModelSpec
+
+Path = tuple[int, ...]
+
+_LIBRARIES = ("keras", "tensorflow", "builtins", "numpy", "functools", "collections")
+_USE_A_FUNCTION = "Pass a function that builds and compiles the model instead of the model itself."
+
+
+def _is_library(thing: Any) -> bool:
+    return (getattr(thing, "__module__", "") or "").split(".")[0] in _LIBRARIES
+
+
+def custom_objects(model: Any) -> list[Any]:
+    """The user's own classes and functions that the model refers to."""
+    found: dict[int, Any] = {}
+    seen: dict[int, Any] = {}
+    pending = [model, keras_internals.compile_arguments(model)]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen[id(item)] = item
+        if isinstance(item, types.FunctionType):
+            if not _is_library(item):
+                found[id(item)] = item
+        elif isinstance(item, dict):
+            pending.extend(item.values())
+        elif isinstance(item, list | tuple | set):
+            pending.extend(item)
+        elif not isinstance(item, type) and hasattr(type(item), "get_config"):
+            if not _is_library(type(item)):
+                found[id(type(item))] = type(item)
+            pending.extend(v for k, v in vars(item).items() if k not in ("call", "build"))
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def _uniquely_named(objects: list[Any]) -> Iterator[dict[str, Any]]:
+    """Keras stores a function by name, so lambdas and namesakes are renamed meanwhile."""
+    named: dict[str, Any] = {}
+    renamed: list[tuple[Any, str]] = []
+    try:
+        for number, thing in enumerate(objects):
+            clashes = thing.__name__ == "<lambda>" or thing.__name__ in named
+            if isinstance(thing, types.FunctionType) and clashes:
+                renamed.append((thing, thing.__name__))
+                thing.__name__ = f"function_{number}"
+            named[thing.__name__] = named[keras.saving.get_registered_name(thing)] = thing
+        yield named
+    finally:
+        for thing, name in renamed:
+            thing.__name__ = name
+
+
+def tolerant(thing: Any) -> Any:
+    """Let a class whose `__init__` takes no `**kwargs` load, which Keras itself does not."""
+    if not isinstance(thing, type) or not issubclass(
+        thing, keras.Layer | keras.Metric | keras.Loss
+    ):
+        return thing
+    accepted = inspect.signature(inspect.getattr_static(thing, "__init__")).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values()):
+        return thing
+    inherited = {"name", "trainable", "dtype", "reduction"} - set(accepted)
+
+    class Loader:
+        @staticmethod
+        def from_config(config: dict[str, Any]) -> Any:
+            return thing.from_config({k: v for k, v in config.items() if k not in inherited})
+
+    return Loader
+
+
+def _layers(layer: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    yield path, layer
+    children = keras_internals.children(layer)
+    for number, child in enumerate(
+        c for c in children if not isinstance(c, keras.layers.InputLayer)
+    ):
+        yield from _layers(child, (*path, number))
+
+
+@dataclass(frozen=True)
+class _LayerState:
+    """What a layer's config leaves out."""
+
+    trainable: bool
+    values: list[tuple[bool, str, Any]]
+    vocabulary: dict[str, Any]
+
+    @classmethod
+    def of(cls, layer: Any) -> _LayerState:
+        vocabulary = {}
+        if keras_internals.learns_vocabulary(layer) and int(layer.lookup_table.size()):
+            vocabulary["vocabulary"] = layer.get_vocabulary(include_special_tokens=False)
+            if layer.output_mode == "tf_idf":
+                vocabulary = {
+                    "vocabulary": layer.get_vocabulary(),
+                    "idf_weights": layer.idf_weights.numpy(),
+                }
+        values = [
+            (v.trainable, v.path, np.array(v.numpy())) for v in keras_internals.own_variables(layer)
+        ]
+        return cls(layer.trainable, values, vocabulary)
+
+
+@dataclass
+class Blueprint:
+    function: Callable[..., Any] | None = None
+    config: dict[str, Any] = field(default_factory=dict)
+    compile_config: dict[str, Any] = field(default_factory=dict)
+    objects: dict[str, Any] = field(default_factory=dict)
+    layers: dict[Path, _LayerState] = field(default_factory=dict)
+    optimizer_values: list[Any] = field(default_factory=list)
+    undecayed: list[tuple[list[int], Any]] = field(default_factory=list)
+    defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
+
+    @classmethod
+    def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
+        """`function` is what made the model, to fall back on if Keras cannot copy it."""
+        require_tensorflow()
+        if function is not None and isinstance(model, keras.Model):
+            layers = {path: _LayerState.of(layer) for path, layer in _layers(model)}
+            values = [v.numpy() for v in model.optimizer.variables]
+            try:
+                copied = cls.of(model)
+                copied.instantiate(None)
+            except Exception:
+                return cls(function=function, layers=layers, optimizer_values=values)
+            return copied
+        if not isinstance(model, keras.Model):
+            if type(model).__module__.startswith("tf_keras"):
+                raise ArgumentError("fit trains Keras 3 models. Train a tf_keras model with run.")
+            if not callable(model) or isinstance(model, keras.Layer):
+                raise ArgumentError(
+                    "model must be a compiled Keras 3 model or a function that returns one, "
+                    f"not {type(model).__name__}."
+                )
+            return cls(function=model)
+        require_compiled(model)
+        kind = type(model)
+        own_compile = kind.compile is not keras.Model.compile
+        if own_compile and kind.compile_from_config is keras.Model.compile_from_config:
+            raise ArgumentError(f"{kind.__name__} overrides compile(). {_USE_A_FUNCTION}")
+        try:
+            with _uniquely_named(custom_objects(model)) as objects:
+                config = keras.saving.serialize_keras_object(model)
+                compile_config = config.pop("compile_config", None) or model.get_compile_config()
+                if not own_compile:
+                    optimizer_config = keras.saving.serialize_keras_object(model.optimizer)
+                    compile_config["optimizer"] = optimizer_config
+        except (NotImplementedError, TypeError, ValueError) as error:
+            cause = " ".join(str(error).split())[:200]
+            raise ArgumentError(
+                f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
+            ) from error
+        optimizer = model.optimizer
+        return cls(
+            config=config,
+            compile_config=compile_config,
+            objects=objects,
+            layers={path: _LayerState.of(layer) for path, layer in _layers(model)},
+            optimizer_values=[v.numpy() for v in optimizer.variables] if optimizer.built else [],
+            undecayed=[
+                keras_internals.decay_exclusions(leaf, model.weights)
+                for leaf in optimizers.leaves(optimizer)
+            ],
+        )
+
+    @property
+    def needs(self) -> DataNeeds:
+        return self.function.needs if isinstance(self.function, ModelSpec) else DataNeeds()
+
+    def sized(self, steps: int, rows: int) -> Blueprint:
+        if isinstance(self.function, ModelSpec):
+            return replace(self, function=self.function.sized(steps, rows))
+        return self
+
+    def instantiate(self, encoding: Encoding | None) -> Any:
+        """A compiled model, perhaps not yet built. Call `fill` once it is."""
+        if self.function is not None:
+            assert encoding is not None
+            model = functions.call(self.function, encoding)
+            if not isinstance(model, keras.Model):
+                raise ArgumentError(
+                    f"The model function returned {type(model).__name__}, not a Keras 3 model."
+                )
+            require_compiled(model)
+            self.fill(model)
+            return model
+        objects = {name: tolerant(thing) for name, thing in self.objects.items()}
+        with keras.saving.custom_object_scope(objects), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About building from a config, which tracing does.
+            # Keras takes the configs apart as it reads them.
+            config, compile_config = copy.deepcopy((self.config, self.compile_config))
+            try:
+                model = keras.saving.deserialize_keras_object(config, safe_mode=False)
+            except TypeError as error:
+                cause = str(error).strip().rsplit("\n", 1)[-1][:200]
+                raise ArgumentError(
+                    f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
+                ) from error
+            for layer, state in self._matched(model):
+                if state.vocabulary:
+                    layer.set_vocabulary(**state.vocabulary)
+            self.fill(model)
+            if type(model).compile is keras.Model.compile:
+                model.compile(**keras.saving.deserialize_keras_object(compile_config))
+            else:
+                model.compile_from_config(compile_config)
+        return model
+
+    def _matched(self, model: Any) -> list[tuple[Any, _LayerState]]:
+        return [(layer, self.layers[path]) for path, layer in _layers(model) if path in self.layers]
+
+    def fill(self, model: Any) -> None:
+        """Copy the weights and the frozen flags into whatever layers are built."""
+        for layer, state in self._matched(model):
+            keras_internals.flag_trainable(layer, state.trainable)
+            variables = keras_internals.own_variables(layer)
+            for variable, (trainable, path, value) in zip(variables, state.values, strict=False):
+                variable.trainable = trainable
+                variable.assign(value)
+                keras_internals.set_path(variable, path)  # Some optimizers choose by it.
+            if variables and state.values and isinstance(layer, keras.layers.Normalization):
+                layer.finalize_state()
+
+    def build_optimizer(self, model: Any) -> None:
+        optimizer = model.optimizer
+        if optimizer is None or optimizer.built:
+            return
+        for leaf, (places, pattern) in zip(
+            optimizers.leaves(optimizer), self.undecayed, strict=False
+        ):
+            if places or pattern:
+                names = [pattern.pattern] if pattern else None
+                leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
+        optimizer.build(model.trainable_variables)
+        shapes = [tuple(variable.shape) for variable in optimizer.variables]
+        if shapes == [np.shape(value) for value in self.optimizer_values]:
+            # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
+            for variable, value in zip(optimizer.variables, self.optimizer_values, strict=True):
+                variable.assign(value)
+
+
+def require_tensorflow() -> None:
+    if (backend := keras.backend.backend()) != "tensorflow":
+        raise ArgumentError(
+            f"dtf_lab needs Keras's TensorFlow backend, and this process uses {backend}. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )
+
+
+def require_compiled(model: Any) -> None:
+    if not model.compiled:
+        raise ArgumentError("The model is not compiled. Call model.compile(optimizer, loss) first.")

@@ -1,0 +1,79 @@
+"""Call a model function with what it asks for: the input spec, the id sizes and a trial."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model import tensors
+from dtf_lab.model.building.spec import ModelSpec
+
+
+def _arguments(
+    function: Callable[..., Any], encoding: Encoding, may_be_spec: bool
+) -> tuple[list[Any], dict[str, Any]]:
+    """`may_be_spec` lets a first parameter that is called `sizes` take the spec, without ids."""
+    parameters = dict(inspect.signature(function).parameters)
+    named: dict[str, Any] = {}
+    if (sizes := parameters.get("sizes")) is not None:
+        required, first = sizes.default is sizes.empty, next(iter(parameters)) == "sizes"
+        is_spec = may_be_spec and first and sizes.kind <= sizes.POSITIONAL_OR_KEYWORD
+        if (required or sizes.default is None) if encoding.sizes else (required and not is_spec):
+            named["sizes"] = encoding.sizes
+            del parameters["sizes"]
+    positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if not any(p.default is p.empty or "spec" in p.name for p in positional[:1]):
+        return [], named
+    inputs = encoding.only("x")
+    spec = inputs.pack(tensors.specs(inputs))
+    if positional[0].kind is positional[0].POSITIONAL_ONLY or not named:
+        return [spec], named
+    return [], {positional[0].name: spec, **named}
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Stands in for an Optuna trial whose suggestions are settled, where Optuna is not needed."""
+
+    number: int
+    params: dict[str, Any]
+    user_attrs: dict[str, Any]
+
+    def _suggest(self, name: str, *_: Any, **__: Any) -> Any:
+        if name not in self.params:
+            raise ArgumentError(
+                f"The model function asked for {name!r} in one call and not in another. Let "
+                "nothing but the trial decide what it builds."
+            )
+        return self.params[name]
+
+    suggest_float = suggest_int = suggest_categorical = _suggest
+    suggest_uniform = suggest_loguniform = suggest_discrete_uniform = _suggest
+
+    def set_user_attr(self, key: str, value: Any) -> None:
+        """The real trial has noted it already."""
+
+
+@dataclass(frozen=True)
+class ForTrial(ModelSpec):
+    """A search's model function together with one trial."""
+
+    function: Callable[..., Any]
+    trial: Any
+
+    def __call__(self, encoding: Encoding) -> Any:
+        bound = partial(self.function, self.trial)
+        given, named = _arguments(bound, encoding, may_be_spec=False)
+        return bound(*given, **named)
+
+
+def call(function: Callable[..., Any], encoding: Encoding) -> Any:
+    if isinstance(function, ModelSpec):
+        return function(encoding)
+    given, named = _arguments(function, encoding, may_be_spec=True)
+    return function(*given, **named)

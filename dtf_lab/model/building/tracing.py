@@ -1,0 +1,221 @@
+"""Run a model's own `train_step` or `test_step`, but keep the gradients unapplied."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dtf_lab.common.errors import ArgumentError, DtfError
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model import tensors
+from dtf_lab.model.building import embeddings, input_errors
+from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.building.embeddings import Lookup
+
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Shadow a method on one object, unseen by Keras's attribute tracking."""
+    before = {name: vars(owner)[name]} if name in vars(owner) else {}
+    vars(owner)[name] = value
+    try:
+        yield
+    finally:
+        del vars(owner)[name]
+        vars(owner).update(before)
+
+
+def _written_handles(function: Any) -> set[int]:
+    """The ids of the captured variable handles that a concrete function may write."""
+
+    def only_reads(op: Any, handle: Any) -> bool:
+        if op.type in _READS:
+            return True
+        declared = op.node_def.attr.get("_read_only_resource_inputs")
+        places = [place for place, tensor in enumerate(op.inputs) if tensor is handle]
+        return declared is not None and set(places) <= set(declared.list.i)
+
+    return {
+        id(outer)
+        for outer, inner in function.graph.captures
+        if inner.dtype == tf.resource and not all(only_reads(op, inner) for op in inner.consumers())
+    }
+
+
+class Trace:
+    """One step of a model as a graph function from a batch to (gradients, plain logs).
+
+    `graded` are the variables that get a gradient. `written` are the weights that the step changes
+    by itself, such as BatchNormalization's moving mean. Plain logs are those that no metric tracks.
+    `tables` are the graded variables that only their own Embedding layer reads; they are looked
+    for if there is a `lookup`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        encoding: Encoding,
+        training: bool,
+        class_weight: dict[int, float] | None = None,
+        lookup: Lookup | None = None,
+    ) -> None:
+        self.model = model
+        self.graded: list[Any] = []
+        self._encoding, self._training, self._class_weight = encoding, training, class_weight
+        self.specs = tensors.specs(encoding)
+        jit = bool(model.jit_compile) and all(spec.dtype != tf.string for spec in self.specs)
+        jit &= lookup is None or lookup.fetch is None
+        step = tf.function(self._step, autograph=False, jit_compile=jit)
+        with contextlib.ExitStack() as shadowing:
+            for layer in embeddings.layers_of(model) if lookup else ():
+                assert lookup
+                shadowing.enter_context(replaced(layer, "call", partial(lookup.rows, layer)))
+            self.function = step.get_concrete_function(*self.specs)
+        self._keep = step  # A concrete function holds its parent only weakly.
+        handles = _written_handles(self.function)
+
+        def changes(variable: Any) -> bool:
+            return id(variable.value.handle) in handles
+
+        self.written = [variable for variable in model.weights if changes(variable)]
+        self.metrics = [m for m in model.metrics if any(map(changes, m.variables))]
+        gradients, logs = self.function.structured_outputs
+        self.tables = (
+            embeddings.tables_among(self.graded, gradients, self.function) if lookup else []
+        )
+        tracked = self.metric_results()
+        self.plain_logs = [name for name in logs if name not in tracked]
+
+    def metric_results(self) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        for metric in self.metrics:
+            result = metric.result()
+            results.update(result if isinstance(result, dict) else {metric.name: result})
+        return results
+
+    def weights_of(self, batch: list[Any]) -> Any:
+        """The batch's sample weights, class weights included, or None."""
+        given = batch[-1] if self._encoding.role("w") else None
+        if not self._class_weight:
+            return given
+        y = batch[len(self._encoding.role("x"))]
+        if y.shape.rank > 1:
+            y = y[:, 0] if y.shape[1] == 1 else tf.argmax(y, axis=1)
+        y = tf.cast(tf.round(tf.cast(y, tf.float32)), tf.int64)
+        weights = tf.ones(tf.shape(y))
+        for label, weight in self._class_weight.items():
+            weights = tf.where(tf.equal(y, label), float(weight), weights)
+        return weights if given is None else weights * given
+
+    def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        model = self.model
+        data = tensors.for_model(model, self._encoding, list(batch))
+        if self._class_weight:
+            data = (*data[:2], self.weights_of(list(batch)))
+        gradients: dict[int, Any] = {}
+
+        def keep(grads: Any, trainable_variables: Any = None) -> None:
+            variables = trainable_variables or model.trainable_variables
+            for gradient, variable in zip(grads, variables, strict=True):
+                if id(variable) in gradients or tf.compat.v1.get_default_graph() is not graph:
+                    raise ArgumentError(
+                        "train_step updates a weight twice, or inside a loop or condition. fit "
+                        "makes one update per step; write the loop yourself with run."
+                    )
+                if gradient is not None:
+                    gradients[id(variable)] = gradient
+
+        graph = tf.compat.v1.get_default_graph()
+        if self._training:
+            with replaced(model.optimizer, "apply", keep):
+                logs = model.train_step(data)
+            self.graded = [v for v in model.trainable_variables if id(v) in gradients]
+            if len(self.graded) < len(gradients):
+                raise ArgumentError("train_step updates variables that are not the model's own.")
+        else:
+            logs = model.test_step(data)
+        scalars = {
+            name: tf.reduce_mean(tf.cast(value, tf.float64))
+            for name, value in (logs or {}).items()
+            if not isinstance(value, dict)
+        }
+        return [gradients[id(variable)] for variable in self.graded], scalars
+
+
+def _refuse_unsupported(model: Any) -> None:
+    if model.run_eagerly:
+        raise ArgumentError(
+            "fit traces the step, so run_eagerly=True cannot be honoured. Debug with model.fit on "
+            "dtf_lab.to_dataset(...), then compile without it."
+        )
+    held = list(vars(model).values())
+    held += [item for value in held if isinstance(value, list | tuple) for item in value]
+    others = [o for o in held if isinstance(o, keras.Optimizer) and o is not model.optimizer]
+    if others or model.optimizer is None:
+        raise ArgumentError(
+            "fit trains with the one optimizer given to compile(). For several, or none, write "
+            "the loop yourself with run."
+        )
+
+
+def build(
+    blueprint: Blueprint,
+    encoding: Encoding,
+    seed: int,
+    training: bool = True,
+    class_weight: dict[int, float] | None = None,
+    lookup: Lookup | None = None,
+) -> Trace:
+    """Make the model, with every variable created and, for training, its optimizer built."""
+    with blueprint.defaults.in_force(), _initializers_seeded(seed):
+        model = blueprint.instantiate(encoding)
+        if training:
+            _refuse_unsupported(model)
+        traced = partial(Trace, model, encoding, training, class_weight, lookup)
+        weights = len(model.weights)
+        try:
+            trace = traced()
+        except Exception as error:
+            if isinstance(error, DtfError) or not (cause := input_errors.explain(model, encoding)):
+                raise
+            raise ArgumentError(cause) from None
+        outdated = False
+        if len(model.weights) > weights:
+            flags = [variable.trainable for variable in model.weights]
+            blueprint.fill(model)
+            outdated = flags != [variable.trainable for variable in model.weights]
+        if training:
+            blueprint.build_optimizer(model)
+            # Until it is built, it scales the loss by a constant in place of its variable.
+            outdated |= isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+        trace = traced() if outdated else trace
+    if training and not trace.graded and not trace.written:
+        raise ArgumentError(
+            "No weight of the model gets a gradient. Check that it has a loss, a label and "
+            "trainable layers."
+        )
+    return trace
+
+
+@contextlib.contextmanager
+def _initializers_seeded(seed: int) -> Iterator[None]:
+    """Keras's initializers draw their seeds from the random module."""
+    before = random.getstate()
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        random.setstate(before)
+
+
+def state_variables(model: Any) -> list[Any]:
+    """Everything that training changes, in the order that checkpoints keep."""
+    return [*model.weights, *model.optimizer.variables]

@@ -1,0 +1,1 @@
+"""A trained model as files: the saved-model folder, and a SavedModel for serving."""

@@ -1,0 +1,92 @@
+"""Write a SavedModel with the encoding inside, for TensorFlow Serving."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from dtf_lab.common import storage
+from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.logs import warn
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model import keras_internals
+from dtf_lab.model.export.raw_inputs import RawInputs, class_values
+from dtf_lab.model.inference import classes_of, named_outputs
+
+
+def _takes_logits(model: Any, output: str) -> bool:
+    losses = model.loss.get(output) if isinstance(model.loss, dict) else model.loss
+    configs = [
+        loss.get_config() for loss in keras.tree.flatten(losses) if isinstance(loss, keras.Loss)
+    ]
+    return any(config.get("from_logits") for config in configs)
+
+
+def _answers(model: Any, encoding: Encoding, batch: list[Any]) -> dict[str, Any]:
+    outputs = named_outputs(model, encoding.only("x"), batch)
+    answers = {}
+    for name, value in outputs.items():
+        answers[name if len(outputs) > 1 else "prediction"] = value = tf.cast(value, tf.float32)
+        classes, width = classes_of(encoding, name, len(outputs)), math.prod(value.shape[1:])
+        if not classes or not (width == len(classes) or (width, len(classes)) == (1, 2)):
+            continue
+        scores = tf.reshape(value, (-1, width))
+        middle = 0.0 if _takes_logits(model, name) else 0.5
+        chosen = (
+            tf.argmax(scores, 1)
+            if width == len(classes)
+            else tf.cast(scores[:, 0] > middle, tf.int64)
+        )
+        key = f"{name}_class" if len(outputs) > 1 else "class"
+        answers[key] = tf.gather(class_values(classes), chosen)
+    return answers
+
+
+def _write(model: Any, encoding: Encoding, folder: Path) -> None:
+    inputs = RawInputs(encoding)
+    specs = inputs.specs()
+
+    def serve(*raw: Any) -> dict[str, Any]:
+        return _answers(model, encoding, inputs.encode(dict(zip(specs, raw, strict=True))))
+
+    function = tf.function(serve, input_signature=list(specs.values()), autograph=False)
+    graph = function.get_concrete_function().graph.as_graph_def()
+    operations = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+    if any("PyFunc" in operation.op for operation in operations):
+        raise ArgumentError(
+            "The model calls Python, as through tf.py_function, and a SavedModel cannot hold that."
+        )
+    root = tf.Module()
+    root.inputs = inputs
+    root.weights = list(function.get_concrete_function().variables)
+    every = keras_internals.all_layers(model)
+    root.lookups = [layer.lookup_table for layer in every if hasattr(layer, "lookup_table")]
+    tf.saved_model.save(root, str(folder), {"serving_default": function})
+
+
+def export(model: Any, encoding: Encoding, url: Any, options: Mapping[str, Any] | None) -> None:
+    store, folder = storage.filesystem(url, options)
+    if store.isfile(folder):
+        raise ArgumentError(f"{storage.redacted(url)} is a file. export writes a folder.")
+    if encoding.transformed:
+        warn(
+            "The model was trained with a transform, which is Python and cannot be exported. The "
+            "SavedModel takes the columns as the transform returned them."
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        _write(model, encoding, Path(scratch))
+        # A server that watches the folder takes it for whole once saved_model.pb is there.
+        files = sorted(Path(scratch).rglob("*"), key=lambda path: path.name == "saved_model.pb")
+        try:
+            for file in filter(Path.is_file, files):
+                target = f"{folder}/{file.relative_to(scratch).as_posix()}"
+                storage.make_folder(store, target.rsplit("/", 1)[0])
+                storage.write(store, target, file.read_bytes())
+        except Exception as error:  # Each store raises errors of its own.
+            raise DataError(f"Cannot export to {storage.redacted(url)}: {error}") from error

@@ -1,0 +1,154 @@
+"""The saved-model folder: `model.keras`, `dtf.json` and a Parquet file for each id column."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import io
+import json
+import math
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import keras
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dtf_lab.common import storage
+from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.logs import tolerating
+from dtf_lab.data.encoding.ids import Vocabulary
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model.building.blueprint import tolerant
+
+FORMAT = 2
+_MODEL, _MANIFEST = "model.keras", "dtf.json"
+# Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
+# and the manifest is the one write that switches from old to new.
+_STAGED = "model-{}.keras"
+_IDS, _IDS_NAME = "ids-{}.parquet", re.compile(r"ids-[0-9a-f]{16}\.parquet")
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those are spelt out."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _relaxed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_relaxed(item) for item in value]
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
+def _ids_file(vocabulary: Vocabulary) -> tuple[str, bytes]:
+    sink = io.BytesIO()
+    pq.write_table(
+        pa.table({"id": vocabulary.values}), sink, compression="zstd", use_dictionary=False
+    )
+    return _IDS.format(hashlib.sha256(sink.getvalue()).hexdigest()[:16]), sink.getvalue()
+
+
+def _read_ids(store: Any, folder: str, name: str, shown: str) -> Vocabulary:
+    with contextlib.suppress(FileNotFoundError):
+        content = store.cat_file(f"{folder}/{name}") if _IDS_NAME.fullmatch(name) else b""
+        if name == _IDS.format(hashlib.sha256(content).hexdigest()[:16]):
+            return Vocabulary(pq.read_table(io.BytesIO(content))["id"].combine_chunks())
+    raise DataError(f"{shown}/{name} is missing or damaged: its checksum does not match.")
+
+
+def save(
+    model: Any,
+    encoding: Encoding,
+    history: pd.DataFrame,
+    url: Any,
+    options: Mapping[str, Any] | None,
+) -> None:
+    store, folder = storage.filesystem(url, options)
+    if store.isfile(folder):
+        raise ArgumentError(f"{storage.redacted(url)} is a file. save writes a folder.")
+    with tempfile.TemporaryDirectory() as scratch:
+        model.save(Path(scratch, _MODEL))
+        archive = Path(scratch, _MODEL).read_bytes()
+    checksum = hashlib.sha256(archive).hexdigest()
+    ids = {column: _ids_file(values) for column, values in encoding.vocabularies.items()}
+    manifest: dict[str, Any] = {
+        "format": encoding.format,
+        "model_sha256": checksum,
+        "encoding": encoding.to_json(),
+        "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
+    }
+    if ids:
+        manifest["ids"] = [[column, name] for column, (name, _) in ids.items()]
+    text = json.dumps(manifest, indent=1).encode()
+    staged = f"{folder}/{_STAGED.format(checksum[:16])}"
+    try:
+        storage.make_folder(store, folder)
+        for name, content in (files := dict(ids.values())).items():
+            storage.write(store, f"{folder}/{name}", content)
+        storage.write(store, staged, archive)
+        storage.write(store, f"{folder}/{_MANIFEST}", text)
+        storage.write(store, f"{folder}/{_MODEL}", archive)
+        storage.remove(store, staged)
+        with tolerating("remove an earlier model's ids", Exception):
+            for path in store.ls(folder, detail=False):
+                if _IDS_NAME.fullmatch(name := path.rsplit("/", 1)[-1]) and name not in files:
+                    storage.remove(store, path)
+    except Exception as error:  # Each store raises errors of its own.
+        raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
+
+
+def load(
+    url: Any, options: Mapping[str, Any] | None, custom_objects: Mapping[str, Any] | None
+) -> tuple[Any, Encoding, list[dict[str, Any]]]:
+    store, folder = storage.filesystem(url, options)
+    shown = storage.redacted(url)
+    store.invalidate_cache()
+    try:
+        manifest = json.loads(store.cat_file(f"{folder}/{_MANIFEST}"))
+        if manifest["format"] > FORMAT:
+            raise DataError(
+                f"{shown} was saved in format {manifest['format']}, and this dtf_lab reads up to "
+                f"{FORMAT}. Upgrade dtf_lab."
+            )
+        encoding = Encoding.from_json(manifest["encoding"])
+        epochs = [{k: _relaxed(v) for k, v in row.items()} for row in manifest["history"]]
+        checksum = manifest["model_sha256"]
+        files = dict(manifest["ids"] if encoding.sizes else ())
+        ids = {column: _read_ids(store, folder, files[column], shown) for column in encoding.sizes}
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(f"{shown} holds no saved model: cannot read its {_MANIFEST}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{shown}/{_MANIFEST} is damaged: {error!r}") from None
+    for name in (_MODEL, _STAGED.format(checksum[:16])):
+        with contextlib.suppress(FileNotFoundError):
+            if (
+                hashlib.sha256(archive := store.cat_file(f"{folder}/{name}")).hexdigest()
+                == checksum
+            ):
+                break
+    else:
+        raise DataError(f"{shown}/{_MODEL} is missing or damaged: its checksum does not match.")
+    known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, _MODEL).write_bytes(archive)
+        try:
+            objects = {name: tolerant(thing) for name, thing in known.items()}
+            model = keras.saving.load_model(Path(scratch, _MODEL), objects)
+        except (TypeError, ValueError) as error:
+            cause = str(error).strip().rsplit("Exception encountered: ", 1)[-1][:300]
+            raise DataError(
+                f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
+                "load(path, custom_objects={...})."
+            ) from error
+    return model, replace(encoding, vocabularies=ids), epochs

@@ -1,0 +1,1 @@
+"""`tabular`, the default model."""

@@ -1,0 +1,68 @@
+"""The steps of `fit` and `evaluate`. They stand here because they carry a model or its state."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model.training.sharding import ShardPlan
+from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
+from dtf_lab.protocol.messages import Step
+
+if TYPE_CHECKING:  # It imports TensorFlow, which a client that only sends these may not need yet.
+    from dtf_lab.model.building.blueprint import Blueprint
+
+
+class OpenTrainer(Step[Opened]):
+    plan: FitPlan
+
+
+class WarmUp(Step[None]):
+    """For a worker that is about to join a fit, so that its first steps hold nobody up."""
+
+
+class PlanShards(Step[ShardPlan]):
+    pass
+
+
+class OpenServer(Step[Opened]):
+    plan: ShardPlan
+
+
+class Connect(Step[None]):
+    places: dict[str, Opened]
+
+
+class InitialState(Step[Values]):
+    pass
+
+
+class Load(Step[None]):
+    patches: list[Patch]
+
+
+class Train(Step[RoundResult]):
+    round_: Round
+
+
+class Export(Step[list[Patch]]):
+    """All that may have changed since the last export."""
+
+
+class Results(Step[dict[str, Any]]):
+    """The metrics that a tally of all workers comes to."""
+
+    tally: Tally
+
+
+class OpenScorer(Step[None]):
+    blueprint: Blueprint
+    encoding: Encoding
+
+
+class Score(Step[Tally]):
+    feed: str
+
+
+class ScoreResults(Step[dict[str, Any]]):
+    tally: Tally

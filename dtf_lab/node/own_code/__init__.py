@@ -1,0 +1,1 @@
+"""What a node offers to the user's own code under `run`."""

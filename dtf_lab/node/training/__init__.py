@@ -1,0 +1,1 @@
+"""A worker's loops for training and scoring."""

@@ -1,0 +1,121 @@
+"""Cheap calls of traced functions, and the choice of when XLA is worth its compile time."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from dtf_lab.common.logs import logger
+from dtf_lab.model import tf_internals
+
+# XLA takes about a second to compile a step, and saves a small model about 0.2 ms in each.
+_LEAST_STEPS = 4000
+# Past this many multiplications in a step, TensorFlow's own CPU kernels are as fast.
+_MOST_WORK = 12_000_000
+# The first steps run without XLA, so that training starts at once and errors keep their words.
+PLAIN_STEPS = 64
+# XLA ignores assertions and bad indices, and on a CPU it is slow at convolutions and recurrences.
+_UNFIT = re.compile(
+    r"Assert|CheckNumerics|Print|PyFunc|Gather|Scatter|Segment|Sparse|Conv|Pool|While|String|Table"
+    r"|Unique|^Where$|^Random|Summary"
+)
+
+
+def _operations(concrete: Any) -> list[Any]:
+    graph = concrete.graph.as_graph_def()
+    return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
+
+
+def _has_gpu() -> bool:
+    return bool(tf.config.list_logical_devices("GPU"))
+
+
+def single_threaded() -> bool:
+    return tf.config.threading.get_intra_op_parallelism_threads() == 1 and not _has_gpu()
+
+
+class Call:
+    """A function of NumPy arrays, traced at its first call."""
+
+    def __init__(
+        self, function: Callable[..., Any], specs: Sequence[Any], xla: bool = False
+    ) -> None:
+        self._traced, self._specs = tf.function(function, autograph=False, jit_compile=xla), specs
+        self._call: Callable[..., list[NDArray[Any]]] | None = None
+
+    def prepare(self) -> None:
+        concrete = self._traced.get_concrete_function(*self._specs)
+        # This executor saves a hand-over for each op, but can deadlock on a loop or a branch.
+        branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
+        executor = "SINGLE_THREADED_EXECUTOR" if single_threaded() and not branches else ""
+        self._call = tf_internals.caller(concrete, executor)
+        self._optimise = partial(tf_internals.optimise, concrete, executor)
+
+    def __call__(self, *arrays: Any) -> list[NDArray[Any]]:
+        if self._call is None:
+            self.prepare()
+        assert self._call is not None
+        return self._call(*arrays)
+
+    def warm_up(self) -> None:
+        """Have TensorFlow optimise the graph now."""
+        if self._call is None:
+            self.prepare()
+        self._optimise()
+
+
+def pays(steps: int, work: int, concrete: Any = None) -> bool:
+    """Whether to use XLA for so many steps of that much work. It rests on no timing."""
+    if steps < _LEAST_STEPS or (work > _MOST_WORK and not _has_gpu()):
+        return False
+    operations = _operations(concrete) if concrete else []
+    # The gradient of a mean picks sizes out of a shape, which no data can lead astray.
+    shapes = {op.name for op in operations if op.op == "Shape"}
+    return not any(
+        _UNFIT.search(op.op) and not (op.op == "GatherV2" and op.input[0].split(":")[0] in shapes)
+        for op in operations
+    )
+
+
+class Compiled:
+    """The XLA form of a function. It answers None until it is due, and if XLA refuses it."""
+
+    def __init__(self, function: Callable[..., Any], specs: Sequence[Any], wanted: bool) -> None:
+        self._call = Call(function, specs, xla=True) if wanted else None
+        self._specs, self._proven = specs, False
+
+    def warm_up(self) -> None:
+        """Compile it now. The function must change nothing when all its arguments are zeros."""
+        if self._call:
+            self(*zeros(self._specs))
+
+    def due(self, steps_made: int) -> bool:
+        return self._call is not None and steps_made >= PLAIN_STEPS
+
+    def __call__(self, *arrays: Any) -> list[NDArray[Any]] | None:
+        assert self._call is not None
+        try:
+            results = self._call(*arrays)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            if self._proven:
+                raise
+            logger.info("XLA cannot compile this step; training goes on without.", exc_info=True)
+            self._call = None
+            return None
+        self._proven = True
+        return results
+
+
+def with_rows(specs: Sequence[Any], rows: int) -> list[Any]:
+    return [tf.TensorSpec((rows, *spec.shape[1:]), spec.dtype) for spec in specs]
+
+
+def zeros(specs: Sequence[Any]) -> list[NDArray[Any]]:
+    """A size that is left open becomes 0."""
+    return [np.zeros([n or 0 for n in spec.shape], spec.dtype.as_numpy_dtype) for spec in specs]

@@ -1,0 +1,110 @@
+"""Parts that every mode's step is made of: flat vectors and metric totals."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab.model.building.tracing import Trace
+from dtf_lab.model.training.state import Patch, Tally
+
+
+def size_of(variable: Any) -> int:
+    return math.prod(variable.shape)
+
+
+def is_counter(variable: Any) -> bool:
+    """Whether the workers' changes to a weight add up, where others' are averaged."""
+    return bool(variable.aggregation == "sum" or "float" not in variable.dtype)
+
+
+def wire_dtype(variables: Sequence[Any]) -> str:
+    """float32, unless that would round a variable."""
+    return (
+        "float64" if any(v.dtype in ("float64", "int32", "int64") for v in variables) else "float32"
+    )
+
+
+def flatten(tensors: Sequence[Any], dtype: str) -> Any:
+    pieces = [tf.reshape(tf.cast(tf.convert_to_tensor(t), dtype), [-1]) for t in tensors]
+    return tf.concat(pieces, 0) if pieces else tf.zeros([0], dtype)
+
+
+def unflatten(vector: Any, variables: Sequence[Any]) -> list[Any]:
+    if not variables:
+        return []
+    pieces = tf.split(vector, [size_of(variable) for variable in variables])
+    pairs = zip(pieces, variables, strict=True)
+    return [tf.cast(tf.reshape(piece, v.shape), v.dtype) for piece, v in pairs]
+
+
+def assign(variables: Sequence[Any], patches: Sequence[Patch]) -> None:
+    """Apply patches that each cover a whole variable, or some rows of one."""
+    for patch in patches:
+        if patch.rows is None:
+            variables[patch.index].assign(patch.values)
+        else:
+            variables[patch.index].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
+
+
+def _once(function: Callable[[], Any]) -> Callable[[], Any]:
+    """Trace at the first call. A plain tf.function would warn of retracing after a few fits."""
+    traced = functools.cache(tf.function(function, autograph=False).get_concrete_function)
+    return lambda: traced()()
+
+
+class Tallier:
+    """Runs a trace inside a larger step, and totals its metrics."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
+        self._variables = [v for metric in trace.metrics for v in metric.variables] + [self._plain]
+        self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
+
+    def run(self, batch: Sequence[Any]) -> list[Any]:
+        """Return the gradients."""
+        trace = self.trace
+        gradients, logs = trace.function(*batch)
+        if trace.plain_logs:
+            rows = tf.cast(tf.shape(batch[0])[0], tf.float64)
+            self._plain.assign_add(tf.stack([logs[name] for name in trace.plain_logs]) * rows)
+        return list(gradients)
+
+    def step(self, batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """Return the gradients, and by how much the step would move each weight that it writes."""
+        trace = self.trace
+        before = [tf.identity(variable.value) for variable in trace.written]
+        gradients = self.run(batch)
+        changes = [v.value - old for v, old in zip(trace.written, before, strict=True)]
+        for variable, old in zip(trace.written, before, strict=True):
+            variable.value.assign(old)  # The change comes back once it is shared.
+        return gradients, changes
+
+    def _reset_now(self) -> None:
+        for metric in self.trace.metrics:
+            metric.reset_state()
+        self._plain.assign(tf.zeros_like(self._plain))
+
+    def reset(self) -> None:
+        self._reset()
+
+    def tally(self, rows: int) -> Tally:
+        return Tally(rows, [np.asarray(variable.numpy()) for variable in self._variables])
+
+    def results(self, rows: int) -> dict[str, Any]:
+        """The metrics' present values: floats, or lists where a metric has one per class."""
+        values = {name: value.numpy().tolist() for name, value in self._results().items()}
+        plain = (self._plain.numpy() / max(rows, 1)).tolist()
+        values.update(zip(self.trace.plain_logs, plain, strict=True))
+        return dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
+
+    def results_of(self, tally: Tally) -> dict[str, Any]:
+        for variable, value in zip(self._variables, tally.values, strict=True):
+            variable.assign(value)
+        return self.results(tally.rows)

@@ -1,0 +1,89 @@
+"""Calls between the client, the scheduler and the Dask workers, over Dask's own connections.
+
+They inherit Dask's trust and its TLS. Arguments are typed records; the user's code and results stay
+pickled until they reach the client or a node.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import pickle
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from distributed.protocol import Serialize, Serialized, to_serialize
+
+from dtf_lab.common.dask_internals import opened_frame
+from dtf_lab.common.errors import ClusterError, DtfError
+from dtf_lab.protocol.messages import ToAgent, ToScheduler, dispatch
+
+HANDLER = "dtf_call"
+PLUGIN = "dtf"
+
+_OWN_FRAME_BYTES = 256 * 1024
+
+T = TypeVar("T")
+
+
+def _dumps(value: Any) -> list[Any]:
+    """A pickle, then its large arrays as frames of their own, which Dask sends without copying."""
+    frames = []
+
+    def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+        if buffer.raw().nbytes < _OWN_FRAME_BYTES:
+            return True
+        frames.append(to_serialize(np.frombuffer(buffer.raw(), np.uint8)))
+        return False
+
+    head = pickle.dumps(value, protocol=5, buffer_callback=stays_inside)
+    return [head, *frames]
+
+
+def _loads(message: Sequence[Any]) -> Any:
+    def opened(frame: Any) -> Any:
+        if isinstance(frame, Serialized):
+            return opened_frame(frame)
+        return frame.data if isinstance(frame, Serialize) else frame
+
+    return pickle.loads(message[0], buffers=map(opened, message[1:]))
+
+
+def handler(
+    *services: object, admit: Callable[[Any], None] = lambda _: None
+) -> Callable[..., Awaitable[list[Any]]]:
+    """A Dask handler for the messages that these services handle, unless `admit` raises."""
+
+    async def handle(request: Sequence[Any]) -> list[Any]:
+        message = _loads(request)
+        try:
+            admit(message)
+            result = dispatch(message, *services)
+            answer = True, await result if inspect.isawaitable(result) else result
+        except DtfError as error:
+            # Returned, not raised: Dask would log an expected error as a crash.
+            answer = False, type(error)(str(error))
+        return _dumps(answer)
+
+    return handle
+
+
+async def call(remote: Any, message: ToScheduler[T] | ToAgent[T]) -> T:
+    answer = await getattr(remote, HANDLER)(request=_dumps(message))
+    if answer is None:  # Dask's answer when it has no such handler.
+        raise ClusterError("No TensorFlow cluster is running there.")
+    succeeded, value = _loads(answer)
+    if not succeeded:
+        raise value
+    return value
+
+
+async def all_or_first_error(calls: list[Awaitable[T]]) -> list[T]:
+    """Like `asyncio.gather`, but a failure cancels the other calls."""
+    tasks = [asyncio.ensure_future(one) for one in calls]
+    try:
+        return list(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()

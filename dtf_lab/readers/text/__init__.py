@@ -1,0 +1,1 @@
+"""Formats that are text: CSV and its kin, and JSON Lines."""

@@ -1,0 +1,164 @@
+"""One feed's queues, as tickets. The rows themselves stay on the Dask workers."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter, deque
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from dtf_lab.common.errors import DtfError
+from dtf_lab.data.feed.plan import Ticket
+from dtf_lab.data.feed.streams import Layout, NoTicket
+from dtf_lab.protocol.status import FeedState, FeedStatus
+
+# How long a worker's rows are kept for it while others starve and it shows no interest.
+PATIENCE_SECONDS = 5.0
+# What a ticket costs the scheduler, so that a stream of tiny blocks is bounded too.
+_TICKET_BYTES = 16 * 1024
+
+
+@dataclass
+class Queue:
+    tickets: deque[Ticket] = field(default_factory=deque)
+    rows: int = 0
+    nbytes: int = 0
+    last_taken: float = field(default_factory=time.monotonic)
+
+    def push(self, ticket: Ticket) -> None:
+        self.tickets.append(ticket)
+        self.rows += ticket.rows
+        self.nbytes += ticket.nbytes
+
+    def pop(self) -> Ticket:
+        ticket = self.tickets.popleft()
+        self.rows -= ticket.rows
+        self.nbytes -= ticket.nbytes
+        return ticket
+
+    @property
+    def load(self) -> int:
+        return self.nbytes + _TICKET_BYTES * len(self.tickets)
+
+
+class Ledger:
+    """A feed that belongs to a `job` keeps strictly to its queues; a named feed lets any
+    consumer take over the queues that nobody reads."""
+
+    def __init__(
+        self,
+        id: str,
+        name: str,
+        owner: str,
+        job: str | None,
+        broadcast: bool,
+        workers: Iterable[str],
+        capacity: int,
+    ) -> None:
+        self.id, self.name, self.owner, self.job = id, name, owner, job
+        self.broadcast, self.capacity = broadcast, capacity
+        self.queues = {worker: Queue() for worker in workers}
+        self.layout: Layout | None = None
+        self.error: DtfError | None = None
+        self.consumers: set[str] = set()
+        self.left: set[str] = set()
+        self.holds: Counter[str] = Counter()
+        self.published_all = False
+        self.blocked = False
+        self.delivered = 0
+        self.ended_at: float | None = None
+        self._starved_since: dict[str, float] = {}
+
+    @property
+    def rows(self) -> int:
+        return sum(queue.rows for queue in self.queues.values())
+
+    @property
+    def state(self) -> FeedState:
+        if self.error:
+            return "cancelled" if type(self.error).__name__ == "JobCancelled" else "failed"
+        if self.ended_at is not None:
+            return "finished"
+        if self.published_all:
+            return "queued"
+        return "streaming" if self.layout else "preparing"
+
+    def status(self) -> FeedStatus:
+        rows, error = self.rows, str(self.error or "")
+        return FeedStatus(
+            self.name, self.state, rows > 0, rows, self.delivered, len(self.consumers), error
+        )
+
+    def room(self) -> tuple[int, bool]:
+        """The bytes that the fullest queue can still take, and whether all queues are empty."""
+        return self.capacity - max(q.load for q in self.queues.values()), not self.rows
+
+    def publish(self, tickets: Iterable[tuple[str, Ticket]]) -> set[str]:
+        """Queue tickets; return the keys of the blocks that they need."""
+        keys: set[str] = set()
+        for worker, ticket in tickets:
+            if not (self.broadcast and worker in self.left):
+                self.queues[worker].push(ticket)
+                self.holds.update(needed := [part.key for part in ticket.wanted])
+                keys.update(needed)
+        return keys
+
+    def fetched(self, ticket: Ticket) -> list[str]:
+        """Return the keys of the blocks that nobody needs any more."""
+        self.holds.subtract(keys := [part.key for part in ticket.wanted])
+        unneeded = [key for key in keys if self.holds[key] <= 0]
+        for key in unneeded:
+            del self.holds[key]
+        return unneeded
+
+    def take(
+        self, consumer: str, hungry: bool, expected: Collection[str], now: float
+    ) -> Ticket | NoTicket:
+        """`expected` are the nodes that are running a function and so may yet attach."""
+        own = self.queues.get(consumer)
+        if own and own.tickets:
+            own.last_taken = now
+            return self._deliver(consumer, own)
+        others = {} if self.job or self.broadcast else self.queues
+        others = {worker: queue for worker, queue in others.items() if queue.rows}
+        starved = now - self._starved_since.setdefault(consumer, now) if hungry else 0.0
+        undecided = False
+        for worker, queue in sorted(others.items(), key=lambda item: -item[1].rows):
+            if worker in self.consumers:
+                free = self.blocked and min(starved, now - queue.last_taken) > PATIENCE_SECONDS
+            else:
+                awaited = worker in expected and worker not in self.left
+                free = not awaited or starved > PATIENCE_SECONDS
+                undecided |= not free
+            if free and not hungry:
+                return NoTicket.WHEN_HUNGRY
+            if free:
+                while not queue.tickets[0].rows:
+                    queue.pop()
+                if worker not in self.consumers:
+                    self.left.add(worker)  # Its patience has been tried once; not for every block.
+                return self._deliver(consumer, queue)
+        return NoTicket.END if self.published_all and not undecided else NoTicket.AGAIN
+
+    def _deliver(self, consumer: str, queue: Queue) -> Ticket:
+        self._starved_since.pop(consumer, None)
+        ticket = queue.pop()
+        self.delivered += ticket.rows
+        return ticket
+
+    def leave(self, consumer: str) -> list[str]:
+        """Return the keys that only this consumer still needed."""
+        self.consumers.discard(consumer)
+        self.left.add(consumer)
+        unneeded = []
+        while self.broadcast and consumer in self.queues and self.queues[consumer].tickets:
+            unneeded += self.fetched(self.queues[consumer].pop())
+        return unneeded
+
+    def end(self, error: DtfError | None) -> list[str]:
+        """Drop whatever is queued; return the keys that were held."""
+        self.error, self.ended_at, self.published_all = error, time.monotonic(), True
+        self.queues = {worker: Queue() for worker in self.queues}
+        keys = list(self.holds)
+        self.holds.clear()
+        return keys

@@ -1,0 +1,235 @@
+"""The scheduler's side of feeds: producers publish tickets and consumers take them."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from dtf_lab.common.errors import (
+    ClusterError,
+    DeadlineExceeded,
+    DtfError,
+    FeedError,
+    JobCancelled,
+    suggestion,
+)
+from dtf_lab.data.feed.messages import (
+    Attach,
+    Detach,
+    EndFeed,
+    Fetched,
+    FindHolders,
+    Holders,
+    LayOut,
+    OpenFeed,
+    Publish,
+    Room,
+    TakeTicket,
+)
+from dtf_lab.data.feed.plan import Ticket
+from dtf_lab.data.feed.streams import Layout, NoTicket
+from dtf_lab.protocol.messages import Attempt, handles
+from dtf_lab.protocol.records import Allocation
+from dtf_lab.scheduler.feeds.ledger import Ledger
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
+
+# Dask keeps a block for as long as some client wants it. This one stands for the queues.
+_HOLDER = "dtf-feeds"
+_POLL_SECONDS = 0.5
+_APPEAR_SECONDS = 5.0
+_ENDED_KEPT = 20
+
+
+class Feeds:
+    def __init__(
+        self, scheduler: Any, supervisor: Supervisor, nodes_of: Callable[[str], Allocation]
+    ) -> None:
+        self._scheduler, self._supervisor, self._nodes_of = scheduler, supervisor, nodes_of
+        self.ledgers: dict[str, Ledger] = {}
+        self.running: dict[str, float] = {}  # The nodes inside `run`, and since when.
+        self._changed = asyncio.Event()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, condition: Callable[[], object], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and (left := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), min(left, _POLL_SECONDS))
+
+    def _ledger(self, feed: str) -> Ledger:
+        ledger = self.ledgers.get(feed)
+        if ledger is None:
+            raise JobCancelled("The feed has ended.")
+        if ledger.error:
+            raise ledger.error
+        return ledger
+
+    def _named(self, name: str) -> Ledger | None:
+        return next((one for one in reversed(self.ledgers.values()) if one.name == name), None)
+
+    def _release(self, keys: list[str]) -> None:
+        if keys and _HOLDER in self._scheduler.clients:
+            self._scheduler.client_releases_keys(keys=keys, client=_HOLDER)
+
+    @handles(OpenFeed)
+    def open_feed(
+        self, cluster: str, name: str, owner: str, attempt: Attempt | None, broadcast: bool
+    ) -> tuple[str, list[str], int]:
+        self._supervisor.require(cluster)
+        job = attempt.job if attempt else None
+        held = self._nodes_of(job) if job else Allocation(tuple(self._supervisor.nodes))
+        workers = held.workers
+        if not workers:
+            raise ClusterError("Feeds go to worker nodes, and this cluster has none. Add worker=2.")
+        if (old := self._named(name)) and old.ended_at is None:
+            if old.consumers:
+                raise FeedError(f"The feed {name!r} is being read. Cancel it or use another name.")
+            self.end_feed(old.id, JobCancelled(f"The feed {name!r} was replaced by a new one."))
+        ended = [one.id for one in self.ledgers.values() if one.ended_at is not None]
+        for feed in ended[:-_ENDED_KEPT]:
+            del self.ledgers[feed]
+        # The other half of a queue's bytes are the two blocks in the node itself.
+        capacity = self._supervisor.queue_bytes() // 2
+        ledger = Ledger(uuid.uuid4().hex, name, owner, job, broadcast, workers, capacity)
+        self.ledgers[ledger.id] = ledger
+        self._wake()
+        return ledger.id, workers, capacity
+
+    @handles(LayOut)
+    def lay_out(self, layout: Layout) -> None:
+        self._ledger(layout.feed).layout = layout
+        self._wake()
+
+    @handles(Room)
+    async def room(self, feed: str, wanted: int, wait: bool) -> tuple[int, bool] | None:
+        ledger = self._ledger(feed)
+
+        def enough() -> bool:
+            free, empty = ledger.room()
+            return free >= wanted or (empty and free > 0)
+
+        ledger.blocked = wait and not enough()
+        await self._until(enough, _POLL_SECONDS if wait else 0)
+        ledger.blocked = wait and not enough()
+        return ledger.room() if self._ledger(feed).ended_at is None else None
+
+    @handles(Publish)
+    def publish(self, feed: str, tickets: list[tuple[str, Ticket]], last: bool) -> None:
+        ledger = self._ledger(feed)
+        if ledger.ended_at is None:
+            self._scheduler.client_desires_keys(keys=ledger.publish(tickets), client=_HOLDER)
+            ledger.published_all = last
+            self._wake()
+
+    @handles(EndFeed)
+    def end_feed(self, feed: str, error: DtfError | None) -> bool:
+        ledger = self.ledgers.get(feed)
+        if ledger is None or ledger.ended_at is not None:
+            return False
+        self._release(ledger.end(error))
+        self._wake()
+        return True
+
+    def end_all(self, error: DtfError, where: Callable[[Ledger], bool] = lambda _: True) -> None:
+        for ledger in list(self.ledgers.values()):
+            if where(ledger):
+                self.end_feed(ledger.id, error)
+                if ledger.job:
+                    del self.ledgers[ledger.id]
+
+    def leave_job(self, job: str, nodes: frozenset[str], aborted: bool) -> None:
+        """End a job's own feeds and, if it was `aborted`, those that only its `nodes` read."""
+        self.end_all(JobCancelled("The job has ended."), lambda one: one.job == job)
+        if aborted:
+            ended = JobCancelled("The job that read this feed has ended.")
+            self.end_all(ended, lambda one: bool(one.consumers and one.consumers <= nodes))
+        for name in nodes:
+            self.detach(name)
+
+    @handles(Attach)
+    async def attach(self, name: str, consumer: str, timeout: float | None) -> Layout:
+        since = self.running.get(consumer, 0.0)
+
+        def current() -> Ledger | None:
+            # A feed that had ended before this function began is not the one that it waits for.
+            ledger = self._named(name)
+            return ledger if ledger and (ledger.ended_at or since) >= since else None
+
+        started = time.monotonic()
+        await self._until(current, _APPEAR_SECONDS if timeout is None else timeout)
+        if (ledger := current()) is None:
+            raise self._absent(name, timeout)
+        if ledger.broadcast and consumer not in ledger.queues:
+            raise FeedError(
+                f"The feed {name!r} is broadcast to the workers; only they can read it."
+            )
+        left = float("inf") if timeout is None else timeout - (time.monotonic() - started)
+        await self._until(lambda: ledger.layout or ledger.ended_at, left)
+        if (layout := self._ledger(ledger.id).layout) is None:
+            raise DeadlineExceeded(f"The feed {name!r} was not ready within {timeout} s.")
+        ledger.consumers.add(consumer)
+        self._wake()
+        return layout
+
+    def _absent(self, name: str, timeout: float | None) -> DtfError:
+        kind = FeedError if timeout is None else DeadlineExceeded
+        if old := self._named(name):
+            return old.error or kind(f"The feed {name!r} has been read already. Call feed again.")
+        hint = suggestion(name, [one.name for one in self.ledgers.values() if not one.job])
+        return kind(f"There is no feed named {name!r}.{hint} Call feed(data, name={name!r}) first.")
+
+    @handles(TakeTicket)
+    async def take(
+        self, feed: str, consumer: str, hungry: bool
+    ) -> NoTicket | tuple[Ticket, Holders]:
+        answer: Ticket | NoTicket = NoTicket.AGAIN
+        attachment = self.running.get(consumer)
+
+        def decided() -> bool:
+            nonlocal answer
+            ledger = self._ledger(feed)
+            # A poll left over from a consumer that has gone must not swallow a ticket.
+            gone = consumer not in ledger.consumers or self.running.get(consumer) != attachment
+            now = time.monotonic()
+            answer = NoTicket.END if gone else ledger.take(consumer, hungry, self.running, now)
+            return answer is not NoTicket.AGAIN
+
+        await self._until(decided, _POLL_SECONDS)
+        if isinstance(answer, NoTicket):
+            return answer
+        self._wake()
+        return answer, self.holders(feed, [part.key for part in answer.wanted])
+
+    @handles(FindHolders)
+    def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
+        name = self._ledger(feed).name
+        return {key: self._holder(name, key) for key in keys}
+
+    def _holder(self, name: str, key: str) -> str | None:
+        task = self._scheduler.tasks.get(key)
+        if task is None or task.state in ("erred", "forgotten", "released"):
+            cause = getattr(getattr(task, "exception_blame", None), "exception_text", "")
+            raise FeedError(f"A block of the feed {name!r} was lost for good. {cause}".strip())
+        return min((held.address for held in task.who_has or ()), default=None)
+
+    @handles(Fetched)
+    def fetched(self, feed: str, ticket: Ticket) -> None:
+        self._release(self._ledger(feed).fetched(ticket))
+
+    @handles(Detach)
+    def detach(self, consumer: str) -> None:
+        self.running.pop(consumer, None)
+        for ledger in list(self.ledgers.values()):
+            if consumer in ledger.consumers:
+                self._release(ledger.leave(consumer))
+            awaited = any(node in ledger.queues for node in self.running.keys() - ledger.left)
+            if ledger.left and not ledger.consumers and not awaited and not ledger.job:
+                self.end_feed(ledger.id, None)
+        self._wake()

@@ -1,0 +1,1 @@
+"""Jobs: their states, the nodes that they hold, and what outlives them."""

@@ -1,0 +1,116 @@
+"""Which job holds which nodes. These are decisions alone: nothing here talks to a process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled, listing
+from dtf_lab.protocol.job_names import job_of
+from dtf_lab.protocol.records import Allocation, NodeRequest
+from dtf_lab.protocol.status import PS
+
+
+class Allocations:
+    """Workers are held by one job each. Fits share the ps nodes, each with weights of its own.
+
+    Wherever `nodes` are passed, they are all those that may be handed out.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[str, Allocation] = {}
+        self._requests: dict[
+            str, NodeRequest
+        ] = {}  # In the order of asking, which is that of serving.
+
+    def of(self, job: str) -> Allocation:
+        if job not in self._held:
+            raise JobCancelled("The job has ended.")
+        return self._held[job]
+
+    def granted(self, job: str) -> Allocation | None:
+        return self._held.get(job)
+
+    def holders(self, node: str) -> list[str]:
+        return [job for job, held in self._held.items() if node in held.nodes]
+
+    def kind(self, job: str) -> str:
+        return self._requests[job].kind
+
+    def _rival(self, job: str, request: NodeRequest, node: str) -> str | None:
+        shares = job_of(node) == PS and request.kind == "fit"
+        others = [other for other in self.holders(node) if other != job]
+        return next((o for o in others if not (shares and self.kind(o) == "fit")), None)
+
+    def _choose(self, job: str, request: NodeRequest, nodes: Sequence[str]) -> Allocation | None:
+        wanted = [
+            name
+            for group in dict.fromkeys(request.groups)
+            for name in nodes
+            if job_of(name) == group
+        ]
+        free = [name for name in wanted if not self._rival(job, request, name)]
+        if request.workers:
+            count = min(request.workers, len(Allocation(tuple(wanted)).workers))
+            workers = sorted(
+                Allocation(tuple(free)).workers, key=lambda n: job not in self.holders(n)
+            )
+            if len(workers) < count:
+                return None
+            free = [name for name in free if name not in workers[count:]]
+        return Allocation(tuple(free)) if {*map(job_of, free)} == {*request.groups} else None
+
+    def request(self, job: str, request: NodeRequest, nodes: Sequence[str]) -> None:
+        """A job that names its number of workers may wait. `evaluate` takes those that are free."""
+        if missing := request.lacking(nodes):
+            known = dict.fromkeys(map(job_of, nodes))
+            raise ArgumentError(f"The cluster has no {missing!r} nodes, only {listing(known)}.")
+        if request.workers and request.workers > (total := len(Allocation(tuple(nodes)).workers)):
+            raise ArgumentError(f"workers={request.workers} is more than the cluster's {total}.")
+        chosen = None if request.workers else self._choose(job, request, nodes)
+        if not request.workers and not (chosen and request.kind == "evaluate"):
+            for name in (name for name in nodes if job_of(name) in request.groups):
+                if rival := self._rival(job, request, name):
+                    hint = " With workers=n, a fit waits its turn." * (request.kind == "fit")
+                    raise ClusterError(
+                        f"{name} is busy with a {self.kind(rival)} job. Wait for it or cancel "
+                        f"it.{hint}"
+                    )
+        self._requests[job] = request
+        if chosen:
+            self._held[job] = chosen
+        self.advance(nodes)
+
+    def advance(self, nodes: Sequence[str]) -> None:
+        """Serve the waiting jobs in order. None overtakes, so a large one is not starved."""
+        for job, request in self._requests.items():
+            if job not in self._held:
+                if (chosen := self._choose(job, request, nodes)) is None:
+                    return
+                self._held[job] = chosen
+
+    def upcoming(self, job: str, nodes: Sequence[str]) -> Allocation:
+        """What the job would hold if it were renewed now."""
+        return self._choose(job, self._requests[job], nodes) or Allocation()
+
+    def is_outdated(self, job: str, nodes: Sequence[str]) -> bool:
+        return job in self._held and self.upcoming(job, nodes) != self._held[job]
+
+    def extend(self, job: str, nodes: Sequence[str]) -> None:
+        """Take up new nodes within an attempt, if there are some and none must be given up."""
+        held, chosen = self.of(job), self.upcoming(job, nodes)
+        if {*chosen.nodes} > {*held.nodes}:
+            self._held[job] = chosen
+
+    def renew(self, job: str, nodes: Sequence[str]) -> None:
+        """Between two attempts: give up nodes that must go, and take up new ones."""
+        if job in self._held:
+            if chosen := self._choose(job, self._requests[job], nodes):
+                self._held[job] = chosen
+            else:
+                del self._held[job]
+        self.advance(nodes)
+
+    def free(self, job: str, nodes: Sequence[str]) -> None:
+        self._held.pop(job, None)
+        self._requests.pop(job, None)
+        self.advance(nodes)

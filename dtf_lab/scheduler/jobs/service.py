@@ -1,0 +1,294 @@
+"""Turn messages about jobs into the state machine's events, and carry out its instructions."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Coroutine
+from dataclasses import replace
+from typing import Any
+
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
+from dtf_lab.common.logs import tolerating
+from dtf_lab.protocol.messages import Attempt, Message, dispatch, handles
+from dtf_lab.protocol.records import Allocation, NodeRequest
+from dtf_lab.protocol.runs import RunFacts
+from dtf_lab.protocol.status import JobStatus
+from dtf_lab.protocol.to_hosts import End, Pause
+from dtf_lab.protocol.to_scheduler import (
+    AwaitEnd,
+    AwaitNodes,
+    BeginJob,
+    CancelJob,
+    Fail,
+    FinishJob,
+    PauseJob,
+    ReserveNewNodes,
+    RetryJob,
+    UpdateJob,
+)
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs import events
+from dtf_lab.scheduler.jobs.record import JobRecord
+from dtf_lab.scheduler.jobs.state_machine import JobMachine
+from dtf_lab.scheduler.nodes.record import NodeRecord
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
+
+_END_SECONDS, _WATCH_SECONDS = 4.0, 10.0
+_ENDED_KEPT, _RUNS_KEPT = 20, 1000
+
+
+class Jobs:
+    def __init__(self, supervisor: Supervisor, feeds: Feeds, machine: JobMachine) -> None:
+        self._supervisor, self._feeds, self.machine = supervisor, feeds, machine
+        self.records: dict[str, JobRecord] = {}
+        self._begun: Counter[str] = Counter()
+        self._leaving: Collection[str] = ()
+        self._changed = asyncio.Event()
+        self._tasks: dict[asyncio.Task[None], str] = {}  # With the job that each is for.
+
+    def handle(self, event: events.Event) -> None:
+        for instruction in self.machine.handle(event):
+            dispatch(instruction, self)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for something that only an event can bring about."""
+        while not condition():
+            await self._changed.wait()
+
+    def _spawn(self, job: str, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks[task := asyncio.create_task(work)] = job
+        task.add_done_callback(self._tasks.pop)
+
+    async def _carried_out(self, *jobs: str) -> None:
+        if tasks := [task for task, job in self._tasks.items() if job in jobs]:
+            await asyncio.wait(tasks)
+
+    def admit(self, message: Message[Any]) -> None:
+        """Drop a message of an attempt that another has followed."""
+        attempt: Attempt | None = getattr(message, "attempt", None)
+        job = self.machine.jobs.get(attempt.job) if attempt else None
+        if job and job.attempt != attempt:
+            raise JobCancelled("That attempt at the job has ended.")
+
+    def record(self, job: str) -> JobRecord:
+        if job not in self.records:
+            raise JobCancelled("The job has ended.")
+        return self.records[job]
+
+    def open_record(self, job: str) -> JobRecord:
+        if (record := self.record(job)).job.ended:
+            raise record.job.error or JobCancelled("The job has ended.")
+        return record
+
+    def running(self) -> list[JobRecord]:
+        return [record for record in self.records.values() if not record.job.ended]
+
+    def rows_of(self, record: JobRecord) -> int:
+        return sum(self._supervisor.nodes[name].report.rows for name in record.job.nodes)
+
+    def forget(self, jobs: Collection[str]) -> None:
+        for job in jobs:
+            del self.records[job], self.machine.jobs[job]
+
+    def clear(self) -> None:
+        self.forget(list(self.records))
+        self._begun.clear()
+
+    def offer_nodes(self, leaving: Collection[str] | None = None) -> None:
+        """After nodes have come or gone. Those that are `leaving` stay so until others are."""
+        self._leaving = self._leaving if leaving is None else leaving
+        names = tuple(name for name in self._supervisor.nodes if name not in self._leaving)
+        self.handle(events.NodesOffered(names))
+
+    def interrupt(self, error: DtfError, names: Collection[str] | None) -> None:
+        """The work on these nodes, or with None on all, is lost."""
+        if names is None:
+            self._feeds.end_all(error)
+        self.handle(
+            events.ProcessesEnded(error) if names is None else events.NodesLost(names, error)
+        )
+
+    @handles(BeginJob)
+    def begin(
+        self,
+        attempt: Attempt,
+        cluster: str,
+        owner: str,
+        request: NodeRequest,
+        facts: RunFacts | None = None,
+    ) -> str:
+        self._supervisor.require(cluster)
+        self.offer_nodes()
+        run = facts or RunFacts()
+        self.handle(events.Submitted(attempt.job, request, owner, run.search, run.resumable))
+        for is_run, kept in ((False, _ENDED_KEPT), (True, _RUNS_KEPT)):
+            ended = [j for j, r in self.records.items() if bool(r.facts) == is_run and r.job.ended]
+            self.forget(ended[:-kept])
+        name, job = run.name, self.machine.jobs[attempt.job]
+        if facts and not run.search:
+            self._begun[request.kind] += 1
+            name = name or f"{request.kind}-{self._begun[request.kind]}"
+        shown = JobStatus(job.id, request.kind, name=name, search=run.search, started=time.time())
+        self.records[job.id] = JobRecord(job, shown, cluster, facts)
+        self._supervisor.log("job-started", job=job.id, kind=request.kind, nodes=list(job.nodes))
+        return name
+
+    @handles(AwaitNodes)
+    async def await_nodes(self, attempt: Attempt) -> Allocation:
+        record, machine = self.record(attempt.job), self.machine
+        while record.job.state in ("waiting", "preparing", "draining"):
+            await self.until(
+                lambda: (
+                    machine.obstacle(attempt)
+                    or (machine.clean and record.job.state not in ("waiting", "draining"))
+                )
+            )
+            # A job that the cluster's failure has ended has the better words for it.
+            with contextlib.suppress(ClusterError):
+                await self._supervisor.settled(record.cluster)
+            if error := machine.obstacle(attempt):
+                raise error
+            self.handle(events.NodesUp(attempt))
+        for name in self.open_record(attempt.job).job.nodes:
+            node = self._supervisor.nodes[name]
+            node.report = replace(node.report, metrics={})
+        return Allocation(record.job.nodes)
+
+    @handles(ReserveNewNodes)
+    async def reserve_new_nodes(self, attempt: Attempt) -> Allocation | None:
+        record = self.record(attempt.job)
+        await self.until(lambda: self.machine.clean)
+        await self._supervisor.settled(record.cluster)
+        before = record.job.nodes
+        self.handle(events.NewNodesWanted(attempt))
+        return None if record.job.nodes == before else Allocation(record.job.nodes)
+
+    @handles(PauseJob)
+    def pause(self, attempt: Attempt) -> None:
+        self.handle(events.NewNodesReady(attempt))
+
+    @handles(Fail)
+    def fail(self, attempt: Attempt, error: DtfError) -> None:
+        self.handle(events.NodeFailed(attempt, error))
+
+    @handles(UpdateJob)
+    def update(
+        self,
+        attempt: Attempt,
+        note: str | None = None,
+        epoch: int | None = None,
+        epochs: int | None = None,
+        rows: int | None = None,
+        epoch_rows: int | None = None,
+        metrics: dict[str, float] | None = None,
+        mode: str | None = None,
+    ) -> bool:
+        record = self.open_record(attempt.job)
+        old = record.shown
+        record.shown = replace(
+            old,
+            note=old.note if note is None else note,
+            epoch=epoch or old.epoch,
+            epochs=epochs or old.epochs,
+            rows=old.rows if rows is None else rows,
+            epoch_rows=epoch_rows or old.epoch_rows,
+            metrics=old.metrics if metrics is None else metrics,
+            mode=mode or old.mode,
+        )
+        if rows is not None:
+            record.rows_then = None if note else self.rows_of(record)
+        if record.shown.epoch and record.paced_from is None:
+            record.paced_from = time.time(), record.shown.progress
+        return record.job.state == "resizing"
+
+    @handles(AwaitEnd)
+    async def await_end(self, job: str) -> DtfError | None:
+        watched = self.record(job).job
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.until(lambda: watched.ended), _WATCH_SECONDS)
+        return self.machine.obstacle(watched.attempt) if watched.ended else None
+
+    @handles(RetryJob)
+    def retry(self, attempt: Attempt, loss: str | None) -> None:
+        self.open_record(attempt.job)
+        self.handle(events.AttemptEnded(attempt, loss))
+
+    @handles(FinishJob)
+    async def finish(
+        self, job: str, error: DtfError | None, note: str = "", driver: int | None = None
+    ) -> None:
+        self.handle(events.DriverFinished(job, error, note, driver))
+        await self._carried_out(job)
+
+    @handles(CancelJob)
+    async def cancel(self, job: str) -> bool:
+        was_open = job in self.records and not self.records[job].job.ended
+        self.handle(events.Cancelled(job))
+        await self._carried_out(job, *(j for j, r in self.records.items() if r.job.search == job))
+        return was_open
+
+    @handles(events.NoteRetry)
+    def _note_retry(self, job: str, loss: str | None) -> None:
+        self.records[job].note_retry(loss)
+        self._supervisor.log("job-restarted" if loss else "job-reshaped", job=job, cause=loss or "")
+
+    @handles(events.NoteEnd)
+    def _note_end(self, job: str, error: DtfError | None, note: str) -> None:
+        self.records[job].note_end(error, note)
+        self._supervisor.log(f"job-{self.records[job].job.state}", job=job)
+
+    @handles(events.MoveNodes)
+    def _move(self, names: list[str]) -> None:
+        self._supervisor.move(names)
+
+    @handles(events.ReplaceNodes)
+    def _replace(self, names: list[str]) -> None:
+        self._supervisor.relaunch([name for name in names if name in self._supervisor.nodes])
+
+    @handles(events.PauseNodes)
+    def _pause(self, attempt: Attempt, names: tuple[str, ...]) -> None:
+        async def pause(node: NodeRecord) -> None:
+            with tolerating("pause a node", DtfError):  # A lost node ends the round too.
+                await self._supervisor.ask_node(node, Pause(attempt))
+
+        for name in names:
+            self._spawn("", pause(self._supervisor.nodes[name]))
+
+    @handles(events.Drain)
+    def _drain(
+        self,
+        attempt: Attempt,
+        told: frozenset[str],
+        called: frozenset[str],
+        staying: frozenset[str],
+        aborted: bool,
+    ) -> None:
+        self._feeds.leave_job(attempt.job, called, aborted)
+        self._spawn(attempt.job, self._end_on_nodes(attempt, told, staying))
+
+    async def _end_on_nodes(
+        self, attempt: Attempt, told: Collection[str], staying: Collection[str]
+    ) -> None:
+        supervisor = self._supervisor
+        known = [supervisor.nodes[name] for name in told if name in supervisor.nodes]
+        alive = [node for node in known if node.alive]
+        answers = await asyncio.gather(
+            *(self._end(node, End(attempt, node.name in staying)) for node in alive)
+        )
+        stuck = [node.name for node, (is_stuck, _) in zip(alive, answers, strict=True) if is_stuck]
+        spent = any(spent for _, spent in answers)
+        self.handle(events.Drained(attempt, stuck, spent))
+        if stuck or spent:
+            with tolerating("replace the nodes after a job", ClusterError):
+                await supervisor.settled(supervisor.id)
+
+    async def _end(self, node: NodeRecord, order: End) -> tuple[bool, bool]:
+        try:
+            return await asyncio.wait_for(self._supervisor.call_node(node, order), _END_SECONDS)
+        except (DtfError, TimeoutError):
+            return node.alive, False

@@ -1,0 +1,1 @@
+"""Nodes: where they go, and how they are started, replaced, added and ended."""

@@ -1,0 +1,80 @@
+"""Which node goes where, and with which cores and GPUs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+from dask.utils import format_bytes
+
+from dtf_lab.common.errors import ClusterError
+from dtf_lab.protocol.job_names import job_of
+from dtf_lab.protocol.records import Host
+from dtf_lab.protocol.status import PS, WORKER
+
+
+def place(
+    names: Sequence[str], hosts: Sequence[Host], placed: Mapping[str, Host]
+) -> dict[str, Host]:
+    """Give each name a Dask worker: first spread over machines, then over their Dask workers."""
+    result = dict(placed)
+    on_ip = Counter(host.ip for host in placed.values())
+    on_dask_worker = Counter(host.dask_worker for host in placed.values())
+    sharers = Counter(host.ip for host in hosts)
+    exclusive = len(names) + len(placed) <= len(hosts)
+
+    def load(host: Host) -> tuple[bool, int, int, int]:
+        taken = on_dask_worker[host.dask_worker]
+        return exclusive and taken > 0, on_ip[host.ip], taken, -sharers[host.ip]
+
+    for name in sorted(names, key=lambda name: job_of(name) != WORKER):
+        host = result[name] = min(hosts, key=load)
+        on_ip[host.ip] += 1
+        on_dask_worker[host.dask_worker] += 1
+    return result
+
+
+def crowded(
+    homes: Mapping[str, str], movable: Sequence[str], addresses: Sequence[str]
+) -> list[str]:
+    """Those of `movable` that share a Dask worker while another has no node at all."""
+    load = Counter(homes.values())
+    empty = sum(not load[address] for address in addresses)
+    chosen: list[str] = []
+    for name in movable:
+        if len(chosen) < empty and load[homes[name]] > 1:
+            load[homes[name]] -= 1
+            chosen.append(name)
+    return chosen
+
+
+def _sharing(placed: Mapping[str, Host], pool: Callable[[Host], object]) -> list[list[str]]:
+    pools: dict[object, list[str]] = {}
+    for name in sorted(placed, key=lambda name: job_of(name) != WORKER):
+        pools.setdefault(pool(placed[name]), []).append(name)
+    return list(pools.values())
+
+
+def share(placed: Mapping[str, Host]) -> dict[str, tuple[int, tuple[str, ...]]]:
+    """Each node's threads and GPUs. With fewer GPUs than nodes, nodes share them in turn."""
+    threads: dict[str, int] = {}
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup, host.cpus)):
+        each, odd = divmod(max(placed[name].cores for name in names), len(names))
+        threads |= {name: max(each + (number < odd), 1) for number, name in enumerate(names)}
+    own: dict[str, list[str]] = {}
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
+        gpus = list(dict.fromkeys(gpu for name in names for gpu in placed[name].gpus))
+        users = [name for name in names if gpus and job_of(name) != PS]
+        for turn, name in enumerate(users):
+            own[name] = gpus[turn :: len(users)] or [gpus[turn % len(gpus)]]
+    return {name: (count, tuple(own.get(name, ()))) for name, count in threads.items()}
+
+
+def require_memory(placed: Mapping[str, Host], per_node: int) -> None:
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
+        host = placed[names[0]]
+        if len(names) * per_node > host.memory:
+            raise ClusterError(
+                f"{len(names)} nodes need at least {format_bytes(len(names) * per_node)} on "
+                f"{host.ip}, which has {format_bytes(host.memory)} free. Ask for fewer nodes."
+            )

@@ -1,0 +1,392 @@
+"""The scheduler's side of the cluster's life: start nodes, replace lost ones, stop them all."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
+
+from dtf_lab.common import dask_internals, logs
+from dtf_lab.common.errors import (
+    ArgumentError,
+    ClusterError,
+    DtfError,
+    JobCancelled,
+    NodeLost,
+    NodeRetired,
+)
+from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.protocol.job_names import job_of
+from dtf_lab.protocol.messages import ToAgent, ToNode, handles
+from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+from dtf_lab.protocol.status import WORKER, ClusterState
+from dtf_lab.protocol.to_hosts import (
+    CallAndReport,
+    CallNode,
+    Describe,
+    Dismiss,
+    Reach,
+    Serve,
+    Spawn,
+)
+from dtf_lab.protocol.to_scheduler import NodeExited, Settled
+from dtf_lab.protocol.transport import network, rpc
+from dtf_lab.scheduler.nodes import placement
+from dtf_lab.scheduler.nodes.record import NodeRecord
+from dtf_lab.scheduler.nodes.transitions import CLUSTER, ClusterEvent, Machine
+
+T = TypeVar("T")
+_LAUNCH_ATTEMPTS = 4
+_STOP_SECONDS = 15.0
+
+
+class Supervisor:
+    """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost.
+
+    `in_fit(name)` says whether a node is at work that has no need of TensorFlow's server. With TLS,
+    the servers stay `shut` until something asks for them.
+    """
+
+    settings: ClusterSettings
+
+    def __init__(
+        self,
+        scheduler: Any,
+        interrupt: Callable[[DtfError, Collection[str] | None], None],
+        in_fit: Callable[[str], bool],
+    ) -> None:
+        self._in_fit, self.shut = in_fit, False
+        self._scheduler, self._interrupt = scheduler, interrupt
+        self.id = ""
+        self.life: Machine[ClusterEvent, ClusterState] = Machine(CLUSTER, "stopped")
+        self._agent = b""
+        self.error = ""
+        self.nodes: dict[str, NodeRecord] = {}
+        self._launching: asyncio.Task[None] | None = None
+        self._stopping: asyncio.Task[None] | None = None
+        self._hosts: dict[str, Host] = {}
+        self.excluded: set[str] = set()  # Silent Dask workers, which get no nodes.
+        self._calls: dict[asyncio.Future[Any], str] = {}
+
+    @property
+    def state(self) -> ClusterState:
+        return self.life.state
+
+    def log(self, action: str, **facts: object) -> None:
+        logs.event(self._scheduler, action, **facts)
+
+    def require(self, cluster: str) -> None:
+        if cluster != self.id or self.state in ("stopped", "stopping"):
+            raise ClusterError("The TensorFlow cluster has stopped. Start a new one.")
+        if self.state == "failed":
+            raise ClusterError(f"The TensorFlow cluster has failed; start a new one. {self.error}")
+
+    def addresses(self, spare: bool = False) -> dict[str, str]:
+        return {
+            name: network.address(node.host, node.spare_port if spare else node.port)
+            for name, node in self.nodes.items()
+        }
+
+    def hosts_among(self, names: Collection[str]) -> dict[str, str]:
+        """Where these nodes are to listen for each other: on loopback if they share a host."""
+        ips = {name: home.ip if (home := self.nodes[name].home) else "" for name in names}
+        return ips if len({*ips.values()}) > 1 else dict.fromkeys(ips, network.LOOPBACK)
+
+    def tf_spec(self) -> dict[str, list[str]]:
+        spec: dict[str, list[str]] = {}
+        for name, address in self.addresses().items():
+            spec.setdefault(job_of(name), []).append(address)
+        return spec
+
+    def eligible_workers(self) -> list[str]:
+        """The Dask workers that may be given nodes."""
+        workers = self._scheduler.workers.items()
+        up = [address for address, one in workers if one.status.name in ("running", "paused")]
+        return [address for address in up if address not in self.excluded] or up
+
+    def queue_bytes(self) -> int:
+        """The bytes per queue: as set, or less where that would crowd a Dask worker's memory."""
+        limits = [worker.memory_limit for worker in self._scheduler.workers.values()]
+        queues = max(sum(node.job == WORKER for node in self.nodes.values()), 1)
+        affordable = sum(limits) // (3 * queues) if limits and all(limits) else float("inf")
+        return int(min(self.settings.queue_bytes, affordable))
+
+    async def ask(self, dask_worker: str, message: ToAgent[T]) -> T:
+        """Call a Dask worker's agent. The call ends at once if the scheduler drops that worker."""
+        if dask_worker not in self._scheduler.workers:
+            raise NodeLost(f"The Dask worker {dask_worker} has gone.")
+        calling = asyncio.ensure_future(rpc.call(self._scheduler.rpc(dask_worker), message))
+        self._calls[calling] = dask_worker
+        try:
+            await asyncio.wait([calling])
+            if calling.cancelled():
+                raise NodeLost(f"The Dask worker {dask_worker} has gone.")
+            if isinstance(error := calling.exception(), OSError):
+                dask_internals.drop_idle_connections(self._scheduler.rpc, dask_worker)
+                raise NodeLost(f"The Dask worker {dask_worker} is out of reach: {error}")
+            return calling.result()
+        finally:
+            calling.cancel()
+            del self._calls[calling]
+
+    async def ask_node(self, node: NodeRecord, message: ToNode[T]) -> T:
+        return await self.ask(node.dask_worker, CallNode(node.name, message))
+
+    async def call_node(self, node: NodeRecord, message: ToNode[tuple[T, Beat]]) -> T:
+        """As `ask_node`, for the messages whose answer brings the node's figures up to date."""
+        result, report = await self.ask(node.dask_worker, CallAndReport(node.name, message))
+        if node.spec and report.life == node.spec.life:
+            node.report = report
+        return result
+
+    async def start(
+        self, counts: dict[str, int], settings: ClusterSettings, exclusive: bool, agent: bytes
+    ) -> str:
+        if not self.life.can("start"):
+            raise ClusterError(
+                f"A TensorFlow cluster is already {self.state} on this scheduler. Use "
+                "dtf_lab.connect() to attach to it, or stop it first."
+            )
+        available = len(self._scheduler.workers)
+        counts = counts or {WORKER: available}
+        if exclusive and sum(counts.values()) > available:
+            raise ArgumentError(
+                f"{sum(counts.values())} nodes need as many Dask workers; there are {available}."
+            )
+        if not available:
+            raise ClusterError("The Dask cluster has no workers. Start some, then try again.")
+        self.life.move("start")
+        self.shut = network.is_encrypted(self._scheduler.address)
+        self.id, self.error, self.settings, self._agent = uuid.uuid4().hex, "", settings, agent
+        records = [
+            NodeRecord(job, index) for job, count in counts.items() for index in range(count)
+        ]
+        self.nodes, self._hosts = {node.name: node for node in records}, {}
+        self._launching = asyncio.create_task(self._launch())
+        cluster = self.id
+        await self.settled(cluster)
+        self.log("cluster-started", cluster=cluster, nodes=list(self.nodes))
+        return cluster
+
+    @handles(Settled)
+    async def settled(self, cluster: str) -> None:
+        was = self.state
+        while self._launching and not self._launching.done():
+            await asyncio.wait([self._launching])
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+        if was == "starting" and self.state != "running":
+            raise ClusterError(self.error or "The cluster was stopped while it started.")
+        self.require(cluster)
+
+    def relaunch(self, names: Collection[str], why: ClusterEvent = "repair") -> None:
+        """Give these nodes new processes."""
+        if not self.life.can("stop"):
+            return
+        for name in names:
+            self.nodes[name].life.move("relaunch")
+        if self.life.move(why):
+            self._launching = asyncio.create_task(self._launch())
+
+    async def grow(self, counts: dict[str, int]) -> None:
+        wanted = [NodeRecord(job, index) for job, count in counts.items() for index in range(count)]
+        if new := {node.name: node for node in wanted if node.name not in self.nodes}:
+            hosts = await self._describe_hosts()
+            homes = {name: node.home for name, node in self.nodes.items() if node.home}
+            placed = placement.place(list(new), hosts, homes)
+            placement.require_memory({name: placed[name] for name in new}, self.settings.min_memory)
+            await self.settled(self.id)
+            groups = list(dict.fromkeys(map(job_of, self.nodes | new)))
+            ordered = sorted((self.nodes | new).values(), key=lambda node: groups.index(node.job))
+            self.nodes = {node.name: node for node in ordered}
+            self.relaunch(new)
+            await self.settled(self.id)
+
+    async def remove(self, names: Collection[str]) -> None:
+        for node in [self.nodes.pop(name) for name in names]:
+            with logs.tolerating("end a node", NodeLost):
+                await self.ask(node.dask_worker, Dismiss(node.name))
+
+    def move(self, names: Collection[str]) -> None:
+        """Place these nodes afresh."""
+        if self.state == "running":
+            for node in (self.nodes[name] for name in names):
+                node.former, node.home, node.displaced = node.dask_worker, None, False
+            self.relaunch(names)
+
+    async def open_servers(self) -> bool:
+        """Return whether they were shut."""
+        was_shut, self.shut = self.shut, False
+        if was_shut:
+            await self._serve(list(self.nodes.values()))
+        return was_shut
+
+    async def _serve(self, nodes: list[NodeRecord]) -> None:
+        order = Serve(self.tf_spec(), self.shut)
+        answers = await _all([self.ask_node(node, order) for node in nodes])
+        for node, confined in zip(nodes, answers, strict=True):
+            node.confined, node.tf_spec = confined, order.tf_spec
+
+    def lose(self, node: NodeRecord, cause: str, kind: type[NodeLost] = NodeLost) -> None:
+        if node.life.move("lose"):
+            node.error = cause
+            node.restarts += 1
+            self.log("node-lost", node=node.name, cause=cause)
+            self._interrupt(kind(cause), [node.name])
+            self.relaunch([node.name])
+
+    @handles(NodeExited)
+    def node_exited(self, life: str, cause: str) -> None:
+        for node in self.nodes.values():
+            if node.spec and node.spec.life == life:
+                node.spec = NodeSpec(**{**vars(node.spec), "life": ""})
+                self.lose(node, cause)
+
+    def dask_worker_left(self, address: str, how: str, kind: type[NodeLost] = NodeLost) -> None:
+        self._hosts.pop(address, None)
+        for node in self.nodes.values():
+            if node.dask_worker == address:
+                node.displaced = True
+                self.lose(node, f"{node.name} was lost: its Dask worker {address} {how}.", kind)
+        for calling, callee in self._calls.items():
+            if callee == address:
+                calling.cancel()
+
+    async def _launch(self) -> None:
+        first, failures = not any(node.pid for node in self.nodes.values()), 0
+        try:
+            async with asyncio.timeout(self.settings.start_timeout):
+                if first:
+                    await self._scheduler.register_worker_plugin(
+                        None, self._agent, rpc.PLUGIN, idempotent=False
+                    )
+                while pending := [
+                    n for n in self.nodes.values() if n.state in ("starting", "lost")
+                ]:
+                    try:
+                        await self._place(first)
+                        await self._bring_up(pending)
+                    except DtfError as error:
+                        failures += 1
+                        if failures >= _LAUNCH_ATTEMPTS or (
+                            first and not isinstance(error, NodeLost)
+                        ):
+                            raise
+                        await asyncio.sleep(0.2 * failures)
+            self.life.move("ready")
+        except Exception as error:
+            gone = "" if self._scheduler.workers else "No Dask worker is left. "
+            self.error = str(error) or gone + (
+                f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
+                "Dask workers, or raise the setting dtf.start-timeout."
+            )
+            self._begin_stop(ClusterError(self.error), "stopped" if first else "failed")
+
+    async def _describe_hosts(self) -> list[Host]:
+        unknown = [address for address in self.eligible_workers() if address not in self._hosts]
+        asking = [self.ask(address, Describe(self.settings.interface)) for address in unknown]
+        self._hosts.update(zip(unknown, await rpc.all_or_first_error(list(asking)), strict=True))
+        hosts = [
+            self._hosts[address] for address in self.eligible_workers() if address in self._hosts
+        ]
+        if not hosts:
+            raise NodeLost("The Dask workers have gone.")
+        return hosts
+
+    async def _place(self, first: bool) -> None:
+        while not self.eligible_workers():
+            await asyncio.sleep(0.1)
+        hosts = await self._describe_hosts()
+        kept = {
+            n.name: n.home for n in self.nodes.values() if n.home and n.dask_worker in self._hosts
+        }
+        placed = placement.place([name for name in self.nodes if name not in kept], hosts, kept)
+        if first:
+            placement.require_memory(placed, self.settings.min_memory)
+        for name, home in placed.items():
+            self.nodes[name].home = home
+
+    async def _bring_up(self, pending: list[NodeRecord]) -> None:
+        homes = {name: node.home for name, node in self.nodes.items() if node.home}
+        shares = placement.share(homes)
+        hosts = self.hosts_among(homes)
+        before = {name: at for name, at in self.addresses().items() if self.nodes[name].port}
+
+        async def spawn(node: NodeRecord) -> None:
+            home, (threads, gpus) = homes[node.name], shares[node.name]
+            if former := node.former:
+                node.former = ""
+                with logs.tolerating("end a node that has moved", NodeLost):
+                    await self.ask(former, Dismiss(node.name))
+            threads = self.settings.threads or threads
+            life, host = uuid.uuid4().hex, hosts[node.name]
+            spec = node.spec = NodeSpec(
+                node.job, node.index, life, host, node.port, threads, gpus, self.settings
+            )
+            node.report = NodeReport()
+            answer = await self.ask(home.dask_worker, Spawn(spec, bool(home.gpus)))
+            node.pid, node.port, node.spare_port = answer
+
+        await _all([spawn(node) for node in pending])
+        moved = not before.items() <= self.addresses().items()
+        # Every server holds the addresses of all, so when one moves, the others start anew.
+        # Those in a fit need no server, and are renewed before the next `run`.
+        others = [
+            node
+            for node in self.nodes.values()
+            if not any(node is one for one in pending)
+            and not self._in_fit(node.name)
+            and (moved or node.host != hosts.get(node.name, node.host))
+        ]
+        if others:
+            kind = NodeLost if moved else NodeRetired
+            cause = kind(f"{pending[0].name} has a new address, so other nodes restarted.")
+            self._interrupt(cause, [node.name for node in others])
+            for node in others:
+                node.life.move("relaunch")
+            await _all([spawn(node) for node in others])
+            pending = [*pending, *others]
+        await self._serve(pending)
+        if not self.shut:
+            outward = [node for node in self.nodes.values() if node.host != network.LOOPBACK]
+            one_each = {node.host: node for node in outward}.values()
+            pairs = [(a, b) for a in one_each for b in one_each if a is not b]
+            await _all([self.ask_node(a, Reach(b.name, b.host, b.port)) for a, b in pairs])
+        for node in pending:
+            alive = node.spec and node.spec.life and node.dask_worker in self._hosts
+            node.life.move("ready" if alive else "failed_to_start")
+
+    def _begin_stop(self, reason: DtfError, final: ClusterEvent) -> None:
+        if self.life.move("stop"):
+            self._interrupt(reason, None)
+            self._stopping = asyncio.create_task(self._stop(final))
+
+    async def stop(self, why: str = "The cluster was stopped.") -> None:
+        self._begin_stop(JobCancelled(why), "stopped")
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+        self.life.move("stopped")
+
+    async def _stop(self, final: ClusterEvent) -> None:
+        if self._launching:
+            self._launching.cancel()
+            await asyncio.wait([self._launching])
+        # Removing the plugin ends each Dask worker's nodes and launcher.
+        with logs.tolerating("end the nodes of every Dask worker", Exception):
+            removing = self._scheduler.unregister_worker_plugin(None, rpc.PLUGIN)
+            await asyncio.wait_for(removing, _STOP_SECONDS)
+        for node in self.nodes.values():
+            node.life.move("stop")
+            node.report = NodeReport(rows=node.report.rows)
+        self.life.move(final)
+        self.log(f"cluster-{final}", cluster=self.id, error=self.error)
+
+
+async def _all(calls: list[Any]) -> list[Any]:
+    """Let every call finish, so that none is still at work when a retry begins."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -1,0 +1,35 @@
+"""The dashboard page's address, as a browser must ask for it."""
+
+from __future__ import annotations
+
+from distributed import Client
+from distributed.comm.addressing import get_address_host
+from distributed.utils import format_dashboard_link
+
+from dtf_lab.protocol.records import Page
+from dtf_lab.protocol.transport import network
+
+
+def scheduler_host(client: Client) -> str:
+    address = client.scheduler.address
+    return network.LOOPBACK if address.startswith("inproc") else str(get_address_host(address))
+
+
+def page_link(client: Client, page: Page) -> str | None:
+    """A cluster manager knows the way to its dashboard, through a gateway or a forwarded port."""
+    if page.problem:
+        return None
+    known = getattr(client.cluster, "dashboard_link", None)
+    return _beside(known, page) if known else link_at(scheduler_host(client), page)
+
+
+def link_at(host: str, page: Page) -> str | None:
+    return None if page.problem else _beside(format_dashboard_link(host, page.port), page)
+
+
+def _beside(status_link: str, page: Page) -> str:
+    """Dask's link, with the page's path in place of `/status`."""
+    link, mark, query = status_link.partition("?")
+    base = link.removesuffix("/status").rstrip("/")
+    prefix, name = page.path.rsplit("/", 1)
+    return f"{base.removesuffix(prefix)}{prefix}/{name}{mark}{query}"

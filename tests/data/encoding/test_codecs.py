@@ -1,0 +1,69 @@
+"""Every kind of column: its export equals its encoder, and it comes back from JSON as it was."""
+
+import json
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+from dtf_lab.data.encoding.codecs import CODECS
+from dtf_lab.data.encoding.columns import as_table
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.blocks import Mixture
+from dtf_lab.data.feed.survey import Survey
+from dtf_lab.data.feed.tasks import Recipe, to_block
+from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.sources.collections import as_source
+from dtf_lab.data.sources.engines import LocalEngine
+from dtf_lab.model.export.raw_inputs import RawInputs
+
+NAN, ALONE = np.nan, {"features": {"c": "c"}}
+DATES = pd.to_datetime(["2024-02-29 06:30", None, "1960-01-01 23:00"])
+SECONDS = [1709188200, NAN, -315536400]
+# The codec, the column, its options, and the column as a server gets it if that differs.
+CASES = [
+    ("Number", [1.5, NAN, -3], {}, None),
+    ("Number", [True, False, True], {}, [1, 0, 1]),
+    ("Number", [2**40 + 1, 0, -1], ALONE, None),
+    ("Number", [[1, 2], [NAN, 5], [0, 1]], {}, None),
+    ("Number", DATES, {}, SECONDS),
+    ("Number", pd.to_timedelta([1, None, 90], unit="m"), {}, [60, NAN, 5400]),
+    ("Calendar", DATES, {"calendar": "c"}, SECONDS),
+    ("PaddedNumbers", [[1.5], [], [1, 2, 3]], {"max_length": 2}, [[1.5, NAN], [NAN] * 2, [1, 2]]),
+    ("PaddedNumbers", [[4], [], [1, 2, 3]], {"max_length": 2, **ALONE}, [[4, 0], [0, 0], [1, 2]]),
+    ("Category", ["b", None, "é"], {}, ["b", "", "é"]),
+    ("Category", [12, NAN, 3], {"categories": "c"}, None),
+    ("Category", [2**60, 2**60 + 1, 3], {"categories": "c"}, None),
+    ("Strings", ["b", None, "é"], ALONE, ["b", "", "é"]),
+    ("Ids", ["b", None, "a"], {"ids": "c"}, ["b", "", "a"]),
+    ("Ids", [2**53 + 1, 2**53, -1], {"ids": "c"}, None),
+    ("Ids", [["a"], [], [*"bac"]], {"ids": "c", "max_length": 2}, [["a", ""], ["", ""], [*"ba"]]),
+    ("Ids", [[7], [], [8, 7]], {"ids": "c", "max_length": 2}, [[7, -1], [-1, -1], [8, 7]]),
+]
+
+
+def test_every_kind_of_feature_has_a_case():
+    assert {case[0] for case in CASES} | {"ClassLabel"} == {codec.__name__ for codec in CODECS}
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+@pytest.mark.parametrize(("codec", "values", "options", "served"), CASES)
+def test_an_export_equals_its_encoder(codec, values, options, served, normalize):
+    frame, stop = pd.DataFrame({"c": values}), threading.Event()
+    options = FeedOptions.parse({"normalize": normalize, **options})
+    survey = Survey(as_source(frame), options, LocalEngine())
+    encoding = survey.settle(Recipe(), stop).with_means(survey.means(stop))
+    assert [type(column).__name__ for column in encoding.columns] == [codec]
+    assert Encoding.from_json(json.loads(json.dumps(encoding.to_json()))) == encoding
+    block = to_block(as_table(frame), encoding, []).block
+    (expected,) = Mixture([block], None).take(encoding, 0, len(frame))
+    inputs = RawInputs(encoding)
+    serve = tf.function(lambda raw: inputs.encode({"c": raw}), [inputs.specs()["c"]])
+    (found,) = serve(tf.constant(served or values, inputs.specs()["c"].dtype))
+    assert found.dtype == encoding.fields[0].dtype and found.shape == expected.shape
+    if expected.dtype == np.float32:
+        np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-6, equal_nan=False)
+    else:
+        assert found.numpy().tolist() == expected.tolist()

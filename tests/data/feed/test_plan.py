@@ -1,0 +1,45 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dtf_lab.data.feed import plan
+
+CUTS = st.lists(st.integers(0, 50), max_size=20), st.integers(1, 9), st.integers(0, 99)
+
+
+@given(*CUTS)
+def test_a_span_covers_its_slots_range_however_the_odd_rows_fall(rows, slots, first):
+    for slot, cut in enumerate(plan.split(rows, slots, first, fixed=True)):
+        for count, (start, stop) in zip(rows, cut, strict=True):
+            low, high = plan.span(count, slots, slot)
+            assert low <= start <= stop <= high <= count and high - low < stop - start + slots
+
+
+@given(*CUTS, st.booleans())
+def test_slots_cover_each_block_once_and_differ_by_one_row_at_most(rows, slots, first, fixed):
+    cuts = plan.split(rows, slots, first, fixed)
+    for block, count in enumerate(rows):
+        assert sorted(row for cut in cuts for row in range(*cut[block])) == list(range(count))
+    totals = [sum(stop - start for start, stop in cut) for cut in cuts]
+    assert max(totals) - min(totals) <= 1
+
+
+@given(st.integers(1, 200), st.integers(1, 64), st.none() | st.lists(st.integers(0, 9), min_size=1))
+def test_groups_hold_each_partition_once(partitions, size, seed):
+    groups = plan.groups(partitions, size, seed, plan.probed(partitions))
+    assert sorted(index for group in groups for index in group) == list(range(partitions))
+    assert all(0 < len(group) <= size for group in groups)
+
+
+def test_each_shuffled_group_spans_the_whole_of_sorted_data():
+    assert all(
+        [index // 25 for index in group] == [0, 1, 2, 3] for group in plan.groups(100, 4, [7])
+    )
+
+
+def test_the_partitions_at_hand_go_first():
+    assert all({0, 8} < set(plan.groups(16, 4, [seed], plan.probed(16))[0]) for seed in range(9))
+
+
+def test_unshuffled_groups_grow_with_the_workers_so_that_tickets_do_not():
+    sizes = [plan.group_size(2**24, workers * 2**25, shuffle=False) for workers in (1, 8, 64)]
+    assert sizes == [1, 8, 64]
