@@ -33,9 +33,10 @@ test-slow: $(READY)
 test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode \
-		--resolution lowest-direct ".[lab,search,spark]"
+		--resolution lowest-direct ".[lab,search,spark,delta]"
 	$(BIN)/uv pip install --quiet --python build/oldest \
-		cryptography hypothesis nbclient playwright prometheus-client pytest pytest-timeout requests
+		cryptography duckdb hypothesis nbclient playwright polars prometheus-client pytest \
+		pytest-timeout requests
 	build/oldest/bin/pytest -q -m "not slow" -k "not s3 and not resumes_mid and not own_strategies"
 
 lint: $(READY)

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.errors import ArgumentError, type_name
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.tasks import to_block
 from dtf_lab.data.options import Name
 from dtf_lab.data.predictions import kept_columns, prediction_frame
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.readers import tables
 
 
 def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
@@ -68,8 +69,10 @@ class TrainedModel:
         """
         if hasattr(df, "dask"):
             df = df.compute()
+        if (frame := tables.from_stream(df)) is not None:
+            df = frame
         if not isinstance(df, pd.DataFrame | np.ndarray | tuple):
-            raise ArgumentError(f"predict needs a DataFrame or an array, not {type(df).__name__}.")
+            raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
         predictor = self._predictor()
         kept = kept_columns(keep, predictor.columns, df)
         encoded = to_block(as_table(df), self._encoding.only("x"), [])

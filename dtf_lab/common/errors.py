@@ -80,6 +80,12 @@ def suggestion(word: object, choices: Iterable[object]) -> str:
     return f" Did you mean {by_text[nearest[0]]!r}?" if nearest else ""
 
 
+def type_name(value: object) -> str:
+    """With its library, since many of them have a DataFrame."""
+    library = type(value).__module__.split(".")[0]
+    return type(value).__name__ if library == "builtins" else f"{library}.{type(value).__name__}"
+
+
 def listing(names: Iterable[object], limit: int = 12) -> str:
     """Join names for a message, leaving out all past `limit`."""
     shown = [repr(name) for name in names]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import os
 import re
 from collections.abc import Mapping
 from typing import Any, Unpack
@@ -10,12 +12,18 @@ import dask.dataframe as dd
 
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.signatures import spelled_out
-from dtf_lab.readers import files, parquet, tfrecord
+from dtf_lab.readers import files, ipc, lakes, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
 from dtf_lab.readers.text import delimited, jsonl
 
-_READERS = {"csv": delimited, "jsonl": jsonl, "parquet": parquet, "tfrecord": tfrecord}
+_READERS = {
+    "csv": delimited,
+    "jsonl": jsonl,
+    "parquet": parquet,
+    "tfrecord": tfrecord,
+    "arrow": ipc,
+}
 
 
 def _by_suffix(file: files.File) -> str | None:
@@ -34,6 +42,8 @@ def _by_content(file: files.File) -> str:
     head = file.read(0, 64)
     if head.startswith(b"PAR1"):
         return "parquet"
+    if head.startswith((ipc.FILE_MARK, ipc.STREAM_MARK)):
+        return "arrow"
     # Zeros after a first length also mark a TFRecord whose header is damaged.
     if starts_a_record(head) or head[4:8] == bytes(4):
         return "tfrecord"
@@ -48,16 +58,21 @@ def read(
     storage_options: Mapping[str, Any] | None = None,
     **options: Unpack[ReadKeywords],
 ) -> dd.DataFrame:
-    """Read CSV, TSV, Parquet, JSON Lines or TFRecord files as a Dask DataFrame.
+    """Read CSV, TSV, Parquet, Delta Lake, Arrow, JSON Lines or TFRecord files as a Dask DataFrame.
 
     The format and its dialect are worked out from the files, and the options overrule that.
 
     Args:
         path: A file, folder, glob or fsspec URL, or a list of those.
-        format: "csv", "tsv", "parquet", "jsonl" or "tfrecord".
+        format: "csv", "tsv", "parquet", "arrow", "jsonl" or "tfrecord".
         storage_options: fsspec's options for the store, such as keys.
     """
     found = files.find(path, storage_options)
+    if lake := lakes.table_around(found):
+        whole = isinstance(path, str | os.PathLike) and not glob.has_magic(os.fspath(path))
+        whole = whole and len(found[0].root) <= len(lake[1])
+        how = ReadOptions.parse(options, "parquet")
+        return lakes.read(*lake, found, whole, storage_options or {}, how)
     if format is None:
         suffixes = {kind: file for file in found if (kind := _by_suffix(file))}
         if len(suffixes) > 1:
@@ -65,5 +80,7 @@ def read(
             raise DataError(f"{first} and {second} differ in format. Narrow the path with a glob.")
         kind = next(iter(suffixes), None) or _by_content(found[0])
     elif (kind := format_named(format)) is None:
-        raise ArgumentError(f"format must be csv, tsv, parquet, jsonl or tfrecord, not {format!r}.")
+        raise ArgumentError(
+            f"format must be csv, tsv, parquet, arrow, jsonl or tfrecord, not {format!r}."
+        )
     return _READERS[kind].read(found, ReadOptions.parse(options, kind))

@@ -8,40 +8,130 @@ import glob
 import gzip
 import io
 import lzma
+import os
+import socket
+import time
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
 
 from dtf_lab.common import storage
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.readers import spool
 from dtf_lab.readers.framing import starts_a_record
 
+_BUFFER_BYTES = 4 * 2**20
+# What stores call a file's version, best first.
+_VERSIONS = ("ETag", "etag", "generation", "mtime", "modificationTime")
+
+
+def _version(info: Mapping[str, Any]) -> Any:
+    return next((info[key] for key in _VERSIONS if info.get(key)), None)
+
+
+class _Remote(io.RawIOBase):
+    """Fetches just the bytes that are asked for. A failure is the store's, and no damage."""
+
+    def __init__(self, file: File) -> None:
+        self._file = file
+        with file.reaching():
+            self._raw = file.store.open(file.path, "rb", cache_type="none")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._raw.seek(offset, whence)
+        return self._raw.tell()
+
+    def read(self, size: int = -1) -> bytes:
+        with self._file.reaching():
+            return self._raw.read(size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self.read(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        if hasattr(self, "_raw"):
+            self._raw.close()
+        super().close()
+
 
 @dataclass(frozen=True)
 class File:
-    store: Any = field(repr=False)
+    """A file as it was when `read` listed it, at the time `listed`."""
+
+    store: Any = field(repr=False, compare=False)
     path: str
     size: int
     root: str = ""
+    version: Any = field(default=None, repr=False)
+    listed: float = field(default_factory=time.time, repr=False)
     listing: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
     def __str__(self) -> str:
         return self.path
 
+    @property
+    def is_local(self) -> bool:
+        return type(self.store) is LocalFileSystem
+
+    @contextlib.contextmanager
+    def reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise DataError(
+                f"{self} is not there. It was deleted after read listed it, or this host "
+                f"({socket.gethostname()}) cannot see it."
+            ) from None
+        except Exception as error:  # Each store raises errors of its own.
+            raise DataError(f"Cannot read {self}: {type(error).__name__}: {error}") from error
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Refuse what the body has read, or failed to read, if the file has been rewritten."""
+        try:
+            yield
+        finally:
+            with self.reaching():
+                self.store.invalidate_cache(self.path)
+                info = self.store.info(self.path)
+            rewritten = self.version is not None and _version(info) not in (None, self.version)
+            if self.is_local:  # Another host may have a copy of its own, from before the listing.
+                rewritten &= os.stat(self.path).st_ctime > self.listed - 1
+            if rewritten or info["size"] != self.size:
+                raise DataError(
+                    f"{self} has changed since read listed it, so old and new rows would be "
+                    "mixed. Call read again once the file is written."
+                )
+
+    def raw(self) -> Any:
+        """The bytes as they are stored, with no reading ahead."""
+        if not self.is_local:
+            return _Remote(self)
+        with self.reaching():
+            return io.FileIO(self.path)
+
     @contextlib.contextmanager
     def _content(self) -> Iterator[tuple[IO[bytes], bool]]:
-        with contextlib.ExitStack() as stack:
-            raw = stack.enter_context(self.store.open(self.path, "rb"))
+        with self.raw() as raw, contextlib.ExitStack() as stack:
             head = raw.read(64)
             raw.seek(0)
-            unpacked = self._decompressed(raw, head)
-            yield (stack.enter_context(unpacked), True) if unpacked else (raw, False)
+            buffered = stack.enter_context(io.BufferedReader(raw, _BUFFER_BYTES))
+            unpacked = self._decompressed(buffered, head)
+            yield (stack.enter_context(unpacked), True) if unpacked else (buffered, False)
 
     @contextlib.contextmanager
     def open(self, start: int = 0, stop: int | None = None) -> Iterator[IO[bytes]]:
@@ -49,23 +139,22 @@ class File:
 
         With `stop`, the caller will read that far and no further.
         """
-        try:
-            with self._content() as (content, compressed):
-                if compressed and start and stop is not None:
-                    yield io.BytesIO(spool.between(self.listing, self._content, start, stop))
-                    return
-                content.read(start) if compressed else content.seek(start)
-                yield content
-        except (
-            EOFError,
-            zlib.error,
-            gzip.BadGzipFile,
-            zipfile.BadZipFile,
-            lzma.LZMAError,
-        ) as error:
-            raise DataError(f"{self} is truncated or corrupt: {error}") from None
-        except OSError as error:
-            raise DataError(f"Cannot read {self}: {error}") from error
+        damage = EOFError, OSError, zlib.error, zipfile.BadZipFile, lzma.LZMAError
+        with self.unchanged():
+            try:
+                with self._content() as (content, compressed):
+                    if stop is not None and not compressed:
+                        yield io.BytesIO(between(cast(Any, content).raw, start, stop))
+                    elif stop is not None and start:
+                        yield io.BytesIO(spool.between(self.listing, self._content, start, stop))
+                    else:
+                        content.read(start) if compressed else content.seek(start)
+                        yield content
+            except damage as error:
+                problem = (
+                    "cannot be read" if getattr(error, "errno", None) else "is truncated or corrupt"
+                )
+                raise DataError(f"{self} {problem}: {error}") from None
 
     def _decompressed(self, raw: Any, head: bytes) -> Any:
         # A plain TFRecord begins with a length, which can look like any of the marks below.
@@ -97,6 +186,15 @@ class File:
             return content.read(stop - start)
 
 
+def between(raw: Any, start: int, stop: int) -> bytes:
+    raw.seek(start)
+    parts = []
+    while start < stop and (part := raw.read(stop - start)):
+        parts.append(part)
+        start += len(part)
+    return b"".join(parts)
+
+
 def _is_hidden(relative: str) -> bool:
     """Spark and Hadoop leave `_SUCCESS` and `.crc` files beside the data."""
     return any(part.startswith((".", "_")) and "=" not in part for part in relative.split("/"))
@@ -120,11 +218,11 @@ def _expand(store: Any, path: str) -> list[File]:
     files = []
     for name, info in sorted(matches.items()):
         if info["type"] != "directory":
-            files.append(File(store, name, info["size"], root))
+            files.append(File(store, name, info["size"], root, _version(info)))
             continue
         for inner, details in sorted(store.find(name, detail=True).items()):
             if not _is_hidden(inner[len(name) :].lstrip("/")):
-                files.append(File(store, inner, details["size"], root))
+                files.append(File(store, inner, details["size"], root, _version(details)))
     return files
 
 
@@ -133,7 +231,7 @@ def find(paths: Any, options: Mapping[str, Any] | None) -> list[File]:
     for url in paths if isinstance(paths, list | tuple) else [paths]:
         store, path = storage.filesystem(url, options)
         try:
-            store.invalidate_cache(path)
+            store.invalidate_cache()  # With a path, s3fs would keep its listings of subfolders.
             found = _expand(store, path)
         except FileNotFoundError:
             found = []

@@ -25,8 +25,9 @@ _DELIMITED = [
     "na_values",
     "dtype",
 ]
-_BY_FORMAT = {"csv": _DELIMITED, "jsonl": [], "parquet": [], "tfrecord": ["schema"]}
+_BY_FORMAT = {"csv": _DELIMITED, "jsonl": [], "parquet": [], "arrow": [], "tfrecord": ["schema"]}
 _ALIASES = {"tsv": "csv", "txt": "csv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
+_ALIASES |= {"feather": "arrow", "ipc": "arrow", "arrows": "arrow"}
 _ALIASES |= {"tfrecords": "tfrecord", "tfrec": "tfrecord", **{name: name for name in _BY_FORMAT}}
 
 

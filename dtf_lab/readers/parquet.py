@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,28 +16,39 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from fsspec.implementations.local import LocalFileSystem
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.readers import tables, vectors
-from dtf_lab.readers.files import File
+from dtf_lab.readers.files import File, between
 from dtf_lab.readers.options import ReadOptions
+
+
+@functools.lru_cache(8)
+def _metadata(file: File) -> pq.FileMetaData:
+    """Left to find it, Arrow would fetch 64 KiB, and do so again for each partition."""
+    with file.raw() as raw:
+        end = between(raw, max(file.size - 8, 0), file.size)
+        length = int.from_bytes(end[:4], "little") if end.endswith(b"PAR1") else 0
+        footer = between(raw, max(file.size - 8 - length, 0), file.size - 8)
+    return pq.ParquetFile(pa.BufferReader(footer + end)).metadata
 
 
 @contextlib.contextmanager
 def _opened(file: File, place: str) -> Iterator[pq.ParquetFile]:
-    try:
-        if type(file.store) is LocalFileSystem:  # Arrow reads it without holding the GIL.
-            raw = pa.OSFile(file.path)
-        else:
-            raw = file.store.open(file.path, "rb")
-        with raw:
-            # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
-            yield pq.ParquetFile(
-                raw, page_checksum_verification=True, coerce_int96_timestamp_unit="us"
-            )
-    except (pa.ArrowException, OSError) as error:
-        raise DataError(f"{file} is truncated or corrupt in {place}: {error}") from None
+    with file.unchanged():
+        with file.reaching():  # Arrow reads a local file without holding the GIL.
+            raw = pa.OSFile(file.path) if file.is_local else None
+        try:
+            with raw or file.raw() as source:
+                # In nanoseconds, Spark's timestamps would wrap around after the year 2262.
+                yield pq.ParquetFile(
+                    source,
+                    metadata=None if raw else _metadata(file),
+                    page_checksum_verification=True,
+                    coerce_int96_timestamp_unit="us",
+                )
+        except (pa.ArrowException, OSError) as error:
+            raise DataError(f"{file} is truncated or corrupt in {place}: {error}") from None
 
 
 def _folder_keys(file: File) -> dict[str, str | None]:
@@ -47,11 +59,15 @@ def _folder_keys(file: File) -> dict[str, str | None]:
 
 @dataclass(frozen=True)
 class Piece:
-    """`names` maps the table's column names to this file's spelling."""
+    """`names` maps the table's column names to this file's spelling.
+
+    The file lacks the other columns. Each has one value throughout, in `constants`, or none.
+    """
 
     file: File
     groups: list[int]
     names: dict[str, str]
+    constants: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -61,6 +77,12 @@ class Footer:
     gapped: set[str]
 
 
+def _dense(schema: pa.Schema) -> pa.Schema:
+    dense = pa.large_list(pa.float32())
+    fields = [f.with_type(dense) if vectors.is_vector_type(f.type) else f for f in schema]
+    return pa.schema([f.with_nullable(True) for f in fields], schema.metadata)
+
+
 def _footer(file: File, blocksize: int) -> Footer:
     with _opened(file, "its footer") as parquet:
         schema, metadata = parquet.schema_arrow, parquet.metadata
@@ -68,18 +90,14 @@ def _footer(file: File, blocksize: int) -> Footer:
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
         if size + group.total_byte_size > blocksize:
-            pieces.append(Piece(file, [], {}))
+            pieces.append(Piece(file, [], {}, {}))
             size = 0
         pieces[-1].groups.append(number)
         size += group.total_byte_size
         for chunk in map(group.column, range(group.num_columns)):
             if chunk.statistics is None or chunk.statistics.null_count != 0:
                 gapped.add(chunk.path_in_schema)
-    dense = pa.large_list(pa.float32())
-    fields = [f.with_type(dense) if vectors.is_vector_type(f.type) else f for f in schema]
-    return Footer(
-        pa.schema([f.with_nullable(True) for f in fields], schema.metadata), pieces, gapped
-    )
+    return Footer(_dense(schema), pieces, gapped)
 
 
 def _key_fields(files: list[File]) -> list[pa.Field]:
@@ -98,8 +116,9 @@ def _key_type(spelt: Any) -> pa.DataType:
         kinds.append(pa.float64())
     for kind in kinds:
         with contextlib.suppress(pa.ArrowInvalid):
-            spelt.cast(kind)
-            return kind
+            # Keys such as 007 and 7 stay text, and so stay apart.
+            if pc.count_distinct(spelt.cast(kind)) == pc.count_distinct(spelt):
+                return kind
     return pa.string()
 
 
@@ -127,20 +146,36 @@ def _load(
         if name in piece.names:
             array = table[piece.names[name]]
         else:
-            array = pa.repeat(
-                pa.scalar(_folder_keys(piece.file).get(name), pa.string()), len(table)
-            )
+            array = pa.repeat(piece.constants.get(name), len(table))
         if vectors.is_vector_type(array.type):
             array = vectors.to_lists(array.combine_chunks())
-        arrays.append(array.cast(schema.field(name).type))
+        arrays.append(tables.cast(array, schema.field(name).type))
     if not wanted:
         return pd.DataFrame(index=range(len(table)))
     return _frame(pa.table(arrays, wanted), gapped, index)
 
 
-def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
+def _footers(files: list[File], options: ReadOptions) -> list[Footer]:
     with ThreadPoolExecutor(16) as pool:
-        footers = list(pool.map(lambda file: _footer(file, options.blocksize), files))
+        return list(pool.map(lambda file: _footer(file, options.blocksize), files))
+
+
+def read_as(
+    schema: pa.Schema, constants: Mapping[File, Mapping[str, Any]], options: ReadOptions
+) -> dd.DataFrame:
+    """For a table whose log gives its schema, and each file's values of the partition columns."""
+    pieces, gapped = [], set()
+    for own, footer in zip(constants.values(), _footers([*constants], options), strict=True):
+        names = {name: name for name in footer.schema.names if name not in own}
+        pieces += [replace(piece, names=names, constants=own) for piece in footer.pieces]
+        gapped |= footer.gapped | {n for n in schema.names if n not in names and own.get(n) is None}
+    schema = tables.common_schema([("", _dense(schema))])
+    meta = _frame(schema.empty_table(), frozenset(gapped), [])
+    return tables.collection(partial(_load, schema, frozenset(gapped), []), pieces, meta)
+
+
+def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
+    footers = _footers(files, options)
     first = footers[0].schema
     pieces, schemas, found_gaps = [], [], set()
     for file, footer in zip(files, footers, strict=True):
@@ -148,7 +183,9 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
         schemas.append((file, pa.schema(f.with_name(renamed[f.name]) for f in footer.schema)))
         found_gaps |= {renamed[name] for name in footer.gapped if name in renamed}
         names = {ours: theirs for theirs, ours in renamed.items()}
-        pieces += [replace(piece, names=names) for piece in footer.pieces]
+        pieces += [
+            replace(piece, names=names, constants=_folder_keys(file)) for piece in footer.pieces
+        ]
     keys = [field for field in _key_fields(files) if field.name not in first.names]
     schema = pa.schema([*tables.common_schema(schemas), *keys])
     stored_index = (first.pandas_metadata or {}).get("index_columns", [])

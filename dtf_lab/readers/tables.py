@@ -12,7 +12,7 @@ import dask.dataframe as dd
 import pandas as pd
 import pyarrow as pa
 
-from dtf_lab.common.errors import DataError
+from dtf_lab.common.errors import DataError, type_name
 
 
 def each(function: Callable[..., Any], files: Sequence[Any], *args: Any) -> list[Any]:
@@ -56,16 +56,63 @@ def renames(
     return {name: known[key] for key, name in own.items()}
 
 
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Few of Arrow's functions take its views of text, which Polars and DuckDB write."""
+    if pa.types.is_string_view(kind) or pa.types.is_binary_view(kind):
+        return pa.large_string() if pa.types.is_string_view(kind) else pa.large_binary()
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        inner = _without_views(kind.value_type)
+        return kind if inner == kind.value_type else pa.large_list(inner)
+    return kind
+
+
+def _decoded(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
+    """A column stays a dictionary only if it is one in both."""
+    plain = {f.name for f in other if not (pa.types.is_dictionary(f.type) or f.type == pa.null())}
+    return pa.schema(
+        f.with_type(f.type.value_type) if pa.types.is_dictionary(f.type) and f.name in plain else f
+        for f in schema
+    )
+
+
 def common_schema(schemas: Sequence[tuple[object, pa.Schema]]) -> pa.Schema:
     """The narrowest types that hold every schema's values."""
-    result = schemas[0][1]
-    for place, schema in schemas[1:]:
+    result = None
+    for place, given in schemas:
+        schema = pa.schema([f.with_type(_without_views(f.type)) for f in given], given.metadata)
         try:
-            if not schema.equals(result):
-                result = pa.unify_schemas([result, schema], promote_options="permissive")
+            if result is not None and not schema.equals(result):
+                pair = [_decoded(result, schema), _decoded(schema, result)]
+                schema = pa.unify_schemas(pair, promote_options="permissive")
         except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
             raise DataError(f"{place} disagrees with the data before it: {error}") from None
+        result = schema
     return result
+
+
+def cast(array: Any, kind: pa.DataType) -> Any:
+    """Arrow decodes a dictionary of views only after the views are gone."""
+    return array.cast(_without_views(array.type)).cast(kind)
+
+
+def from_stream(data: Any) -> pd.DataFrame | None:
+    """A Polars, DuckDB or pyarrow table as pandas, or None for anything else."""
+    if isinstance(data, pd.DataFrame | pd.Series) or not hasattr(data, "__arrow_c_stream__"):
+        return None
+    try:
+        table = pa.RecordBatchReader.from_stream(data).read_all()
+    except pa.ArrowException as error:
+        raise DataError(f"Cannot read this {type_name(data)} as a table: {error}") from None
+    table = table.cast(common_schema([("", table.schema)]))
+    return to_frame(table, gapped_in(table))
+
+
+def gapped_in(table: Any) -> frozenset[str]:
+    return frozenset(
+        n for n, c in zip(table.schema.names, table.columns, strict=True) if c.null_count
+    )
 
 
 def pandas_type(arrow_type: pa.DataType) -> Any:

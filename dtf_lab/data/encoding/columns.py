@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from dtf_lab.common.errors import DataError
+from dtf_lab.common.errors import DataError, type_name
 from dtf_lab.data.options import Name
 from dtf_lab.readers import vectors
 
@@ -83,7 +83,7 @@ def as_table(partition: Any) -> dict[Name, Values]:
         return dict(zip("xyw", arrays, strict=False))
     raise DataError(
         "A partition must be a pandas DataFrame, an array or an (x, y) pair of arrays, "
-        f"not {type(partition).__name__}. Check what transform returns."
+        f"not {type_name(partition)}. Check what transform returns."
     )
 
 

@@ -17,7 +17,7 @@ import pandas as pd
 from dask.core import flatten
 
 from dtf_lab.common.dask_internals import DataNode, Task, TaskRef, empty_partition
-from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.errors import ArgumentError, DataError, type_name
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.options import Name
 from dtf_lab.data.sources import graphs
@@ -25,7 +25,7 @@ from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import Engine
 from dtf_lab.data.sources.graphs import Graph
 from dtf_lab.data.sources.spark import SparkSource
-from dtf_lab.readers import read
+from dtf_lab.readers import read, tables
 
 _PARTITION_BYTES = 16 * 1024 * 1024
 
@@ -215,6 +215,8 @@ def _is_path(data: Any) -> bool:
 def as_source(data: Any) -> Source:
     if _is_path(data) or (isinstance(data, list) and data and all(map(_is_path, data))):
         data = read(data)
+    if not is_spark(data) and (frame := tables.from_stream(data)) is not None:
+        data = frame
     if isinstance(data, pd.Series | dd.Series):
         data = data.to_frame()
     if isinstance(data, pd.DataFrame):
@@ -231,8 +233,8 @@ def as_source(data: Any) -> Source:
         if all(isinstance(array, local) for array in arrays):
             return MemorySource(tuple(np.asarray(array) for array in arrays))
         return DaskSource(*aligned_arrays(arrays))
-    what = "an empty list" if isinstance(data, list) else type(data).__name__
+    what = "an empty list" if isinstance(data, list) else type_name(data)
     raise ArgumentError(
-        f"Cannot feed {what}. Pass a Dask, pandas or Spark DataFrame, a Dask or NumPy array, "
-        "an (x, y) pair of arrays, a path, or a list of those."
+        f"Cannot feed {what}. Pass a Dask, pandas, Polars or Spark DataFrame, an Arrow or DuckDB "
+        "table, a Dask or NumPy array, an (x, y) pair of arrays, a path, or a list of those."
     )

@@ -66,9 +66,7 @@ def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelli
         if head.startswith(mark):
             return Spelling(name, len(mark), escaped)
     if given in (None, "utf-16", "utf-8-sig"):
-        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
+        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)["encoding"]
     return Spelling(codecs.lookup(given or "utf-8").name, 0, escaped)
 
 
@@ -114,6 +112,7 @@ def blocks(
             try:
                 text = rest + decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
+                _refuse_binary(file)
                 before = error.object[: error.start]
                 where = line + sum(
                     map(count_lines, [*whole, rest, before.decode(encoding, "ignore")])
@@ -145,6 +144,14 @@ def blocks(
                 start, line, whole, held = stop, line + count_lines(block), [], 0
             if not data:
                 return
+
+
+def _refuse_binary(file: File) -> None:
+    if (found := chardet.detect(file.read(0, _SAMPLE_BYTES)))["encoding"] is None:
+        raise DataError(
+            f"{file} is binary ({found['mime_type']}), and in no format that read knows. Those are "
+            "CSV, JSON Lines, Parquet, Arrow and TFRecord."
+        ) from None
 
 
 def _problem(text: str, too_long: bool, limit: int) -> str:

@@ -19,7 +19,8 @@ from dtf_lab.common.errors import DataError, suggestion
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
-from dtf_lab.readers.text import decoding, dialect, values
+from dtf_lab.readers.text import collisions, decoding, dialect, values
+from dtf_lab.readers.text.collisions import Collisions
 from dtf_lab.readers.text.values import Evidence, NearMiss
 
 _SNIFF_BYTES = 256 * 1024
@@ -78,6 +79,7 @@ class Scan:
     spans: list[decoding.Span]
     evidence: list[Evidence]
     misses: list[NearMiss]
+    collisions: list[Collisions]
 
 
 def scan(file: File, options: ReadOptions) -> Scan:
@@ -100,7 +102,7 @@ def scan(file: File, options: ReadOptions) -> Scan:
         0, mark + len(opening[: form.characters].encode(encoding)), form.lines + 1
     )
     spans, evidence = [], [Evidence()] * len(form.names)
-    misses = [NearMiss()] * len(form.names)
+    misses, alike = [NearMiss()] * len(form.names), [Collisions()] * len(form.names)
     for span, block in decoding.blocks(
         file, spelling, before, form.sep, options.blocksize, options.max_record
     ):
@@ -108,8 +110,9 @@ def scan(file: File, options: ReadOptions) -> Scan:
         for number, column in enumerate(values.cleaned(c, options.na_values) for c in columns):
             evidence[number] = evidence[number].plus(column)
             misses[number] = misses[number].plus(column, evidence[number])
+            alike[number] = alike[number].plus(columns[number], column, evidence[number])
         spans.append(span)
-    return Scan(file, encoding, form, spans, evidence, misses)
+    return Scan(file, encoding, form, spans, evidence, misses, alike)
 
 
 def _either(scan: Scan, first: str, second: str) -> str | None:
@@ -154,6 +157,24 @@ def _warn_of_near_miss(scans: list[Scan], numbers: list[int], name: Any) -> None
                 f"If it is text, pass dtype={{{name!r}: str}}.",
                 stacklevel=4,
             )
+
+
+def _warn_of_collisions(
+    scans: list[Scan], numbers: list[int], name: Any, readings: list[str]
+) -> None:
+    found = [one.collisions[number] for one, number in zip(scans, numbers, strict=True)]
+    if {*readings} == {"text"}:
+        pair, result = collisions.equal_gaps(found), "a gap"
+    elif numeric := {*readings} & {"int", "point"}:
+        pair, result = collisions.equal_numbers(found, max(numeric)), "the same number"
+    else:
+        return
+    if pair:
+        warnings.warn(
+            f"{scans[0].file}: in column {name!r}, both {pair[0]!r} and {pair[1]!r} are read as "
+            f"{result}. If they differ, pass dtype={{{name!r}: str}}.",
+            stacklevel=4,
+        )
 
 
 def _dtype(readings: set[str], evidence: Sequence[Evidence]) -> Any:
@@ -239,6 +260,8 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
             ]
             if dtype is _TEXT and name not in wanted:
                 _warn_of_near_miss(scans, numbers, name)
+            if name not in wanted and not (dtype is _TEXT and options.na_values):
+                _warn_of_collisions(scans, numbers, name, readings)
             dtype = wanted.get(name, dtype)
         for plan, number, reading in zip(plans, numbers, readings, strict=True):
             plan[name] = (number, reading, dtype)

@@ -14,6 +14,7 @@ _SPREADSHEET_ERRORS = ("#n/a", "#na", "#div/0!", "#value!", "#ref!", "#num!", "#
 _MARKS = ("", "?", "-", "--", ".", "\\n")
 GAPS = (*_MARKS, "na", "n/a", "<na>", "nan", "-nan", "null", "none", *_SPREADSHEET_ERRORS)
 
+_FLOAT32_DIGITS = 7
 _SIGN = "[-+−]?"
 _SPACERS = " \u00a0\u202f'’"
 
@@ -66,7 +67,7 @@ class Evidence:
     values: int = 0
     gaps: int = 0
     example: str = ""
-    long: bool = False
+    long: bool = False  # Whether it has whole numbers that float32 might round.
 
     def plus(self, column: Any) -> Evidence:
         present = column.drop_null()
@@ -76,8 +77,9 @@ class Evidence:
         head = present[:20]
         fitting = {r for r in self.readings if _all_match(head, READINGS[r])}
         if "int" in fitting and _all_match(present, READINGS["int"]):
-            long = pc.max(pc.utf8_length(present)).as_py() > 15
-            if long and not _fits_int64(present):
+            digits = pc.max(pc.utf8_length(present)).as_py()
+            long = digits > _FLOAT32_DIGITS
+            if digits > 15 and not _fits_int64(present):
                 fitting = set()  # An id too long for int64 would be rounded as a float.
             return Evidence(
                 frozenset(fitting),

@@ -83,7 +83,9 @@ class Number(Column):
         values = self.read(raw, place)
         if not values.size:
             return self.features(values, np, False)
-        encoded = self.features(values, np, self.has_gaps(values, place))
+        if (gaps := self.has_gaps(values, place)) and raw.dtype.kind in "iu" and self.scale is None:
+            self._refuse_lossy(raw.dropna().to_numpy(raw.dtype.numpy_dtype), place)  # Unrounded.
+        encoded = self.features(values, np, gaps)
         self._refuse_lossy(encoded, place)
         return encoded
 
@@ -113,6 +115,8 @@ class Number(Column):
     def _refuse_lossy(self, values: Array, place: Place) -> None:
         """Refuse values that the tensor's type would change by more than rounding a fraction."""
         name = self.name
+        if not values.size:
+            return
         if place.dtype == "int64":
             fractions = values.dtype.kind == "f" and (values != np.floor(values)).any()
             if fractions or (values.dtype == np.uint64 and values.max() >= 2**63):
