@@ -20,8 +20,7 @@ demo: $(READY)
 
 lab: $(READY)
 	$(BIN)/jupyter lab workspaces import binder/workspace.json --name dtf
-	TF_CPP_MIN_LOG_LEVEL=3 TF_ENABLE_ONEDNN_OPTS=0 \
-		$(BIN)/jupyter lab --LabApp.default_url=/lab/workspaces/dtf $(LAB_OPTIONS)
+	$(BIN)/jupyter lab --LabApp.default_url=/lab/workspaces/dtf $(LAB_OPTIONS)
 
 test: $(READY)
 	$(BIN)/pytest -q -m "not slow"

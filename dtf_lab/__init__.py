@@ -6,6 +6,7 @@ The names in `__all__` are the public interface; every submodule is private.
 from __future__ import annotations
 
 import importlib
+import os
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,9 @@ if TYPE_CHECKING:
     from dtf_lab.client.trained import TrainedModel, load
     from dtf_lab.model.tabular.spec import tabular
     from dtf_lab.readers import read
+
+# Or else TensorFlow reports a CUDA error on every machine without a GPU. Its exceptions stay whole.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
 __all__ = [
     "Cluster",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import os
 import time
 from pathlib import Path
 
@@ -24,7 +23,6 @@ def flights_file() -> Path:
 
 
 def main() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with dtf_lab.start(worker=2) as dtf:
         print(f"{dtf}\nDashboard: {dtf.dashboard_link}")
         flights = dtf_lab.read(flights_file(), blocksize="8MB").dropna(subset=["arr_delay"])

@@ -74,7 +74,10 @@ def blocks_held(cluster):
     """The blocks that Dask holds or is computing."""
     tasks = list(cluster.client.cluster.scheduler.tasks.values())
     gone = ("released", "erred", "forgotten")
-    return sum("dtf-block" in str(task.key) and task.state not in gone for task in tasks)
+    return sum(
+        str(task.key).startswith(("dtf-block", "dtf-encode")) and task.state not in gone
+        for task in tasks
+    )
 
 
 def dask_client(n_workers=2, **options):

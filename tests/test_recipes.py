@@ -1,6 +1,8 @@
 """The recipes in the manual, run as they are written."""
 
+import os
 import re
+import subprocess
 
 import nbclient
 import nbformat
@@ -8,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support import ROOT
+from tests.support import BIN, ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -99,3 +101,13 @@ def test_the_first_snippet_of_the_readme_runs_as_pasted(tmp_path):
     )
     nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3")
     assert (tmp_path / "served/1/saved_model.pb").exists()
+
+
+def test_the_first_snippet_of_the_readme_runs_as_a_script_without_tensorflows_noise(tmp_path):
+    (tmp_path / "cell.ipy").write_text(snippet("README.md", "%dtf"))
+    plain = {k: v for k, v in os.environ.items() if k != "TF_CPP_MIN_LOG_LEVEL"}
+    plain |= {"TF_ENABLE_ONEDNN_OPTS": "1", "IPYTHONDIR": str(tmp_path)}
+    command = [BIN / "ipython", "cell.ipy"]
+    done = subprocess.run(command, cwd=tmp_path, env=plain, capture_output=True, text=True)
+    assert (tmp_path / "served/1/saved_model.pb").exists(), done.stdout + done.stderr
+    assert not re.search("oneDNN|CUDA|absl|Warning", done.stderr)

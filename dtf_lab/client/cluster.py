@@ -18,6 +18,7 @@ from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled
 from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.quiet import import_tensorflow
 from dtf_lab.common.signatures import spelled_out
 from dtf_lab.data.feed.cache import Cache
 from dtf_lab.data.feed.pipeline import Pipeline
@@ -38,6 +39,7 @@ from dtf_lab.protocol.to_hosts import RunFunction
 from dtf_lab.protocol.to_scheduler import (
     CancelAll,
     DashboardPage,
+    IdleGpus,
     Logs,
     OpenServers,
     RestartCluster,
@@ -164,7 +166,7 @@ class Cluster:
         warned = trusts_network(self.client, self.status())
         self._link.long_call(Scale(self._link.cluster, jobs))
         status = self.status()
-        for text in count_warnings(status.counts):
+        for text in count_warnings(status.counts) + self._link.call(IdleGpus()):
             warn(text)
         if trusts_network(self.client, status) and not warned:
             warn(NETWORK_TRUSTED)
@@ -318,6 +320,7 @@ class Cluster:
             wait: False returns a `Run` at once.
             detach: True returns a `Run` at once, which goes on without this process.
         """
+        import_tensorflow()
         from dtf_lab.client import fitting
 
         request = replace(fitting.request_for(model, data, options), detached=bool(detach))
@@ -337,6 +340,7 @@ class Cluster:
         trials: int,
         metric: str = ...,
         study: Any = ...,
+        direction: Literal["minimize", "maximize"] | None = ...,
         detach: Literal[False] = ...,
         **fit_options: Unpack[FitKeywords],
     ) -> Search: ...
@@ -349,6 +353,7 @@ class Cluster:
         trials: int,
         metric: str = ...,
         study: Any = ...,
+        direction: Literal["minimize", "maximize"] | None = ...,
         detach: Literal[True],
         **fit_options: Unpack[FitKeywords],
     ) -> Run[Search]: ...
@@ -361,6 +366,7 @@ class Cluster:
         trials: int,
         metric: str = "val_loss",
         study: Any = None,
+        direction: Literal["minimize", "maximize"] | None = None,
         detach: bool = False,
         **fit_options: Unpack[FitKeywords],
     ) -> Search | Run[Search]:
@@ -372,11 +378,13 @@ class Cluster:
             trials: How many trials to add to the study.
             metric: The column of a fit's history that judges a trial.
             study: An Optuna study, with your own sampler, pruner, direction and storage.
+            direction: "minimize" or "maximize". None asks the Keras metric.
             detach: True returns a `Run` at once, which goes on without this process.
         """
+        import_tensorflow()
         from dtf_lab.client import fitting
 
-        request = fitting.search_request(model, data, trials, metric, study, fit_options)
+        request = fitting.search_request(model, data, trials, metric, study, direction, fit_options)
         request = replace(request, fit=replace(request.fit, detached=bool(detach)))
         return fitting.search(self._link, request, self.status)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from dtf_lab.common.errors import DtfError
 from dtf_lab.common.logs import tolerating
+from dtf_lab.common.quiet import import_tensorflow
 from dtf_lab.common.settings import size
 from dtf_lab.common.signatures import spelled_out
 from dtf_lab.dask_worker.transfer import RowFetcher
@@ -69,6 +70,7 @@ def to_dataset(data: Any, **feed_options: Unpack[FeedKeywords]) -> tf.data.Datas
     Args:
         data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
     """
+    import_tensorflow()
     from dtf_lab.model import tensors
 
     options = FeedOptions.parse(feed_options)

@@ -24,7 +24,7 @@ from dtf_lab.driver.fit.options import FitOptions
 from dtf_lab.driver.fit.request import Earlier, FitRequest
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.driver.search import studies
+from dtf_lab.driver.search import directions, studies
 from dtf_lab.driver.search.loop import Searcher, SearchRequest
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.spec import ModelSpec
@@ -102,7 +102,13 @@ def wait_for(
 
 
 def search_request(
-    model: Any, data: Any, trials: int, metric: str, study: Any, given: Mapping[str, Any]
+    model: Any,
+    data: Any,
+    trials: int,
+    metric: str,
+    study: Any,
+    direction: str | None,
+    given: Mapping[str, Any],
 ) -> SearchRequest:
     studies.optuna()
     if (
@@ -122,9 +128,11 @@ def search_request(
         raise ArgumentError(f"metric={metric!r} needs validation_split= or validation_data=.")
     pickling.pack((model, request.callbacks))
     trials = whole_number("trials", trials, 1)
-    return SearchRequest(
-        request, trials, metric, studies.checked(study, metric, request.options.seed)
-    )
+    if direction not in (None, *studies.DIRECTIONS):
+        raise ArgumentError(f"direction must be 'minimize' or 'maximize', not {direction!r}.")
+    if study is not None:
+        studies.require_fit_for(study, metric, direction or directions.of(metric, lambda: None))
+    return SearchRequest(request, trials, metric, study, direction)
 
 
 def search(

@@ -57,6 +57,8 @@ class Progress:
         self._bar.set_description_str(
             f"waiting {job.note}" if job.state == "waiting" else title, refresh=False
         )
-        self._bar.unit = ", ".join(filter(None, [job.times, self._rate, *figures]))
+        stalled = status.verdict.kind == "stalled" and not job.ended
+        figures = [status.verdict.text] if stalled else [self._rate, *figures]
+        self._bar.unit = ", ".join(filter(None, [job.times, *figures]))
         self._bar.n = round(1000 * job.progress)
         self._bar.refresh()

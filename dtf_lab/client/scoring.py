@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,7 +24,8 @@ from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, NodeLost
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.dask_worker.agent import agent_of
+from dtf_lab.dask_worker.agent import Agent, agent_of
+from dtf_lab.data.encoding import drift
 from dtf_lab.data.encoding.columns import Table, as_table
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.feed.blocks import Block
@@ -39,9 +40,10 @@ from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.protocol.messages import T, ToScheduler
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
-from dtf_lab.protocol.to_scheduler import CallWorker, Settled
+from dtf_lab.protocol.to_scheduler import CallWorker, Settled, WarnOnce
 
 _ATTEMPTS = 5
 _LINKS: weakref.WeakValueDictionary[str, Link] = weakref.WeakValueDictionary()
@@ -84,19 +86,27 @@ class _Packed:
         return self.id
 
 
-def _ask_node(model: _Packed, turn: int, content: Pickled | None, block: Block) -> Any:
-    request = Predict(model.id, content, block)
+def _ask(model: _Packed, message: ToScheduler[T], on_agent: Callable[[Agent], T]) -> T:
     try:
         dask_worker = get_worker()
     except ValueError:  # The frame is being computed on the client's own threads.
         if (link := _LINKS.get(model.cluster)) is None:
             raise ClusterError("Compute predictions on the cluster's Dask client.") from None
-        return link.long_call(CallWorker(model.cluster, turn, request))
-    return agent_of(dask_worker).call_any_worker(request, turn)
+        return link.long_call(message)
+    return on_agent(agent_of(dask_worker))
+
+
+def _ask_node(model: _Packed, turn: int, content: Pickled | None, block: Block) -> Any:
+    request = Predict(model.id, content, block)
+    relayed = CallWorker(model.cluster, turn, request)
+    return _ask(model, relayed, lambda agent: agent.call_any_worker(request, turn))
 
 
 def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
-    encoded = to_block(as_table(partition), model.encoding, past)
+    encoded = to_block(table := as_table(partition), model.encoding, past)
+    if text := drift.warning([drift.measure(model.encoding, table)]):
+        notice = WarnOnce(model.id, text)
+        _ask(model, notice, lambda agent: agent.tell_scheduler(notice))
     block = encoded.block
     values = np.empty((0, len(model.columns)), np.float32)
     for attempt in range(_ATTEMPTS if block.rows else 0):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import pickle
+import sys
 import warnings
 from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
@@ -21,7 +23,7 @@ from dtf_lab.common.version import __version__
 from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.protocol.job_names import checked_counts, count_warnings
-from dtf_lab.protocol.to_scheduler import DashboardPage, StartCluster, Status, StopCluster
+from dtf_lab.protocol.to_scheduler import DashboardPage, IdleGpus, StartCluster, Status, StopCluster
 from dtf_lab.protocol.transport import network, rpc
 
 _CONNECT_SECONDS = 10
@@ -74,7 +76,7 @@ async def launch(
     await prepare_scheduler(client, check_workers=True)
     request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
     cluster, exposed = await rpc.call(client.scheduler, request)
-    to_tell = count_warnings(counts)
+    to_tell = count_warnings(counts) + await rpc.call(client.scheduler, IdleGpus())
     if exposed:
         to_tell.append(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
@@ -104,6 +106,10 @@ def local_options() -> dict[str, Any]:
 
 
 def local_client() -> Client:
+    main = sys.modules["__main__"]
+    if getattr(main, "__file__", "").endswith((".ipy", ".ipynb")):
+        # Each new Dask worker would run that file as Python, unless it takes it for a package's.
+        main.__spec__ = ModuleSpec("__main__", None)
     return Client(**local_options())
 
 

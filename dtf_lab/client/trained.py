@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import ArgumentError, type_name
+from dtf_lab.common.logs import warn
+from dtf_lab.common.quiet import import_tensorflow
+from dtf_lab.data.encoding import drift
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.tasks import to_block
@@ -75,7 +78,9 @@ class TrainedModel:
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
         predictor = self._predictor()
         kept = kept_columns(keep, predictor.columns, df)
-        encoded = to_block(as_table(df), self._encoding.only("x"), [])
+        encoded = to_block(table := as_table(df), self._encoding.only("x"), [])
+        if text := drift.warning([drift.measure(self._encoding, table)]):
+            warn(text)
         values = predictor(encoded.block)
         return prediction_frame(values, predictor.columns, df, encoded.whole, kept)
 
@@ -108,6 +113,7 @@ def load(
     custom_objects: Mapping[str, Any] | None = None,
 ) -> TrainedModel:
     """Open what `TrainedModel.save` wrote. `custom_objects` is as in Keras's `load_model`."""
+    import_tensorflow()
     from dtf_lab.model.export import saving
 
     model, encoding, epochs = saving.load(path, storage_options, custom_objects)

@@ -25,9 +25,12 @@ def warn(text: str) -> None:
     """Warn the user every time. Python would show a repeated warning only once."""
     warnings.warn_explicit(text, UserWarning, "dtf_lab", 0)
     if client := _FORWARDER.get():
-        client.log_event(
-            "warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)}
-        )
+        warn_clients(client, text)
+
+
+def warn_clients(dask: Any, text: str) -> None:
+    """`dask` is the scheduler or a client."""
+    dask.log_event("warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)})
 
 
 @contextlib.contextmanager

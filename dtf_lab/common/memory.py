@@ -12,6 +12,7 @@ import math
 from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 from numpy.typing import NDArray
 
@@ -29,6 +30,13 @@ def give_back() -> None:
     """Return freed memory to the system, where the allocator is glibc's."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def relieve(limit: float) -> None:
+    """Stop keeping freed memory for reuse, once this process takes more than the `limit`."""
+    if psutil.Process().memory_info().rss > limit:
+        pa.default_memory_pool().release_unused()
+        give_back()
 
 
 def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:

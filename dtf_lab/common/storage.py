@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import fsspec
@@ -91,3 +93,46 @@ def write(store: Any, path: str, content: bytes) -> None:
         with tolerating("remove a partial file", Exception):
             remove(store, partial)
         raise
+
+
+def publish(store: Any, source: Path, folder: str, last: str) -> None:
+    """Copy a local folder to a store. A failure leaves no part of it, and raises `OSError`.
+
+    A new local folder appears whole. Elsewhere the file `last` is there only while all are.
+    """
+    names = [path.relative_to(source).as_posix() for path in source.rglob("*") if path.is_file()]
+    names.sort(key=lambda name: name == last)
+    if isinstance(store, LocalFileSystem):
+        return _publish_here(source, Path(folder), names)
+    written = []
+    try:
+        if store.exists(f"{folder}/{last}"):
+            remove(store, f"{folder}/{last}")
+        for name in names:
+            make_folder(store, f"{folder}/{name}".rsplit("/", 1)[0])
+            write(store, f"{folder}/{name}", (source / name).read_bytes())
+            written.append(name)
+    except Exception as error:  # Each store raises errors of its own.
+        with tolerating("remove what was written", Exception):
+            for name in written:
+                remove(store, f"{folder}/{name}")
+        raise OSError(str(error)) from error
+
+
+def _publish_here(source: Path, folder: Path, names: list[str]) -> None:
+    """All is written under a hidden name first, so that a full disk harms nothing."""
+    exists = folder.exists()
+    staged = (folder if exists else folder.parent) / f".{uuid.uuid4().hex}{PARTIAL}"
+    try:
+        for name in names:
+            (staged / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(source / name, staged / name)
+        if not exists:
+            staged.rename(folder)
+            return
+        (folder / names[-1]).unlink(missing_ok=True)
+        for name in names:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (staged / name).replace(folder / name)
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)

@@ -16,8 +16,10 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import pyarrow as pa
 from distributed import WorkerPlugin
 
+from dtf_lab.common import memory
 from dtf_lab.common.errors import ClusterError, NodeLost
 from dtf_lab.common.logs import is_news, tolerating
 from dtf_lab.dask_worker import hosts, processes, transfer
@@ -43,6 +45,7 @@ from dtf_lab.protocol.transport.channel import Channel, ChannelClosed
 from dtf_lab.protocol.transport.network import is_encrypted
 
 T = TypeVar("T")
+_SMALL_WORKER_BYTES = 2**30
 
 
 @dataclasses.dataclass
@@ -74,6 +77,8 @@ class Agent(WorkerPlugin):
         worker.metrics[rpc.PLUGIN] = self._metrics
         logging.getLogger("distributed.worker").addFilter(is_news)
         self._background(self._watch())
+        if 0 < (worker.memory_manager.memory_limit or 0) < _SMALL_WORKER_BYTES and worker.nanny:
+            pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own takes twice what it is asked.
         if worker.nanny and threading.current_thread() is threading.main_thread():
             # Jupyter interrupts the kernel's whole process group, which would kill this Dask
             # worker and its nodes. The nanny still stops it when asked.
@@ -91,6 +96,11 @@ class Agent(WorkerPlugin):
             await self._launcher.close()
         for log in self._logs.values():
             log.close()
+
+    def transition(self, key: Any, start: str, finish: str, **_: Any) -> None:
+        # Dask counts what the allocators keep for reuse, and would pause or kill this worker.
+        if "memory" in (start, finish) and (limit := self._worker.memory_manager.memory_limit):
+            memory.relieve(limit / 2)
 
     def _background(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
@@ -126,7 +136,7 @@ class Agent(WorkerPlugin):
                 self._background(self._tell(NodeExited(node.spec.life, node.cause)))
 
     async def _tell(self, message: ToScheduler[None]) -> None:
-        with tolerating("tell the scheduler of a node's exit", OSError):
+        with tolerating("reach the scheduler", OSError):
             await rpc.call(self._worker.scheduler, message)
 
     @handles(Describe)
@@ -221,6 +231,10 @@ class Agent(WorkerPlugin):
             return await dispatch(message, self._fetcher)
         except OSError as error:
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
+
+    def tell_scheduler(self, message: ToScheduler[None]) -> None:
+        """From a Dask task's thread."""
+        asyncio.run_coroutine_threadsafe(self._tell(message), self._loop).result()
 
     def call_any_worker(self, message: ToNode[T], turn: int) -> T:
         """From a Dask task's thread: call a worker node, on this Dask worker if one is free."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -26,12 +28,16 @@ def visible_gpus() -> tuple[str, ...]:
         return tuple(names[: valid.index(False)] if False in valid else names)
     if not (program := shutil.which("nvidia-smi")):
         return ()
-    query = [program, "--query-gpu=uuid", "--format=csv,noheader"]
     try:
-        listed = subprocess.run(query, capture_output=True, text=True, timeout=20, check=True)
+        listed = subprocess.run(
+            [program, "-L"], capture_output=True, text=True, timeout=20, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return ()
-    return tuple(listed.stdout.split())
+    # A GPU that is cut into MIG slices is listed before them, and cannot be used as a whole.
+    names = re.findall(r"UUID: ((?:GPU|MIG)-[^)]+)\)", listed.stdout)
+    pairs = itertools.pairwise([*names, ""])
+    return tuple(name for name, after in pairs if name[:3] == "MIG" or after[:3] != "MIG")
 
 
 def describe(dask_worker: str, ip: str, interface: str | None) -> Host:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.survey import Survey
@@ -50,4 +51,6 @@ def evaluate(
                 remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
             )
             remote.link.call(figures)
-            return score(remote, producer.name, "There are no rows to evaluate.")
+            results = score(remote, producer.name, limits.no_rows("evaluate", encoding))
+            pipeline.warn_of_drift()
+            return results

@@ -88,3 +88,20 @@ def count_step(optimizer: Any) -> None:
 
 def profiles(tensorboard: Any) -> bool:
     return bool(tensorboard._stop_batch)
+
+
+def direction(metric: Any) -> str | None:
+    """Whether a metric gets better as it goes "up" or "down"."""
+    return getattr(metric, "_direction", None)
+
+
+def undo_automatic_xla(model: Any) -> None:
+    """Where it sees a GPU, Keras turns `jit_compile` on by itself, and then records it as asked."""
+    if not asks_for_xla(model):
+        model.jit_compile = False
+        if arguments := compile_arguments(model):
+            arguments["jit_compile"] = False
+
+
+def asks_for_xla(model: Any) -> bool:
+    return bool(model.jit_compile and not model._resolve_auto_jit_compile())

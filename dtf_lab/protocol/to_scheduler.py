@@ -39,6 +39,10 @@ class StartCluster(ToScheduler[tuple[str, list[str]]]):
     agent: bytes
 
 
+class IdleGpus(ToScheduler[list[str]]):
+    """Answered with a warning for each host that has some."""
+
+
 class StopCluster(ToScheduler[None]):
     cluster: str
 
@@ -79,6 +83,13 @@ class CallWorker(ToScheduler[T]):
 class InstallLegacy(ToScheduler[None]):
     tf_spec: dict[str, list[str]]
     dask_spec: dict[str, list[str]]
+
+
+class WarnOnce(ToScheduler[None]):
+    """From a Dask task to the clients. Of those with the same `key`, only the first is shown."""
+
+    key: str
+    text: str
 
 
 class NodeExited(ToScheduler[None]):

@@ -22,6 +22,8 @@ from dtf_lab.readers import tables, vectors
 from dtf_lab.readers.files import File, between
 from dtf_lab.readers.options import ReadOptions
 
+_CALL_BYTES = 4 * 2**20
+
 
 @functools.lru_cache(8)
 def _metadata(file: File) -> pq.FileMetaData:
@@ -44,6 +46,7 @@ def _opened(file: File, place: str) -> Iterator[pq.ParquetFile]:
                 yield pq.ParquetFile(
                     source,
                     metadata=None if raw else _metadata(file),
+                    pre_buffer=not raw,
                     page_checksum_verification=True,
                     coerce_int96_timestamp_unit="us",
                 )
@@ -140,18 +143,27 @@ def _load(
     wanted = schema.names if columns is None else [*columns, *index]
     with _opened(piece.file, f"row group {piece.groups[0]} or after") as parquet:
         stored = [piece.names[name] for name in wanted if name in piece.names]
-        table = parquet.read_row_groups(piece.groups, stored, use_threads=False)
+        groups = [parquet.metadata.row_group(number) for number in piece.groups]
+        rows, nbytes = sum(g.num_rows for g in groups), sum(g.total_byte_size for g in groups)
+        # Arrow holds its buffers for all the columns of a call at once: three times their size.
+        step = max(len(piece.names) * _CALL_BYTES // max(nbytes, 1), 1)
+        table: dict[str, Any] = {}
+        for start in range(0, len(stored), step):
+            some = parquet.read_row_groups(
+                piece.groups, stored[start : start + step], use_threads=False
+            )
+            table |= zip(some.column_names, some.columns, strict=True)
     arrays: list[Any] = []
     for name in wanted:
         if name in piece.names:
             array = table[piece.names[name]]
         else:
-            array = pa.repeat(piece.constants.get(name), len(table))
+            array = pa.repeat(piece.constants.get(name), rows)
         if vectors.is_vector_type(array.type):
             array = vectors.to_lists(array.combine_chunks())
         arrays.append(tables.cast(array, schema.field(name).type))
     if not wanted:
-        return pd.DataFrame(index=range(len(table)))
+        return pd.DataFrame(index=range(rows))
     return _frame(pa.table(arrays, wanted), gapped, index)
 
 

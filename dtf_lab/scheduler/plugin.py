@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Collection
 from typing import Any, TypeVar
 
+from dask.utils import format_bytes
 from distributed import SchedulerPlugin
 
 from dtf_lab.common import dask_internals
@@ -21,7 +22,7 @@ from dtf_lab.common.errors import (
     NodeRetired,
     listing,
 )
-from dtf_lab.common.logs import logger
+from dtf_lab.common.logs import logger, warn_clients
 from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.protocol.job_names import checked_counts
 from dtf_lab.protocol.messages import ToNode, handles
@@ -40,8 +41,10 @@ from dtf_lab.protocol.to_scheduler import (
     StartCluster,
     Status,
     StopCluster,
+    WarnOnce,
 )
 from dtf_lab.protocol.transport import rpc
+from dtf_lab.scheduler.blockages import Blockages
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs import events
 from dtf_lab.scheduler.jobs.relay import Relay
@@ -79,7 +82,10 @@ class Controller(SchedulerPlugin):
         self._scaler = Scaler(self.supervisor, self._jobs, self._feeds)
         self.history: deque[ClusterStatus] = deque(maxlen=HISTORY_SECONDS)
         self.page = Page(problem="it has not been mounted")
+        self._memory: dict[str, tuple[int, int]] = {}  # Dask forgets a worker before it tells us.
+        self._warned: deque[str] = deque(maxlen=1000)
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._blockages = Blockages(scheduler, self.supervisor, self._feeds, self._jobs)
         self._silence = Silence(scheduler, self.supervisor, allocations)
         scheduler.handlers[rpc.HANDLER] = rpc.handler(
             self,
@@ -108,6 +114,7 @@ class Controller(SchedulerPlugin):
             try:
                 if self.supervisor.state in ("starting", "running", "recovering"):
                     self._read_reports()
+                    self._blockages.check()
                     self._silence.check(stalled=time.time() - before > 2)
                 self.runs.release_ended_drivers()
                 self._scaler.spread()
@@ -122,6 +129,9 @@ class Controller(SchedulerPlugin):
 
     def _read_reports(self) -> None:
         workers = self._scheduler.workers
+        self._memory = {
+            at: (one.memory.process, one.memory_limit or 0) for at, one in workers.items()
+        }
         for node in self.supervisor.nodes.values():
             reports = getattr(workers.get(node.dask_worker), "metrics", {}).get(rpc.PLUGIN, {})
             sent = reports.get(node.name)
@@ -133,7 +143,11 @@ class Controller(SchedulerPlugin):
         if dask_internals.is_retirement(kwargs.get("stimulus_id", "")):
             self.supervisor.dask_worker_left(worker, "was retired", NodeRetired)
         else:
-            self.supervisor.dask_worker_left(worker, "died")
+            used, limit = self._memory.get(worker, (0, 0))
+            full = (
+                f", after it had used {format_bytes(used)} of its {format_bytes(limit)} of memory"
+            )
+            self.supervisor.dask_worker_left(worker, "died" + full * (0 < 0.6 * limit < used))
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         gone = JobCancelled("The client that started it has disconnected.")
@@ -213,6 +227,12 @@ class Controller(SchedulerPlugin):
     def cancel_soon(self, jobs: Collection[str]) -> None:
         for job in jobs:
             self._background(self._jobs.cancel(job))
+
+    @handles(WarnOnce)
+    def warn_once(self, key: str, text: str) -> None:
+        if key not in self._warned:
+            self._warned.append(key)
+            warn_clients(self._scheduler, text)
 
     @handles(Logs)
     async def logs(self, seen: dict[str, int]) -> dict[str, tuple[list[str], int]]:

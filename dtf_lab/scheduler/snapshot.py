@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus
+from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus, Verdict
 from dtf_lab.scheduler import verdict
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs.record import JobRecord
@@ -121,4 +121,6 @@ class Snapshots:
         ]
         paces = {name: node.report.seconds_per_row for name, node in supervisor.nodes.items()}
         found = verdict.judge(own, judged, time.monotonic() - self._progressed, paces)
+        if blockage := next((r.blockage for r in self._jobs.running() if r.blockage), ""):
+            found = Verdict("stalled", blockage)
         return replace(status, verdict=self._steady.follow(found, time.monotonic()))

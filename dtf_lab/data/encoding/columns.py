@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from dtf_lab.common.errors import DataError, type_name
 from dtf_lab.data.options import Name
 from dtf_lab.readers import vectors
+from dtf_lab.readers.text.values import DATES, READINGS
 
 Array = NDArray[Any]
 Values = Any  # a pandas Series or a NumPy array
@@ -272,3 +275,23 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, bytes):
         return value.decode("utf-8", "backslashreplace")
     return value if isinstance(value, str | int | float | bool) else str(value)
+
+
+CONVERSIONS = {
+    "numbers": "Convert it with to_numeric.",
+    "dates": "Convert it with to_datetime.",
+}
+
+
+def spelt_as(distinct: Iterable[Any]) -> str | None:
+    """Whether these texts are nearly all "numbers" or "dates"."""
+    texts = [plain_value(value) for value in itertools.islice(distinct, 200)]
+    if not all(isinstance(text, str) for text in texts):
+        return None
+    column = pc.utf8_trim_whitespace(pa.array(texts, pa.string()))
+    for kind, readings in {"numbers": ("point", "comma"), "dates": DATES}.items():
+        pattern = "|".join(READINGS[reading] for reading in readings)
+        matches = pc.match_substring_regex(column, f"^(?:{pattern})$", ignore_case=True)
+        if sum(matches.to_pylist()) > 0.9 * len(texts):
+            return kind
+    return None

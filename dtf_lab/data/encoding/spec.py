@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dtf_lab.data.encoding import codecs
 from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Role
 from dtf_lab.data.encoding.codecs.categories import ClassLabel
+from dtf_lab.data.encoding.statistics import Moments
 from dtf_lab.data.options import Name
 
 Arrays = dict[str, NDArray[Any]]
@@ -80,12 +81,16 @@ class Field:
 
 @dataclass(frozen=True)
 class Encoding:
-    """The id columns' `vocabularies` may be large. Only what reads raw rows is given them."""
+    """The id columns' `vocabularies` may be large. Only what reads raw rows is given them.
+
+    `bounds` are the least and the greatest value that training met in each column of numbers.
+    """
 
     fields: tuple[Field, ...]
     window: int | None = None
     window_by: Name | None = None
     transformed: bool = False
+    bounds: Mapping[Name, tuple[float, float]] = dataclasses.field(default_factory=dict)
     vocabularies: Mapping[Name, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def bare(self) -> Encoding:
@@ -139,21 +144,25 @@ class Encoding:
         fields = [replace(f, columns=tuple(change(f, c) for c in f.columns)) for f in self.fields]
         return replace(self, fields=tuple(fields))
 
-    def with_means(self, means: Mapping[Name, Any]) -> Encoding:
-        """Give a mean to each feature that has none yet."""
+    def with_moments(self, moments: Mapping[Name, Moments]) -> Encoding:
+        """Give a mean to each feature that has none yet, and widen the bounds."""
 
         def fill(field: Field, column: Column) -> Column:
-            known = field.role == "x" and column.name in means
-            return column.with_mean(means[column.name]) if known else column
+            known = field.role == "x" and column.name in moments
+            return column.with_mean(moments[column.name].mean) if known else column
 
-        return self.map_columns(fill)
+        bounds = dict(self.bounds)
+        for name in (c.name for c in self.only("x").columns if c.name in moments):
+            low, high = bounds.get(name, (math.inf, -math.inf))
+            if (met := moments[name]).low <= met.high:
+                bounds[name] = min(low, met.low), max(high, met.high)
+        return replace(self.map_columns(fill), bounds=bounds)
 
     def to_json(self) -> dict[str, Any]:
         """All but the vocabularies."""
         fields = [vars(f) | {"columns": [c.to_json() for c in f.columns]} for f in self.fields]
-        stored = vars(self) | {"fields": fields}
-        del stored["vocabularies"]
-        return stored
+        stored = vars(self.bare()) | {"fields": fields, "bounds": [*self.bounds.items()]}
+        return {key: v for key, v in stored.items() if v or key not in ("vocabularies", "bounds")}
 
     @property
     def format(self) -> int:
@@ -171,4 +180,5 @@ class Encoding:
             stored["window"],
             stored.get("window_by"),
             stored.get("transformed", False),
+            {name: tuple(pair) for name, pair in stored.get("bounds", ())},
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,9 +11,11 @@ import numpy as np
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.columns import (
+    CONVERSIONS,
     Array,
     Type,
     ragged,
+    spelt_as,
 )
 from dtf_lab.data.options import Name
 
@@ -22,11 +25,13 @@ FEW = 32
 
 @dataclass(frozen=True)
 class Moments:
-    """Count, mean and summed squared deviation; arrays for a tensor column."""
+    """Count, mean and summed squared deviation, as arrays for a tensor column; and the extremes."""
 
     count: Any = 0
     mean: Any = 0.0
     squares: Any = 0.0
+    low: float = math.inf
+    high: float = -math.inf
 
     @classmethod
     def of(cls, name: Name, values: Array) -> Moments:
@@ -34,20 +39,31 @@ class Moments:
         wide = values.astype(np.float64)
         count = (~np.isnan(wide)).sum(axis=0)
         mean = np.nansum(wide, axis=0) / np.maximum(count, 1)
-        return cls(count, mean, np.nansum((wide - mean) ** 2, axis=0))
+        return cls(count, mean, np.nansum((wide - mean) ** 2, axis=0), *extremes(wide))
 
     def __add__(self, other: Moments) -> Moments:
         count = self.count + other.count
         gap = other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         squares = self.squares + other.squares + gap**2 * self.count * share
-        return Moments(count, self.mean + gap * share, squares)
+        low, high = min(self.low, other.low), max(self.high, other.high)
+        return Moments(count, self.mean + gap * share, squares, low, high)
 
     @property
     def scale(self) -> Any:
         """The standard deviation, or 1 where the column is constant."""
         deviation = np.sqrt(self.squares / np.maximum(self.count, 1))
         return np.where(deviation > 1e-12 * np.abs(self.mean), deviation, 1.0)
+
+
+def extremes(values: Array) -> tuple[float, float]:
+    """Gaps are passed over."""
+    wide = values.astype(np.float64, copy=False)
+    low, high = (
+        np.fmin.reduce(wide, None, initial=math.inf),
+        np.fmax.reduce(wide, None, initial=-math.inf),
+    )
+    return float(low), float(high)
 
 
 def refuse_infinities(name: Name, values: Array) -> None:
@@ -115,7 +131,9 @@ def check_vocabulary(name: Name, distinct: frozenset[Any], limit: int | None) ->
         f"If they are ids, pass ids=[{name!r}]. Otherwise leave it out of features, or raise the "
         "setting dtf.feed.max-categories."
     )
-    if str(next(iter(distinct))).startswith(("[", "{")):
+    if spelt := spelt_as(distinct):
+        remedy = f"They are {spelt}, held as text. {CONVERSIONS[spelt]} {remedy}"
+    elif str(next(iter(distinct))).startswith(("[", "{")):
         remedy = (
             "It looks like lists that Dask turned into text: make the dataframe under "
             "dask.config.set({'dataframe.convert-string': False}), or use dtf_lab.read."

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import datetime
+import re
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,6 +14,11 @@ from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.columns import Array, Table, Values, row_count, rows_of
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
+
+# How often each date column steps forward (True) or back (False) from a row to the next.
+Steps = Counter[tuple[Name, bool]]
+
+_ISO = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def _by_entity(name: Name, keys: Sequence[Values]) -> tuple[Array, Array]:
@@ -23,6 +31,38 @@ def _by_entity(name: Name, keys: Sequence[Values]) -> tuple[Array, Array]:
     return order, np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
 
 
+def _dates(table: Table, encoding: Encoding) -> dict[Name, pd.Series]:
+    """In order of time, as are dates that are still text in the ISO form."""
+    found = {}
+    for name, values in table.items():
+        if values.ndim == 1 and name != encoding.window_by:
+            first = next(iter(pd.Series(values)[:100].dropna()), None)
+            if isinstance(first, datetime.date) or (isinstance(first, str) and _ISO.match(first)):
+                found[name] = pd.Series(values)
+    return found
+
+
+def steps_in(table: Table, encoding: Encoding) -> Steps:
+    steps: Steps = Counter()
+    if (encoding.window or 1) == 1 or not row_count(table):
+        return steps
+    order, follows = np.arange(row_count(table)), np.ones(row_count(table), bool)
+    if encoding.window_by is not None:
+        order, before = _by_entity(encoding.window_by, [table[encoding.window_by]])
+        follows = before > 0
+    for name, values in _dates(table, encoding).items():
+        times = pd.to_datetime(values, utc=True, format="ISO8601", errors="coerce")
+        gaps = times.iloc[order].diff().dt.total_seconds().to_numpy(float, na_value=0)[follows]
+        steps[name, True], steps[name, False] = int((gaps > 0).sum()), int((gaps < 0).sum())
+    return steps
+
+
+def steps_between(tails: Sequence[Table], encoding: Encoding) -> Steps:
+    """Whether the partitions themselves are in order."""
+    frames = [pd.DataFrame({n: v for n, v in one.items() if v.ndim == 1}) for one in tails if one]
+    return steps_in(dict(pd.concat(frames).items()), encoding) if len(frames) > 1 else Counter()
+
+
 def tail(table: Table, encoding: Encoding) -> Table:
     """The rows that a later partition's windows could reach back to."""
     if not (lead := (encoding.window or 1) - 1):
@@ -32,7 +72,7 @@ def tail(table: Table, encoding: Encoding) -> Table:
         backwards = pd.Series(table[encoding.window_by]).iloc[::-1]
         order, before = _by_entity(encoding.window_by, [backwards])
         last = np.sort(len(order) - 1 - order[before < lead])
-    return rows_of({name: table[name] for name in encoding.column_names}, last)
+    return rows_of({n: table[n] for n in (*encoding.column_names, *_dates(table, encoding))}, last)
 
 
 def pasts(tails: Sequence[Table], encoding: Encoding) -> list[list[Table]]:

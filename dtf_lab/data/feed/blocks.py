@@ -71,10 +71,17 @@ class Block:
 class Mixture:
     """Blocks read as one, in their own order or, given a seed, in a random one."""
 
-    def __init__(self, blocks: Sequence[Block], seed: Sequence[int] | None, skip: int = 0) -> None:
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        seed: Sequence[int] | None,
+        skip: int = 0,
+        stop: int | None = None,
+    ) -> None:
         blocks = [block for block in blocks if block.rows]
-        self.rows = sum(block.rows for block in blocks) - skip
-        self.nbytes = sum(block.nbytes for block in blocks)
+        held = sum(block.rows for block in blocks)
+        self.rows = (stop or held) - skip
+        self.row_bytes = sum(block.nbytes for block in blocks) / max(held, 1)
         self._arrays: Arrays = {}
         self._order: NDArray[np.int64] | None = None
         if not blocks:
@@ -88,7 +95,7 @@ class Mixture:
         order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])
         if seed is not None:
             np.random.default_rng(seed).shuffle(order)
-        self._order = order[skip:]
+        self._order = order[skip:stop]
 
     def take(self, encoding: Encoding, start: int, stop: int) -> Tensors:
         """Rows `start` to `stop` as one array per field."""

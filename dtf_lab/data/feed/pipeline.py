@@ -17,10 +17,12 @@ from typing import Any
 
 from dtf_lab.common.dask_internals import DataNode
 from dtf_lab.common.errors import JobCancelled
+from dtf_lab.common.logs import warn
+from dtf_lab.data.encoding import drift
 from dtf_lab.data.encoding.codecs.numbers import MeanNeeded
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments
-from dtf_lab.data.feed import plan, tasks
+from dtf_lab.data.feed import limits, plan, tasks
 from dtf_lab.data.feed.cache import Cache
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.survey import Survey, add_task, own_errors
@@ -65,24 +67,28 @@ class Pipeline:
         self._split, self._held_out = split, False
         self._cache = cache or Cache()
         self._part = uuid.uuid4().hex  # Tells this pipeline's blocks from others in the cache.
-        self._moments: dict[int, dict[Name, Moments]] = {}
+        self._infos: dict[int, tasks.BlockInfo] = {}  # Each partition as it was first met.
         self._shipped: Graph = {}
         self._groups: weakref.WeakSet[Group] = weakref.WeakSet()
         self._stock: Stock = {}
-        self._partition_bytes = 0.0
+        self._partition_bytes, self._steady = 0.0, options.transform is None
 
     @property
     def recipe(self) -> tasks.Recipe:
         options = self.options
         windows = (options.window or self._survey.given_window or 1) > 1
         facts = self.seed, options.seed is not None, options.shuffle, self._split, self._held_out
-        return tasks.Recipe(options.transform, *facts, windows, self.fixed_shares)
+        return tasks.Recipe(
+            options.transform, *facts, windows, self.fixed_shares, self._survey.is_given
+        )
 
     def prepare(self, group_bytes: int) -> None:
         """Settle the encoding, and size the groups to about `group_bytes` each."""
         self.source.hold(self._survey.engine, self._cache.most_bytes)
         self.encoding = self._survey.settle(self.recipe, self.stop).bare()
         self._size_groups(group_bytes)
+        batch_rows = min(self.options.batch_size, self.epoch_rows + 1 - (self.encoding.window or 1))
+        limits.require_room_for_batch(self.encoding, batch_rows, self._survey.engine.memory)
 
     def _size_groups(self, group_bytes: int) -> None:
         stored = sum(1 if column.ONE_HOT else column.width for column in self.encoding.columns)
@@ -99,7 +105,7 @@ class Pipeline:
         """The rows that this pipeline sets aside."""
         other = self.fork()
         other.options = replace(self.options, shuffle=False)
-        other._held_out, other._part, other._moments = True, uuid.uuid4().hex, {}
+        other._held_out, other._part, other._infos = True, uuid.uuid4().hex, {}
         odds = self._split / (1 - self._split)
         other.partition_rows = {i: round(rows * odds) for i, rows in self.partition_rows.items()}
         other._size_groups(group_bytes)
@@ -142,11 +148,11 @@ class Pipeline:
     def learnt_encoding(self) -> Encoding:
         """The whole encoding, with the means met while feeding, for gaps in later data."""
         totals: dict[Name, Moments] = {}
-        for _, seen in sorted(self._moments.copy().items()):
-            for name, moments in seen.items():
+        for _, info in sorted(self._infos.copy().items()):
+            for name, moments in info.moments.items():
                 totals[name] = totals.get(name, Moments()) + moments
-        encoding = self.encoding.with_means(self._survey.known_means)
-        encoding = encoding.with_means({name: total.mean for name, total in totals.items()})
+        encoding = self.encoding.with_moments(self._survey.known_moments)
+        encoding = encoding.with_moments(totals)
         return replace(encoding, vocabularies=self._survey.encoding.vocabularies)
 
     def plan(self, epoch: int) -> list[list[int]]:
@@ -191,7 +197,7 @@ class Pipeline:
         keys = {}
         for index, partition in zip(indices, inputs, strict=True):
             own = partial(make, index=index, past=self._survey.past(index))
-            keys[index] = add_task(graph, "encode", own, partition, *vocabularies)
+            keys[index] = self._survey.add_reader(graph, "encode", own, partition, *vocabularies)
         return graph, keys
 
     def read_ahead(
@@ -228,7 +234,7 @@ class Pipeline:
         encoding, recipe, cache = self.encoding, self.recipe, self._cache
         caching &= self.source.repeatable and (recipe.transform is None or cache.shared)
         caching &= cache.takes(self._partition_bytes)
-        with own_errors(), cache.lock:
+        with own_errors(self._survey.engine), cache.lock:
             found = {index: future for index in indices if (future := self._at_hand(epoch, index))}
             missing = [index for index in indices if index not in found]
             graph, encoded = self._encode(epoch, missing)
@@ -238,6 +244,8 @@ class Pipeline:
             keys = [
                 add_task(graph, "block", partial(ordering, index=i), encoded[i]) for i in indices
             ]
+            if recipe.fixed_shares and not (caching or found):  # Or Dask would spill each twice.
+                keys = [encoded[index] for index in indices]
             wanted = [add_task(graph, "describe", tasks.describe, key) for key in keys]
             wanted = [add_task(graph, "gather", tasks.gather, *wanted), *keys]
             wanted += [encoded[index] for index in missing if caching]
@@ -248,6 +256,18 @@ class Pipeline:
         group = Group(epoch, number, indices, keys, blocks, described, encoding, caching)
         self._groups.add(group)
         return group
+
+    def _note(self, index: int, info: tasks.BlockInfo) -> None:
+        if (rows := self._infos.setdefault(index, info).rows) != info.rows and self._steady:
+            self._steady = False
+            warn(
+                f"Partition {index} had {rows:,} rows, and now has {info.rows:,}. If its source is "
+                "being rewritten, old and new rows are mixed. Persist the data, or feed a copy."
+            )
+
+    def warn_of_drift(self) -> None:
+        if text := drift.warning(info.drifts for info in self._infos.values()):
+            warn(text)
 
     def fingerprint(self) -> dict[str, Any]:
         """What must stay the same for a position in the data to keep its meaning."""
@@ -276,18 +296,18 @@ class Pipeline:
         """Wait for a group. The first gap in the data sets off the pass that finds the means."""
         keys = [self._cache_key(group.epoch, index) for index in group.indices]
         try:
-            with own_errors():
+            with own_errors(self._survey.engine, group.indices):
                 infos: list[tasks.BlockInfo] = engines.wait(group.described, self.stop)
         except MeanNeeded:
             if group.encoding is self.encoding:
-                self.encoding = self.encoding.with_means(self.fill_gaps_from.means(self.stop))
+                self.encoding = self.encoding.with_moments(self.fill_gaps_from.moments(self.stop))
             for key in keys:
                 self._cache.drop(key)
             return self.finish(self.start(group.epoch, group.number, group.indices, group.caching))
         for index, key, info in zip(group.indices, keys, infos, strict=True):
             self._survey.probed.pop(index, None)
             self.partition_rows[index] = info.rows
-            self._moments.setdefault(index, info.moments)
+            self._note(index, info)
             if (future := self._cache.get(key)) is not None:
                 self._cache.put(key, future, info.nbytes)
         mean_bytes = sum(info.nbytes for info in infos) / len(infos)

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class Part:
 
 @dataclass(frozen=True)
 class Ticket:
-    """One slot of one group, less the `skip` rows used before. No slots marks an epoch's end."""
+    """One slot of one group, or its rows from `skip` to `stop`. No slots marks an epoch's end."""
 
     epoch: int
     group: int = 0
@@ -56,10 +56,11 @@ class Ticket:
     nbytes: int = 0
     skip: int = 0
     seed: tuple[int, ...] | None = None
+    stop: int | None = None
 
     @property
     def rows(self) -> int:
-        return sum(part.stop - part.start for part in self.parts) - self.skip
+        return (self.stop or sum(part.stop - part.start for part in self.parts)) - self.skip
 
     @property
     def wanted(self) -> list[Part]:
@@ -74,13 +75,14 @@ class Ticket:
 
 @dataclass(frozen=True)
 class Mark:
-    """How many rows of a slot have been used."""
+    """The rows of a slot from `start` to `used` have been used. `whole` says that none follow."""
 
     group: int
     slot: int
     slots: int
     used: int
     whole: bool
+    start: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,24 +90,37 @@ class Position:
     """The rows behind a model's weights: all before `epoch`, and the marked ones within it."""
 
     epoch: int = 0
-    marks: Mapping[tuple[int, int], Mark] = field(default_factory=dict)
+    marks: tuple[Mark, ...] = ()
 
     def advanced(self, marks: Iterable[Mark]) -> Position:
-        return Position(self.epoch, {**self.marks, **{(m.group, m.slot): m for m in marks}})
+        joined: list[Mark] = []
+        for mark in sorted({*self.marks, *marks}, key=lambda m: (m.group, m.slot, m.start)):
+            last = joined[-1] if joined else None
+            if (
+                last
+                and (last.group, last.slot) == (mark.group, mark.slot)
+                and mark.start <= last.used
+            ):
+                joined[-1] = replace(
+                    last, used=max(last.used, mark.used), whole=last.whole or mark.whole
+                )
+            else:
+                joined.append(mark)
+        return Position(self.epoch, tuple(joined))
 
     @property
     def rows(self) -> int:
-        return sum(mark.used for mark in self.marks.values())
+        return sum(mark.used - mark.start for mark in self.marks)
 
     def begun(self) -> dict[int, list[Mark]]:
         """The marks of each group that has been touched."""
         groups: dict[int, list[Mark]] = {}
-        for mark in self.marks.values():
+        for mark in self.marks:
             groups.setdefault(mark.group, []).append(mark)
         return groups
 
     def to_json(self) -> dict[str, Any]:
-        marks = [[m.group, m.slot, m.slots, m.used, m.whole] for m in self.marks.values()]
+        marks = [[m.group, m.slot, m.slots, m.used, m.whole, m.start] for m in self.marks]
         return {"epoch": self.epoch, "marks": marks}
 
     @classmethod
@@ -114,7 +129,38 @@ class Position:
 
 
 def is_finished(marks: Sequence[Mark]) -> bool:
-    return bool(marks) and sum(mark.whole for mark in marks) == marks[0].slots
+    return bool(marks) and sum(m.whole and not m.start for m in marks) == marks[0].slots
+
+
+def remainder(
+    slots: Sequence[Ticket], marks: Sequence[Mark], workers: int
+) -> list[tuple[int, Ticket]]:
+    """What is left of a group's slots, each ticket with the worker that gets it.
+
+    A group that was begun keeps its old slots, since the marks count rows within those. If they no
+    longer match the workers, what is left is divided evenly, so that no worker is idle.
+    """
+    left = []
+    for slot in slots:
+        own, start = [mark for mark in marks if mark.slot == slot.slot], 0
+        for mark in own:
+            if mark.start > start:
+                left.append(replace(slot, skip=start, stop=mark.start))
+            start = mark.used
+        if start < slot.rows or not own:  # Even an empty slot must get its mark.
+            left.append(replace(slot, skip=start))
+    if len(slots) == workers and not any(mark.start for mark in marks):
+        return [(ticket.slot, ticket) for ticket in left]
+    total, dealt, done = sum(ticket.rows for ticket in left), [], 0
+    for ticket in left:
+        dealt += [] if ticket.rows else [(0, ticket)]
+        for worker in range(workers):
+            first, last = (total * n // workers - done for n in (worker, worker + 1))
+            if max(first, 0) < min(last, ticket.rows):
+                stop = ticket.skip + last if last < ticket.rows else ticket.stop
+                dealt.append((worker, replace(ticket, skip=ticket.skip + max(first, 0), stop=stop)))
+        done += ticket.rows
+    return dealt
 
 
 def group_size(partition_bytes: float, target_bytes: float, shuffle: bool) -> int:

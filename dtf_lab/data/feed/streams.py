@@ -99,11 +99,11 @@ class Stream:
 
     def _accept(self, delivery: Delivery) -> None:
         ticket = delivery.ticket
-        mixture = Mixture(list(self._blocks(delivery)), ticket.seed, ticket.skip)
+        mixture = Mixture(list(self._blocks(delivery)), ticket.seed, ticket.skip, ticket.stop)
         with self._changed:
             if mixture.rows > 0:
                 self._fetched_rows += mixture.rows
-                self._row_bytes = mixture.nbytes / (mixture.rows + ticket.skip)
+                self._row_bytes = mixture.row_bytes
             self._ready.append((ticket, mixture))
             self._changed.notify_all()
 
@@ -152,8 +152,9 @@ class Stream:
         marks = []
         for ticket, start in zip(self._opened, starts, strict=False):
             rows = min(max(used - start, 0), ticket.rows)
-            whole = rows == ticket.rows
-            marks.append(Mark(ticket.group, ticket.slot, ticket.slots, ticket.skip + rows, whole))
+            whole = rows == ticket.rows and ticket.stop is None
+            place = ticket.group, ticket.slot, ticket.slots
+            marks.append(Mark(*place, ticket.skip + rows, whole, ticket.skip))
         return marks
 
     def close(self) -> None:

@@ -6,13 +6,15 @@ import contextlib
 import functools
 import threading
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 from dask.dataframe.utils import has_known_categories
+from distributed import KilledWorker
+from distributed.comm import CommClosedError
 
 from dtf_lab.common import settings
 from dtf_lab.common.dask_internals import DataNode, Task, TaskRef
@@ -22,8 +24,8 @@ from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Table, Type, as_table, declared_kind, plain_value
 from dtf_lab.data.encoding.ids import Vocabulary
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.encoding.statistics import Summary, check_vocabulary, common_type
-from dtf_lab.data.feed import plan, tasks
+from dtf_lab.data.encoding.statistics import Moments, Summary, check_vocabulary, common_type
+from dtf_lab.data.feed import limits, plan, tasks
 from dtf_lab.data.options import DataNeeds, FeedOptions, Name
 from dtf_lab.data.sources import engines
 from dtf_lab.data.sources.base import Source
@@ -31,11 +33,16 @@ from dtf_lab.data.sources.graphs import Graph
 
 
 @contextlib.contextmanager
-def own_errors() -> Iterator[None]:
+def own_errors(engine: engines.Engine, indices: Sequence[int] = ()) -> Iterator[None]:
+    """`indices` are the partitions that the body computes, if it knows them."""
     try:
         yield
     except DtfError:
         raise
+    except (KilledWorker, CommClosedError, MemoryError) as error:
+        key = getattr(error, "task", None)
+        indices = [key[-1]] if isinstance(key, tuple) else indices
+        raise FeedError(limits.out_of_memory(indices, engine.memory)) from error
     except Exception as error:
         message = f"A partition could not be computed: {type(error).__name__}: {error}"
         raise FeedError(message) from error
@@ -69,27 +76,35 @@ class Survey:
         # Dask shares results by key: while these are held, the partitions are not read again.
         self.probed: dict[int, Any] = {}
         self.digests: list[str] = []
-        self._given = given
+        self._given, self._tight = given, False
         self._limit = settings.count("feed.max-categories", 1)
         self._most_ids = settings.count("feed.max-ids", 1)
         self._pasts: list[list[Table]] | None = None
-        self._means: dict[Name, Any] | None = None
+        self._moments: dict[Name, Any] | None = None
         self._lock = threading.Lock()
         self._blank: Encoding | None = None
+        self._only_dates: list[Name] = []
         if isinstance(source.meta, pd.DataFrame) and options.transform is None:
             # Mistakes in column names show at once, and other columns are never read.
             columns = list(as_table(source.meta))
             self._blank = given or infer.outline(options, columns, arrays=False)
             wanted = list(dict.fromkeys([*self._blank.column_names, *also]))
             infer.require_columns(wanted, columns)
-            if len(wanted) < len(columns):
+            if self._blank.window:  # Any date can show that the rows are out of order.
+                dates = [n for n in columns if declared_kind(source.meta[n].dtype) == "date"]
+                self._only_dates = [name for name in dates if name not in wanted]
+            wanted += self._only_dates
+            if len(wanted) < len(columns) or self._only_dates:
                 self.source = source.select(wanted)
 
     def settle(self, recipe: tasks.Recipe, stop: threading.Event) -> Encoding:
         self._recipe = recipe
-        with own_errors():
+        with own_errors(self.engine):
             self.source.open(self.engine)
             probes = self._probe(stop)
+            self._tight = max(probe.nbytes for probe in probes) > self.engine.memory.task / 16
+            if self._tight:
+                self.probed.clear()
             self.digests = [probe.digest for probe in probes]
             self.encoding = self._given or self._decide(probes, stop)
             if self.encoding.window and self._pasts is None:
@@ -97,37 +112,52 @@ class Survey:
         return self.encoding
 
     @property
+    def is_given(self) -> bool:
+        return self._given is not None
+
+    @property
     def given_window(self) -> int | None:
         return self._given.window if self._given else None
 
     @property
-    def known_means(self) -> dict[Name, Any]:
-        return self._means or {}
+    def known_moments(self) -> dict[Name, Any]:
+        return self._moments or {}
 
     def past(self, index: int) -> list[Table]:
         return self._pasts[index] if self._pasts else []
 
-    def means(self, stop: threading.Event) -> dict[Name, Any]:
-        """The features' means, which take a pass of their own unless one was made anyway."""
-        with self._lock, own_errors():
-            if self._means is None:
+    def moments(self, stop: threading.Event) -> dict[Name, Any]:
+        """The features' moments, which take a pass of their own unless one was made anyway."""
+        with self._lock, own_errors(self.engine):
+            if self._moments is None:
                 asked = {
                     column.name: question
                     for column in self.encoding.only("x").columns
                     if (question := column.mean_question())
                 }
-                self._means = _means(self._pass(asked, self.encoding, stop))
-            return self._means
+                self._moments = _moments_in(self._pass(asked, self.encoding, stop))
+            return self._moments
 
     def _tasks(
         self, label: str, indices: Sequence[int], function: Callable[..., Any]
     ) -> tuple[Graph, list[str], list[Any]]:
         graph, inputs = self.source.graph(indices)
         keys = [
-            add_task(graph, label, functools.partial(function, recipe=self._recipe, index=i), key)
+            self.add_reader(
+                graph, label, functools.partial(function, recipe=self._recipe, index=i), key
+            )
             for i, key in zip(indices, inputs, strict=True)
         ]
         return graph, keys, inputs
+
+    def add_reader(
+        self, graph: Graph, label: str, function: Callable[..., Any], partition: Any, *needs: Any
+    ) -> str:
+        """Where memory is tight, the task makes its partition itself, so Dask never holds one."""
+        key = add_task(graph, label, function, partition, *needs)
+        if self._tight and isinstance(graph.get(partition), Task):
+            graph[key] = Task(key, function, graph[partition], *map(TaskRef, needs))
+        return key
 
     def _probe(self, stop: threading.Event) -> list[tasks.Probe]:
         """Look at the first and the middle partition, and at more while those are empty."""
@@ -135,16 +165,18 @@ class Survey:
         first = plan.probed(count)
         rest = [index for index in range(count) if index not in first]
         probes: list[tasks.Probe] = []
+        probe = functools.partial(tasks.probe, ignored=self._only_dates)
         for indices in [first, *(rest[i : i + 8] for i in range(0, len(rest), 8))]:
-            graph, keys, inputs = self._tasks("probe", indices, tasks.probe)
+            graph, keys, inputs = self._tasks("probe", indices, probe)
             futures = self.engine.submit(graph, [*keys, *inputs])
-            found = [engines.wait(future, stop) for future in futures[: len(keys)]]
+            with own_errors(self.engine, indices):
+                found = [engines.wait(future, stop) for future in futures[: len(keys)]]
             self.probed = dict(zip(indices, futures[len(keys) :], strict=True))
             self.partition_rows.update(zip(indices, (p.rows for p in found), strict=True))
             probes += found
-            if any(probe.rows for probe in found):
+            if any(one.rows for one in found):
                 break
-        return [probe for probe in probes if probe.rows] or probes[:1]
+        return [one for one in probes if one.rows] or probes[:1]
 
     def _foreseen(self, name: Name, asked: Question, probes: list[tasks.Probe]) -> Summary | None:
         """What the types and the probes say of a column, if that is all there is to know."""
@@ -180,6 +212,7 @@ class Survey:
         options = self.options
         blank = self._blank or infer.outline(options, list(probes[0].types), probes[0].arrays)
         asked = infer.questions(blank, options, self._limit, self._needs)
+        limits.require_room_for_lists(asked, probes, self.engine.memory)
         foreseen = {name: self._foreseen(name, asked[name], probes) for name in asked}
         found: dict[Name, Summary] = {}
         if None in foreseen.values() or any(q.normalize for q in asked.values()) or blank.window:
@@ -197,8 +230,8 @@ class Survey:
             if known and found:
                 summaries[name] = replace(known, moments=found[name].moments)
         encoding = infer.complete(blank, summaries, asked)
-        suspicions.warn_about(encoding)
-        return encoding.with_means(_means(summaries)) if found else encoding
+        suspicions.warn_about(encoding, options, sum(self.partition_rows.values()) if found else 0)
+        return encoding.with_moments(_moments_in(summaries)) if found else encoding
 
     def _pass(
         self, asked: Mapping[Name, Question], encoding: Encoding, stop: threading.Event
@@ -209,7 +242,7 @@ class Survey:
         count, step = self.source.partitions, max(self.threads, 2)
         waiting = deque(range(i, min(i + step, count)) for i in range(0, count, step))
         running: deque[tuple[range, Any, Any]] = deque()
-        tails = []
+        tails, steps = [], Counter[tuple[Name, bool]]()
         ids_key = f"dtf-ids-{uuid.uuid4().hex}"
         ids: Any = None
         while waiting or running:
@@ -223,20 +256,25 @@ class Survey:
                 future, ids = self.engine.submit(graph, [gathered, ids_key])
                 running.append((indices, future, ids))
             indices, future, merging = running.popleft()
-            for index, found in zip(indices, engines.wait(future, stop), strict=True):
+            with own_errors(self.engine, indices):
+                findings = engines.wait(future, stop)
+            for index, found in zip(indices, findings, strict=True):
                 self.partition_rows[index] = found.rows
                 tails.append(found.tail)
+                steps += found.steps
                 for name, summary in found.summaries.items():
                     totals[name] = totals[name].merge(
                         summary, name, asked[name].length, asked[name].limit
                     )
             engines.wait_until_done(merging, stop)
-        self._pasts = windows.pasts(tails, encoding)
+        if self._pasts is None:
+            suspicions.warn_of_disorder(steps + windows.steps_between(tails, encoding), encoding)
+            self._pasts = windows.pasts(tails, encoding)
         for name, gathered_ids in engines.wait(ids, stop).items():
             if gathered_ids.merged is not None:
                 totals[name] = replace(totals[name], vocabulary=Vocabulary(gathered_ids.merged))
         return totals
 
 
-def _means(summaries: Mapping[Name, Summary]) -> dict[Name, Any]:
-    return {name: summary.moments.mean for name, summary in summaries.items() if not summary.uneven}
+def _moments_in(summaries: Mapping[Name, Summary]) -> dict[Name, Moments]:
+    return {name: summary.moments for name, summary in summaries.items() if not summary.uneven}

@@ -6,15 +6,17 @@ import hashlib
 import inspect
 import random
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding import codecs, windows
+from dtf_lab.data.encoding import codecs, drift, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Array, Table, Type, as_table, row_count, rows_of, type_of
 from dtf_lab.data.encoding.encoder import encode
@@ -47,6 +49,7 @@ class Recipe:
     held_out: bool = False
     windows: bool = False
     fixed_shares: bool = False
+    trained: bool = False  # Whether the encoding is a trained model's, from which rows may drift.
 
     def chosen(self, rows: int, index: int) -> Array:
         places = (np.arange(rows) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
@@ -103,6 +106,7 @@ class Probe:
     types: dict[Name, Type | DataError]
     untyped: frozenset[Name]
     digest: str
+    nbytes: int
 
 
 def _digest(table: Table) -> str:
@@ -115,9 +119,9 @@ def _digest(table: Table) -> str:
     return digest.hexdigest()
 
 
-def probe(partition: Any, recipe: Recipe, index: int) -> Probe:
-    digest = _digest(as_table(partition))
-    partition = recipe.apply(partition, 0, index)
+def probe(partition: Any, recipe: Recipe, index: int, ignored: Collection[Name]) -> Probe:
+    digest = _digest({name: v for name, v in as_table(partition).items() if name not in ignored})
+    nbytes, partition = sizeof(partition), recipe.apply(partition, 0, index)
     table = as_table(partition)
     types: dict[Name, Type | DataError] = {}
     for name, values in table.items():
@@ -126,7 +130,9 @@ def probe(partition: Any, recipe: Recipe, index: int) -> Probe:
         except DataError as error:
             types[name] = error  # It only matters if the column is used.
     untyped = frozenset(name for name, values in table.items() if values.dtype == object)
-    return Probe(row_count(table), not isinstance(partition, pd.DataFrame), types, untyped, digest)
+    return Probe(
+        row_count(table), not isinstance(partition, pd.DataFrame), types, untyped, digest, nbytes
+    )
 
 
 @dataclass(frozen=True)
@@ -137,6 +143,7 @@ class Findings:
     summaries: dict[Name, Summary] = field(default_factory=dict)
     tail: Table = field(default_factory=dict)
     ids: dict[Name, Any] = field(default_factory=dict)
+    steps: windows.Steps = field(default_factory=Counter)
 
     def __sizeof__(self) -> int:
         return sum(ids.nbytes for ids in self.ids.values())
@@ -154,6 +161,7 @@ def survey(
         return Findings()
     require_columns([*questions, *encoding.column_names], table)
     tail = windows.tail(table, encoding) if row_count(table) else {}
+    steps = windows.steps_in(table, encoding)
     if recipe.split and recipe.windows:
         table = rows_of(table, recipe.chosen(row_count(table), index))
     elif recipe.split and recipe.transform is None:
@@ -169,7 +177,7 @@ def survey(
                 codecs.summarise(name, whole[name], question), moments=summary.moments
             )
         summaries[name] = replace(summary, ids=None)
-    return Findings(row_count(table), summaries, tail, ids)
+    return Findings(row_count(table), summaries, tail, ids, steps)
 
 
 def without_ids(*findings: Findings) -> list[Findings]:
@@ -195,6 +203,7 @@ class Encoded:
     block: Block
     moments: dict[Name, Moments]
     whole: Array | None = None
+    drifts: drift.Drifts = field(default_factory=dict)
 
     def __sizeof__(self) -> int:
         return self.block.nbytes
@@ -237,8 +246,11 @@ def make_block(
 ) -> Encoded:
     table = as_table(recipe.apply(partition, epoch, index))
     chosen = recipe.chosen(row_count(table), index) if recipe.split and recipe.windows else None
-    encoded = to_block(table, replace(encoding, vocabularies=vocabularies), past, chosen)
-    encoded = replace(encoded, whole=None)
+    encoding = replace(encoding, vocabularies=vocabularies)
+    encoded = to_block(table, encoding, past, chosen)
+    encoded = replace(
+        encoded, whole=None, drifts=drift.measure(encoding, table) if recipe.trained else {}
+    )
     return _shuffled(encoded, recipe, 0, index) if recipe.fixed_shares else encoded
 
 
@@ -257,10 +269,11 @@ class BlockInfo:
     rows: int
     nbytes: int
     moments: dict[Name, Moments]
+    drifts: drift.Drifts
 
 
 def describe(encoded: Encoded) -> BlockInfo:
-    return BlockInfo(encoded.block.rows, encoded.block.nbytes, encoded.moments)
+    return BlockInfo(encoded.block.rows, encoded.block.nbytes, encoded.moments, encoded.drifts)
 
 
 def gather(*results: Any) -> list[Any]:

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import dask.config
 import dask.threaded
 from dask.system import CPU_COUNT
 from distributed import Client
+from distributed.system import MEMORY_LIMIT
 
 from dtf_lab.common.dask_internals import DataNode, named_graph
 from dtf_lab.common.errors import JobCancelled
 from dtf_lab.data.sources.graphs import Graph, cull
 
 _SUBMITTING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Memory:
+    """The bytes that one task may use, and those of one host."""
+
+    task: int = MEMORY_LIMIT
+    host: int = MEMORY_LIMIT
 
 
 class Pending(Protocol):
@@ -29,6 +41,9 @@ class Pending(Protocol):
 class Engine(Protocol):
     @property
     def threads(self) -> int: ...
+
+    @property
+    def memory(self) -> Memory: ...
 
     def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
         """Start computing `keys`. Dropping a returned future lets its result go."""
@@ -81,6 +96,17 @@ class DaskEngine:
     def threads(self) -> int:
         return max(sum(self.client.nthreads().values()), 1)
 
+    @functools.cached_property
+    def memory(self) -> Memory:
+        workers, hosts = self.client.scheduler_info(-1)["workers"].values(), Counter[str]()
+        for worker in workers:
+            hosts[worker["host"]] += worker["memory_limit"] or 0
+        task = max(
+            (worker["memory_limit"] or MEMORY_LIMIT for worker in workers), default=MEMORY_LIMIT
+        )
+        # Nodes are not held to their Dask workers' limits, which so only bound a host from below.
+        return Memory(task, max(MEMORY_LIMIT, *hosts.values(), 0))
+
     def submit(self, graph: Graph, keys: Sequence[Any]) -> list[Any]:
         # In-memory data travels in the graph, a group at a time, so that Dask can compute a lost
         # block again. Dask's warning about large graphs would only advise against that.
@@ -128,6 +154,8 @@ class _Item:
 
 
 class LocalEngine:
+    memory = Memory()
+
     def __init__(self) -> None:
         self._graphs = concurrent.futures.ThreadPoolExecutor(2, "dtf-graph")
         self._tasks = concurrent.futures.ThreadPoolExecutor(CPU_COUNT, "dtf-partition")

@@ -98,11 +98,11 @@ class Producer:
         return self.rows
 
     def _publish(self, cutter: TicketCutter, item: PendingGroup | int, epochs: int) -> None:
-        dealt = [Ticket(item)] if isinstance(item, int) else cutter.tickets(item, epochs)
+        dealt = [(0, Ticket(item))] if isinstance(item, int) else cutter.tickets(item, epochs)
         tickets = []
-        for ticket in dealt:
+        for taker, ticket in dealt:
             self.rows += ticket.rows
             to_all = self._broadcast or ticket.ends_epoch
-            takers = self._workers if to_all else [self._workers[ticket.slot % self._slots]]
+            takers = self._workers if to_all else [self._workers[taker]]
             tickets += [(worker, ticket) for worker in takers]
         self._link.call(Publish(self.feed, tickets, False))

@@ -57,7 +57,7 @@ class TicketCutter:
             else:
                 self._full = True
 
-    def tickets(self, pending: PendingGroup, epochs: int) -> list[Ticket]:
+    def tickets(self, pending: PendingGroup, epochs: int) -> list[tuple[int, Ticket]]:
         """Wait for the group. Its blocks live only while `pending` is held, so publish first."""
         marks = self._begun.get(pending.number, []) if pending.epoch == self._first_epoch else []
         blocks = {
@@ -77,10 +77,8 @@ class TicketCutter:
 
     def _cut(
         self, pending: PendingGroup, blocks: list[tuple[str, BlockInfo]], marks: list[Mark]
-    ) -> list[Ticket]:
-        # A group that was begun keeps its old cut, even if the number of workers has changed.
+    ) -> list[tuple[int, Ticket]]:
         slots = marks[0].slots if marks else self._slots
-        used = {mark.slot: mark.used for mark in marks}
         fixed, shuffle = self._pipeline.fixed_shares, self._pipeline.options.shuffle
         # Groups in order are alike in every epoch, and so can their whole cut be.
         alike = fixed and not shuffle
@@ -102,13 +100,7 @@ class TicketCutter:
                 if stop > start or (key and share and info.rows):
                     parts.append(Part(key, start, stop, share))
                     nbytes += info.nbytes * (stop - start) // info.rows
-            seed, skip = (
-                self._pipeline.mix_seed(pending.epoch, pending.number, slot),
-                used.get(slot, 0),
-            )
-            ticket = Ticket(
-                pending.epoch, pending.number, slot, slots, tuple(parts), nbytes, skip, seed
-            )
-            if slot not in used or ticket.rows > 0:
-                tickets.append(ticket)
-        return tickets
+            seed = self._pipeline.mix_seed(pending.epoch, pending.number, slot)
+            place = pending.epoch, pending.number, slot, slots
+            tickets.append(Ticket(*place, tuple(parts), nbytes, seed=seed))
+        return plan.remainder(tickets, marks, self._slots)

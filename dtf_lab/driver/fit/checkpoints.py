@@ -21,7 +21,7 @@ from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.model.training.state import Tally, Values
 
-FORMAT = 3
+FORMAT = 4
 _RETRY_SECONDS = (0.2, 1.0)
 T = TypeVar("T")
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")

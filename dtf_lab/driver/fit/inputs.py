@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from distributed import Client
 
+from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.cache import Allowance, Cache
 from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.survey import Survey
@@ -48,6 +49,9 @@ class Inputs:
             training.seed = stored.seed if options.seed is None else options.seed
             training.fixed_shares = stored.fixed_shares
         training.prepare(group_bytes)
+        limits.require_a_whole_window(
+            training.encoding, round(training.epoch_rows / (1 - request.fit.validation_split))
+        )
         if request.fit.validation_split:
             self.pipelines.append(training.held_out(group_bytes))
         elif request.validation:

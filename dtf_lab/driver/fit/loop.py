@@ -22,6 +22,7 @@ from dtf_lab.common.errors import (
     TrainingFailed,
 )
 from dtf_lab.common.logs import event, tolerating
+from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.caller_thread import CallerThread
@@ -147,7 +148,10 @@ class Fit:
 
     def _give_up(self, why: str, loss: NodeLost) -> NoReturn:
         kept = " The last good weights are in this error's `trained`." if self._kept else ""
-        raise TrainingFailed(f"Training could not go on. {why}{kept} Last loss: {loss}") from None
+        hint = " Use smaller partitions, or more memory." * ("of memory" in str(loss))
+        raise TrainingFailed(
+            f"Training could not go on. {why}{kept}{hint} Last loss: {loss}"
+        ) from None
 
     def _standing(self, progressed: bool) -> states.Standing:
         """Tell the views where the fit is, and hear whether its nodes are to change."""
@@ -234,9 +238,7 @@ class Fit:
 
     def _end_epoch(self, epoch: int) -> None:
         if not self._now.tally.rows:
-            raise DataError(
-                "There are no rows to train on: the data, or the transform's output, is empty."
-            )
+            raise DataError(limits.no_rows("train on", self._inputs.training.encoding))
         self._nodes.load(unseen := unseen_rows(self._now.state, self._opened.id_tables))
         self._kept = replace(self._now, state=patched(self._now.state, unseen))
         logs = self._nodes.results(self._now.tally)

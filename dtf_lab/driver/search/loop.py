@@ -6,6 +6,7 @@ import concurrent.futures
 import inspect
 import math
 import re
+import threading
 import traceback
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
@@ -30,7 +31,7 @@ from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.driver.search import studies
+from dtf_lab.driver.search import directions, studies
 from dtf_lab.model.building.functions import ForTrial, Replay
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.protocol.records import NodeRequest
@@ -44,26 +45,34 @@ _POLL_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class SearchRequest:
-    """`fit` is what every trial shares; its blueprint holds the user's function."""
+    """`fit` is what every trial shares; its blueprint holds the user's function.
+
+    With no `study`, the search makes one.
+    """
 
     fit: FitRequest
     trials: int
     metric: str
     study: Any
+    direction: str | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        study = self.study and studies.portable(self.study)
+        return SearchRequest, (self.fit, self.trials, self.metric, study, self.direction)
 
 
-class _NoSuchMetric(ArgumentError):
-    pass
+class _Hopeless(ArgumentError):
+    """Every later trial would fail alike."""
 
 
 class Searcher:
     def __init__(self, link: Link, request: SearchRequest) -> None:
-        self._link, self._request, self.study = link, request, request.study
+        self._link, self._request, self._direction = link, request, request.direction
+        likely = request.direction or directions.guess(request.metric)
+        self.study = request.study or studies.create(likely, request.fit.options.seed)
         assert request.fit.blueprint.function
         self._function = request.fit.blueprint.function
-        self._facts = replace(
-            request.fit.facts(), metric=request.metric, maximize=studies.maximizes(self.study)
-        )
+        self._facts = replace(request.fit.facts(), metric=request.metric, maximize=self._maximizes)
         self.remote = RemoteJob(link, NodeRequest("search"), self._facts)
         self._shared = request.fit
         self._inputs: Inputs | None = None
@@ -71,10 +80,17 @@ class Searcher:
         # Pruned or not, the value with lower as better, the trial's number, its job, its model.
         self._best: list[tuple[bool, float, int, str, Outcome]] = []
         self._failures: list[BaseException] = []
-        self._ended = 0
+        self._ended, self._exhausted = 0, False
+        self._asked: dict[int, Any] = {}  # The trials that the study has not been told of.
+
+    @property
+    def _maximizes(self) -> bool:
+        return studies.direction_of(self.study) == "maximize"
 
     def outcome(self) -> Outcome | None:
-        return replace(self._best[0][-1], study=self.study) if self._best else None
+        return (
+            replace(self._best[0][-1], study=studies.portable(self.study)) if self._best else None
+        )
 
     def run(self) -> None:
         with self.remote, ThreadPoolExecutor(1024, "dtf-trial") as self._threads:
@@ -89,15 +105,18 @@ class Searcher:
                 self.remote.keep(self.outcome())
 
     def _search(self) -> None:
+        studies.warn_if_copied(self.study)
+        studies.note_metric(self.study, self._request.metric)
         studies.requeue_orphans(self.study)
+        self.remote.aside(self._beat, threading.Event())
         trials, asked = self._request.trials, 0
-        while asked < trials or self._running:
+        while (more := asked < trials and not self._exhausted) or self._running:
             self._link.call(
                 UpdateJob(self.remote.attempt, "", min(self._ended + 1, trials), trials)
             )
-            if asked < trials and len(self._running) < self._slots():
+            if more and len(self._running) < self._slots():
                 asked += 1
-                self._start(studies.ask(self.study))
+                self._start(self._ask())
             else:
                 self._wait()
             self._stop_if_hopeless(_FAILURES_ALIKE)
@@ -109,6 +128,46 @@ class Searcher:
             self._start(Replay(best.number, best.params, best.user_attrs))
             while self._running:
                 self._wait()
+
+    def _ask(self) -> Any:
+        trial = studies.ask(self.study)
+        self._asked[trial.number] = trial
+        return trial
+
+    def _beat(self, stop: threading.Event) -> None:
+        while not stop.wait(studies.BEAT_SECONDS):
+            with tolerating("show that the trials are running", Exception):
+                for trial in list(self._asked.values()):
+                    studies.beat(trial)
+                studies.requeue_orphans(self.study)
+
+    def _settle_direction(self, made: Any) -> None:
+        """Ask the first model which way its metric should go, before any trial is judged."""
+        metric, is_spec = self._request.metric, isinstance(made, ModelSpec)
+        known = directions.of(
+            metric, lambda: made(self._prepared().training.encoding) if is_spec else made
+        )
+        if self._request.study:
+            try:
+                studies.require_fit_for(self.study, metric, known)
+            except ArgumentError as error:
+                raise _Hopeless(str(error)) from None
+        elif known is None:
+            warn(
+                f"Keras does not say whether {metric!r} should rise or fall, so the search will "
+                f"{studies.direction_of(self.study)} it. Pass direction= to decide for yourself."
+            )
+        self._direction = known or studies.direction_of(self.study)
+
+    def _turned(self, trial: Any) -> Any:
+        """A study's direction is fixed, so a new one takes over, and asks for this trial again."""
+        old, self._asked = self.study, {}
+        self.study = studies.create(self._direction or "", self._shared.options.seed)
+        self.study.add_trials([one for one in old.trials if one.state.is_finished()])
+        self.study.enqueue_trial(trial.params)
+        studies.note_metric(self.study, self._request.metric)
+        self._facts = replace(self._facts, maximize=self._maximizes)
+        return self._ask()
 
     def _slots(self) -> int:
         workers = len(self._link.call(Status()).workers)
@@ -127,7 +186,7 @@ class Searcher:
 
     def _stop_if_hopeless(self, count: int) -> None:
         for error in self._failures:
-            if isinstance(error, _NoSuchMetric):
+            if isinstance(error, _Hopeless):
                 raise ArgumentError(str(error))
         causes = {re.sub(r"[\d.]+", "", studies.cause_of(error)) for error in self._failures}
         if len(self._failures) == self._ended >= count and len(causes) == 1:
@@ -147,11 +206,13 @@ class Searcher:
         encoding = Encoding(()) if alone else self._prepared().training.encoding
         with self._shared.blueprint.defaults.in_force():
             made = ForTrial(self._function, trial)(encoding)
-        if not isinstance(made, ModelSpec):
-            return ForTrial(self._function, Replay(trial.number, trial.params, trial.user_attrs))
-        if self._inputs is None:
+        if isinstance(made, ModelSpec) and self._inputs is None:
             blueprint = replace(self._shared.blueprint, function=made)
             self._shared = replace(self._shared, blueprint=blueprint)
+        if self._direction is None:
+            self._settle_direction(made)
+        if not isinstance(made, ModelSpec):
+            return ForTrial(self._function, Replay(trial.number, trial.params, trial.user_attrs))
         if made.needs != self._shared.blueprint.needs:
             raise ArgumentError(
                 "Trials share one encoding. To search with tabular(), take only the trial, and "
@@ -173,6 +234,8 @@ class Searcher:
             if len(inspect.signature(self._function).parameters) > 1:
                 self._prepared()
             function = self._tried(trial)
+            if self._direction not in (None, studies.direction_of(self.study)):
+                function = self._tried(trial := self._turned(trial))
             inputs = self._prepared().fork()
         except BaseException as error:
             self._tell(trial, error)
@@ -209,9 +272,7 @@ class Searcher:
         metric = self._request.metric
         if not isinstance(value := logs.get(metric), float):
             hint = suggestion(metric, logs)
-            raise _NoSuchMetric(
-                f"There is no metric {metric!r}.{hint} The fit has {listing(logs)}."
-            )
+            raise _Hopeless(f"There is no metric {metric!r}.{hint} The fit has {listing(logs)}.")
         for name in (metric, "loss"):
             if not math.isfinite(logs.get(name, 0)):
                 raise TrainingFailed(f"{name} became NaN or infinite in epoch {epoch}.")
@@ -230,7 +291,8 @@ class Searcher:
             traceback.clear_frames(result.__traceback__)  # They hold the trial's model.
             self._failures.append(result)
         if not isinstance(trial, Replay):
-            studies.tell(self.study, trial, result)
+            del self._asked[trial.number]
+            self._exhausted |= not studies.tell(self.study, trial, result)
 
     def _collect(self, done: Iterable[Future[None]]) -> None:
         for future in done:

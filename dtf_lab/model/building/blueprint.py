@@ -174,6 +174,8 @@ class Blueprint:
                 if not own_compile:
                     optimizer_config = keras.saving.serialize_keras_object(model.optimizer)
                     compile_config["optimizer"] = optimizer_config
+                if "jit_compile" in compile_config:
+                    compile_config["jit_compile"] = keras_internals.asks_for_xla(model)
         except (NotImplementedError, TypeError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
             raise ArgumentError(
@@ -211,6 +213,7 @@ class Blueprint:
                     f"The model function returned {type(model).__name__}, not a Keras 3 model."
                 )
             require_compiled(model)
+            keras_internals.undo_automatic_xla(model)
             self.fill(model)
             return model
         objects = {name: tolerant(thing) for name, thing in self.objects.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import tempfile
 from collections.abc import Mapping
@@ -16,6 +17,7 @@ from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals
+from dtf_lab.model.building.tracing import replaced
 from dtf_lab.model.export.raw_inputs import RawInputs, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
 
@@ -56,7 +58,12 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
         return _answers(model, encoding, inputs.encode(dict(zip(specs, raw, strict=True))))
 
     function = tf.function(serve, input_signature=list(specs.values()), autograph=False)
-    graph = function.get_concrete_function().graph.as_graph_def()
+    every = keras_internals.all_layers(model)
+    with contextlib.ExitStack() as shadowing:
+        for layer in every:  # Beside a GPU, Keras would trace an op that only a GPU can run.
+            if hasattr(layer, "use_cudnn"):
+                shadowing.enter_context(replaced(layer, "use_cudnn", False))
+        graph = function.get_concrete_function().graph.as_graph_def()
     operations = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     if any("PyFunc" in operation.op for operation in operations):
         raise ArgumentError(
@@ -65,9 +72,8 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
     root = tf.Module()
     root.inputs = inputs
     root.weights = list(function.get_concrete_function().variables)
-    every = keras_internals.all_layers(model)
     root.lookups = [layer.lookup_table for layer in every if hasattr(layer, "lookup_table")]
-    tf.saved_model.save(root, str(folder), {"serving_default": function})
+    tf.saved_model.save(root, str(folder), {"serving_default": function.get_concrete_function()})
 
 
 def export(model: Any, encoding: Encoding, url: Any, options: Mapping[str, Any] | None) -> None:
@@ -79,14 +85,9 @@ def export(model: Any, encoding: Encoding, url: Any, options: Mapping[str, Any] 
             "The model was trained with a transform, which is Python and cannot be exported. The "
             "SavedModel takes the columns as the transform returned them."
         )
-    with tempfile.TemporaryDirectory() as scratch:
-        _write(model, encoding, Path(scratch))
-        # A server that watches the folder takes it for whole once saved_model.pb is there.
-        files = sorted(Path(scratch).rglob("*"), key=lambda path: path.name == "saved_model.pb")
-        try:
-            for file in filter(Path.is_file, files):
-                target = f"{folder}/{file.relative_to(scratch).as_posix()}"
-                storage.make_folder(store, target.rsplit("/", 1)[0])
-                storage.write(store, target, file.read_bytes())
-        except Exception as error:  # Each store raises errors of its own.
-            raise DataError(f"Cannot export to {storage.redacted(url)}: {error}") from error
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            _write(model, encoding, Path(scratch))
+            storage.publish(store, Path(scratch), folder, last="saved_model.pb")
+    except (OSError, tf.errors.OpError) as error:
+        raise DataError(f"Cannot export to {storage.redacted(url)}: {error}") from error

@@ -23,6 +23,15 @@ _MOST_EMBEDDED = 128
 _MOST_ADAM_ROWS = 50_000
 
 
+def _layer_name(name: str, taken: set[str]) -> str:
+    """Keras allows no slash in a name, and no name twice."""
+    name = name.replace("/", "_")
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 def _joined(parts: list[Any]) -> Any:
     return layers.Concatenate()(parts) if len(parts) > 1 else parts[0]
 
@@ -148,10 +157,10 @@ def _optimizer(learning_rate: float | None, steps: int, large: bool) -> Any:
 def build(
     encoding: Encoding, width: int, learning_rate: float | None, steps: int, rows: int
 ) -> Any:
-    inputs, parts, vectors = {}, [], []
+    inputs, parts, vectors, taken = {}, [], [], set[str]()
     large = sum(encoding.sizes.values()) > _MOST_ADAM_ROWS
     for field in encoding.role("x"):
-        name = (field.name or "features").replace("/", "_")
+        name = _layer_name(field.name or "features", taken)
         inputs[field.name] = keras.Input(encoding.row_shape(field), dtype=field.dtype, name=name)
         if field.form == "ids":
             vectors.append(_from_ids(field, inputs[field.name], rows, large))
@@ -169,7 +178,7 @@ def build(
     pairs = _pairs(vectors) if len(vectors) > 1 else None
     labels = encoding.role("y")
     heads = {
-        field.name: _head(field, hidden, pairs, (field.name or "prediction").replace("/", "_"))
+        field.name: _head(field, hidden, pairs, _layer_name(field.name or "prediction", taken))
         for field in labels
     }
 

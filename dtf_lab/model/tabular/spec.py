@@ -29,7 +29,7 @@ class Tabular(ModelSpec):
         return DataNeeds(normalize=True, task=self.task)
 
     def sized(self, steps: int, rows: int) -> Self:
-        return replace(self, steps=steps, rows=rows)
+        return replace(self, steps=steps, rows=max(rows, 1))
 
     def __call__(self, encoding: Encoding) -> Any:
         from dtf_lab.model.tabular import network

@@ -66,7 +66,9 @@ def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelli
         if head.startswith(mark):
             return Spelling(name, len(mark), escaped)
     if given in (None, "utf-16", "utf-8-sig"):
-        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)["encoding"]
+        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)[
+            "encoding"
+        ]
     return Spelling(codecs.lookup(given or "utf-8").name, 0, escaped)
 
 

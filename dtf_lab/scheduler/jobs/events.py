@@ -87,6 +87,13 @@ class Cancelled(Event):
     job: str
 
 
+class Blocked(Event):
+    """The job waits for Dask tasks that will not run."""
+
+    job: str
+    error: DtfError
+
+
 class HandedOver(Event):
     """The job no longer ends with the client that submitted it."""
 

@@ -20,6 +20,7 @@ class JobRecord:
     shown: JobStatus
     cluster: str
     facts: RunFacts | None = None
+    blockage: str = ""  # What keeps Dask from computing its rows.
     rows_then: int | None = None  # Its nodes' count of rows when the driver last gave its own.
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
     paced_from: tuple[float, float] | None = None  # The time and the progress when work began.

@@ -91,6 +91,9 @@ class Jobs:
     def rows_of(self, record: JobRecord) -> int:
         return sum(self._supervisor.nodes[name].report.rows for name in record.job.nodes)
 
+    def note_blockage(self, job: str, text: str) -> None:
+        self.records[job].blockage = text
+
     def forget(self, jobs: Collection[str]) -> None:
         for job in jobs:
             del self.records[job], self.machine.jobs[job]

@@ -266,6 +266,10 @@ class JobMachine:
         if job in self.jobs:
             self._end(self.jobs[job], JobCancelled("The job was cancelled."))
 
+    @handles(events.Blocked)
+    def _blocked(self, job: str, error: DtfError) -> None:
+        self._end(self.jobs[job], error)
+
     @handles(events.HandedOver)
     def _hand_over(self, job: str) -> None:
         if job in self.jobs:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from dask.utils import format_bytes
 
@@ -55,6 +55,31 @@ def _sharing(placed: Mapping[str, Host], pool: Callable[[Host], object]) -> list
     return list(pools.values())
 
 
+def _deal_gpus(visible: Mapping[str, tuple[str, ...]]) -> dict[str, list[str]]:
+    """A node gets GPUs in its Dask worker's order, since dask-cuda lists each one's own first."""
+    load, own = Counter[str](), dict[str, list[str]]()
+    firsts = {gpus[0] for gpus in visible.values()}
+    for name, gpus in visible.items():
+        gpu = min(gpus, key=lambda gpu: (load[gpu], gpu != gpus[0] and gpu in firsts))
+        own[name] = [gpu]
+        load[gpu] += 1
+    for gpu in dict.fromkeys(gpu for gpus in visible.values() for gpu in gpus):
+        if not load[gpu] and not gpu.startswith("MIG-"):  # A process can use only one slice.
+            takers = [name for name in visible if gpu in visible[name]]
+            own[min(takers, key=lambda name: len(own[name]))].append(gpu)
+    return own
+
+
+def idle_gpus(hosts: Iterable[Host], used: Iterable[tuple[str, str]]) -> list[str]:
+    """Warnings of GPUs that no fit will use. `used` are the workers' addresses and first GPUs."""
+    idle = sorted({(host.ip, gpu) for host in hosts for gpu in host.gpus} - {*used})
+    return [
+        f"A fit uses one GPU for each worker, so {count} of those on {ip} will stay idle. Start "
+        f"{count} more workers to use them."
+        for ip, count in Counter(ip for ip, _ in idle).items()
+    ]
+
+
 def share(placed: Mapping[str, Host]) -> dict[str, tuple[int, tuple[str, ...]]]:
     """Each node's threads and GPUs. With fewer GPUs than nodes, nodes share them in turn."""
     threads: dict[str, int] = {}
@@ -63,10 +88,8 @@ def share(placed: Mapping[str, Host]) -> dict[str, tuple[int, tuple[str, ...]]]:
         threads |= {name: max(each + (number < odd), 1) for number, name in enumerate(names)}
     own: dict[str, list[str]] = {}
     for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
-        gpus = list(dict.fromkeys(gpu for name in names for gpu in placed[name].gpus))
-        users = [name for name in names if gpus and job_of(name) != PS]
-        for turn, name in enumerate(users):
-            own[name] = gpus[turn :: len(users)] or [gpus[turn % len(gpus)]]
+        users = [name for name in names if placed[name].gpus and job_of(name) != PS]
+        own |= _deal_gpus({name: placed[name].gpus for name in users})
     return {name: (count, tuple(own.get(name, ()))) for name, count in threads.items()}
 
 

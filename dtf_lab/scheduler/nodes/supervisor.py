@@ -30,7 +30,7 @@ from dtf_lab.protocol.to_hosts import (
     Serve,
     Spawn,
 )
-from dtf_lab.protocol.to_scheduler import NodeExited, Settled
+from dtf_lab.protocol.to_scheduler import IdleGpus, NodeExited, Settled
 from dtf_lab.protocol.transport import network, rpc
 from dtf_lab.scheduler.nodes import placement
 from dtf_lab.scheduler.nodes.record import NodeRecord
@@ -104,6 +104,12 @@ class Supervisor:
         workers = self._scheduler.workers.items()
         up = [address for address, one in workers if one.status.name in ("running", "paused")]
         return [address for address in up if address not in self.excluded] or up
+
+    @handles(IdleGpus)
+    def idle_gpus(self) -> list[str]:
+        workers = [node for node in self.nodes.values() if node.job == WORKER]
+        used = [(n.home.ip, n.spec.gpus[0]) for n in workers if n.home and n.spec and n.spec.gpus]
+        return placement.idle_gpus(self._hosts.values(), used)
 
     def queue_bytes(self) -> int:
         """The bytes per queue: as set, or less where that would crowd a Dask worker's memory."""
@@ -269,9 +275,9 @@ class Supervisor:
                         await self._bring_up(pending)
                     except DtfError as error:
                         failures += 1
-                        if failures >= _LAUNCH_ATTEMPTS or (
-                            first and not isinstance(error, NodeLost)
-                        ):
+                        # Dask workers that die, as of too large a partition, are started again.
+                        lost = isinstance(error, NodeLost)
+                        if (first and not lost) or failures >= _LAUNCH_ATTEMPTS * (1 + 2 * lost):
                             raise
                         await asyncio.sleep(0.2 * failures)
             self.life.move("ready")

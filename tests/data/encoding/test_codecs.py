@@ -54,7 +54,7 @@ def test_an_export_equals_its_encoder(codec, values, options, served, normalize)
     frame, stop = pd.DataFrame({"c": values}), threading.Event()
     options = FeedOptions.parse({"normalize": normalize, **options})
     survey = Survey(as_source(frame), options, LocalEngine())
-    encoding = survey.settle(Recipe(), stop).with_means(survey.means(stop))
+    encoding = survey.settle(Recipe(), stop).with_moments(survey.moments(stop))
     assert [type(column).__name__ for column in encoding.columns] == [codec]
     assert Encoding.from_json(json.loads(json.dumps(encoding.to_json()))) == encoding
     block = to_block(as_table(frame), encoding, []).block

@@ -43,3 +43,27 @@ def test_the_partitions_at_hand_go_first():
 def test_unshuffled_groups_grow_with_the_workers_so_that_tickets_do_not():
     sizes = [plan.group_size(2**24, workers * 2**25, shuffle=False) for workers in (1, 8, 64)]
     assert sizes == [1, 8, 64]
+
+
+@given(
+    st.lists(st.integers(0, 30), min_size=1, max_size=4),
+    st.lists(st.tuples(st.integers(1, 5), st.randoms(use_true_random=False)), max_size=4),
+)
+def test_through_any_changes_of_size_a_begun_group_is_used_once_and_divided_evenly(sizes, changes):
+    slots = [
+        plan.Ticket(0, 0, n, len(sizes), (plan.Part("k", 0, rows),)) for n, rows in enumerate(sizes)
+    ]
+    position, used = plan.Position(), []
+    for workers, random in [*changes, (3, None)]:
+        dealt = plan.remainder(slots, position.marks, workers)
+        loads = [sum(t.rows for taker, t in dealt if taker == n) for n in range(workers)]
+        assert workers == len(slots) or max(loads) - min(loads) <= 1
+        for _, ticket in dealt:
+            rows = random.randint(0, ticket.rows) if random else ticket.rows
+            used += [(ticket.slot, ticket.skip + row) for row in range(rows)]
+            whole = rows == ticket.rows and ticket.stop is None
+            mark = plan.Mark(0, ticket.slot, len(slots), ticket.skip + rows, whole, ticket.skip)
+            position = plan.Position.from_json(position.advanced([mark]).to_json())
+        assert position.rows == len(used)
+    assert sorted(used) == [(n, row) for n, rows in enumerate(sizes) for row in range(rows)]
+    assert plan.is_finished(position.marks)

@@ -28,7 +28,7 @@ def fetched(monkeypatch):
 
     def counting(self, hand, epochs):
         dealt = tickets(self, hand, epochs)
-        rows = sum(part.stop - part.start for ticket in dealt for part in ticket.wanted)
+        rows = sum(part.stop - part.start for _, ticket in dealt for part in ticket.wanted)
         counts[hand.epoch] = counts.get(hand.epoch, 0) + rows
         return dealt
 

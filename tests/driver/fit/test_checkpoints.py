@@ -53,9 +53,9 @@ def test_a_write_that_runs_out_of_space_leaves_the_last_checkpoint_whole(tmp_pat
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT", 4)
+        patch.setattr(checkpoints, "FORMAT", 99)
         Checkpoints(tmp_path, None).write(SMALL)
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 99.*Upgrade"):
         Checkpoints(tmp_path, None).latest()
 
 

@@ -188,3 +188,17 @@ def test_a_new_worker_that_cannot_build_says_why_and_the_weights_are_kept(elasti
     with pytest.raises(DtfError, match="worker/2 raised ImportError: This host lacks"):
         run.result(60)
     assert min(visits(run.trained)) == len(run.history)
+
+
+def test_new_workers_take_over_rows_that_were_dealt_already(elastic, mode):
+    """The whole epoch is one group, which the first worker holds alone when the others come."""
+    rows = 12_000
+    elastic.scale(worker=1)
+    data, before = partitioned(numbered(rows), [rows // 40] * 40), newest(elastic).rows
+    run = elastic.fit(
+        visit_counter(rows, 0.01), data, batch_size=4, mode=mode, wait=False, **COUNTED
+    )
+    until(lambda: newest(elastic).rows > before, 60)
+    elastic.scale(worker=3)
+    assert visits(run.result(120)) == {1}
+    assert min(node.rows for node in elastic.status().workers[1:]) > rows / 10

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,6 +17,8 @@ from dtf_lab.data.options import Name
 
 Role = Literal["x", "y", "w"]
 Form = Literal["matrix", "lone", "classes", "ids"]
+
+_ENOUGH_UNSEEN = 10
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,30 @@ class Place:
     form: Form
     dtype: str
     vocabulary: Any = None
+    bounds: tuple[float, float] | None = None
     seen: dict[Name, Moments] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Drift:
+    """So many values are `odd`. From the share `telling` on, the user hears what they `are`."""
+
+    values: float
+    odd: float
+    telling: float
+    are: str
+
+
+def unseen(values: int, odd: Sequence[Any], known: Callable[[Any], bool]) -> Drift:
+    """A few unseen values are usual, unless they are known ones that are spelt another way."""
+    word = next(iter(odd), None)
+    text = f"were never seen in training, such as {word!r:.60}, and count as gaps."
+    if isinstance(word, str):
+        trimmed = word.strip()
+        for meant in filter(known, (trimmed, trimmed.lower(), trimmed.upper(), trimmed.title())):
+            return Drift(values, len(odd), 0.9, f"{text} Training spelt it {meant!r:.60}.")
+    hint = "Check that they are spelt as they were then."
+    return Drift(values, len(odd) * (values >= _ENOUGH_UNSEEN), 0.9, f"{text} {hint}")
 
 
 @dataclass(frozen=True)
@@ -115,6 +140,10 @@ class Column:
 
     def encode(self, raw: Values, place: Place) -> Array:
         raise NotImplementedError
+
+    def drift(self, raw: Values, place: Place) -> Drift | None:
+        """How many of these values are unlike any in training."""
+        return None
 
     def raw_dtype(self, place: Place) -> str:
         """The type of its input in an exported model."""

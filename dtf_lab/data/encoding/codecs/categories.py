@@ -11,7 +11,16 @@ import pandas as pd
 
 from dtf_lab.common.errors import DataError, listing
 from dtf_lab.common.logs import warn
-from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Question, Sample, missing_target
+from dtf_lab.data.encoding.codecs.base import (
+    Column,
+    Drift,
+    Form,
+    Place,
+    Question,
+    Sample,
+    missing_target,
+    unseen,
+)
 from dtf_lab.data.encoding.columns import Array, Type, Values, changed, factorize, plain_value
 from dtf_lab.data.encoding.statistics import FEW, Summary, check_vocabulary
 from dtf_lab.data.options import Name
@@ -80,6 +89,11 @@ class Category(Column):
         # The appended entry is where a gap's code of -1 lands.
         return np.array([*found, other], np.int32)[codes]
 
+    def drift(self, raw: Values, place: Place) -> Drift | None:
+        (codes, distinct), known = factorize(raw), {*self.vocabulary}
+        present = [distinct[code] for code in codes if code >= 0]
+        return unseen(len(present), [v for v in present if v not in known], known.__contains__)
+
     def raw_dtype(self, place: Place) -> str:
         if not self.vocabulary or "text" in _kinds(self.vocabulary):
             return "string"
@@ -131,15 +145,17 @@ def _names_classes(name: Name, summary: Summary, task: str | None) -> bool:
     countable = len(values) <= FEW and type_.kind in ("bool", "int", "float") and not type_.shape
     if task == "classes" and not countable:
         raise DataError(f"The label {name!r} has many values. Pass categories=[{name!r}].")
-    if task != "auto" or not countable or len(values) == 2:
+    if task != "auto" or not countable:
         return countable and task != "number"
-    counted = type_.kind == "int" and values == set(range(len(values)))
-    if counted and len(values) > 2:
+    classes = len(values) == 2 or (type_.kind == "int" and values == set(range(len(values))))
+    if len(values) > 1 and values != {0, 1} and all(float(v).is_integer() for v in values):
+        chosen, other = ("classes", "number") if classes else ("amounts", "classes")
         warn(
-            f"The label {name!r} holds the numbers 0 to {len(values) - 1}, which are taken as "
-            "classes. Pass tabular(task='number') if they are amounts, or task='classes'."
+            f"The label {name!r} holds only the whole numbers {listing(map(int, sorted(values)))}, "
+            f"which are taken as {chosen}. Pass tabular(task={other!r}) if that is wrong, or "
+            f"task={'classes' if classes else 'number'!r} to confirm it."
         )
-    return counted
+    return classes
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding import ids, lists
-from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
-from dtf_lab.data.encoding.columns import Array, Type, Values
+from dtf_lab.data.encoding.codecs.base import Column, Drift, Place, Question, Sample, fitted, unseen
+from dtf_lab.data.encoding.columns import Array, Type, Values, plain_value
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
 
@@ -64,6 +64,15 @@ class Ids(Column):
 
     def encode(self, raw: Values, place: Place) -> Array:
         return place.vocabulary.codes(self.name, raw, self.shape, self.padded)
+
+    def drift(self, raw: Values, place: Place) -> Drift | None:
+        def known(words: Any) -> Array:
+            return place.vocabulary.codes(self.name, pd.Series(words), (), False) != ids.UNSEEN
+
+        flat = ids.read(self.name, raw, self.shape[0] if self.padded else None)[0].drop_null()
+        present = pd.Series(flat, dtype=pd.ArrowDtype(flat.type))
+        odd = [plain_value(value) for value in present[~known(present)]]
+        return unseen(len(present), odd, lambda word: known([word])[0])
 
     def raw_dtype(self, place: Place) -> str:
         return place.vocabulary.key_dtype.name

@@ -10,12 +10,27 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Question, Sample, missing_target
+from dtf_lab.data.encoding.codecs.base import (
+    Column,
+    Drift,
+    Form,
+    Place,
+    Question,
+    Sample,
+    missing_target,
+)
 from dtf_lab.data.encoding.columns import SECONDS_IN_A_DAY, Array, Kind, Type, Values, numbers
-from dtf_lab.data.encoding.statistics import FEW, Moments, Summary, refuse_infinities
+from dtf_lab.data.encoding.statistics import FEW, Moments, Summary, extremes, refuse_infinities
 from dtf_lab.data.options import Name
 
 _EXACT_IN_FLOAT32 = 2**24
+_SAMPLED = 500
+
+
+def _shown(value: float, kind: str) -> str:
+    if kind == "date":
+        return str(np.datetime64(round(value), "D"))
+    return f"{value:.6g}"
 
 
 class MeanNeeded(DataError):
@@ -87,7 +102,8 @@ class Number(Column):
             self._refuse_lossy(raw.dropna().to_numpy(raw.dtype.numpy_dtype), place)  # Unrounded.
         encoded = self.features(values, np, gaps)
         self._refuse_lossy(encoded, place)
-        return encoded
+        # A new array is narrowed at once, since it is held until all columns are encoded.
+        return encoded if encoded is values else encoded.astype(place.dtype)
 
     def has_gaps(self, values: Array, place: Place) -> bool:
         """Gaps that cannot be filled are refused, and so are infinities."""
@@ -96,7 +112,8 @@ class Number(Column):
             total = values.sum(axis=0, dtype=np.float64)
         if np.isfinite(total).all():
             if self.mean is None and place.role == "x":
-                place.seen[self.name] = Moments(len(values), total / len(values))
+                some = extremes(values[:: len(values) // _SAMPLED + 1])
+                place.seen[self.name] = Moments(len(values), total / len(values), 0.0, *some)
             return False
         refuse_infinities(self.name, values)
         if not np.isnan(values).any():
@@ -142,6 +159,16 @@ class Number(Column):
                     f"corrupt. If it holds ids, pass ids=[{name!r}]; for a quantity, pass "
                     "normalize=True or cast it with astype('float64')."
                 )
+
+    def drift(self, raw: Values, place: Place) -> Drift | None:
+        if place.bounds is None or place.dtype == "int64":
+            return None
+        (low, high), values = place.bounds, self.read(raw, place).astype(np.float64)
+        values, margin = values[~np.isnan(values)], high - low
+        far = values[(values < low - margin) | (values > high + margin)]
+        least, most, one = (_shown(value, self.kind) for value in (low, high, next(iter(far), 0)))
+        text = f"lie far outside the training range of {least} to {most}, such as {one}."
+        return Drift(len(values), len(far), 0.5, f"{text} Check its units.")
 
     def raw_dtype(self, place: Place) -> str:
         return "int64" if place.dtype == "int64" else "float64"

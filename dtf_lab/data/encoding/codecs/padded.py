@@ -54,6 +54,9 @@ class PaddedNumbers(Number):
     def mean_question(self) -> None:
         return None
 
+    def drift(self, raw: Values, place: Place) -> None:
+        return None
+
     def read(self, raw: Values, place: Place) -> Array:
         return lists.padded_numbers(self.name, raw, self.shape[0], place.dtype == "int64")
 

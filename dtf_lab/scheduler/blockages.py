@@ -1,0 +1,115 @@
+"""Dask tasks that a job waits for, and that Dask cannot run. It would wait for ever in silence."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from dask.utils import format_bytes, key_split
+
+from dtf_lab.common.errors import ClusterError
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs import events
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
+
+_SHOWN_AFTER_SECONDS = 2.0
+_MOST_FOLLOWED = 200
+
+
+def _waiters(tasks: Iterable[Any]) -> set[str]:
+    """The clients whose feeds need these tasks, and the jobs that they are to drive."""
+    pending, seen, found = [*tasks], set[Any](), set[str]()
+    while pending and len(seen) < _MOST_FOLLOWED:
+        if (task := pending.pop()) not in seen:
+            seen.add(task)
+            pending += task.dependents
+            if (key := str(task.key)).startswith("dtf-driver-"):
+                found.add(key.removeprefix("dtf-driver-"))
+            elif key.startswith("dtf-"):
+                found |= {client.client_key for client in task.who_wants or ()}
+    return found
+
+
+def _paused(worker: Any) -> str:
+    used, limit = format_bytes(worker.memory.process), format_bytes(worker.memory_limit)
+    return (
+        f"Dask has paused its worker {worker.address}, which uses {used} of its {limit} of memory. "
+        "Give the Dask workers a higher memory_limit, use smaller partitions, or keep imports of "
+        "Keras out of the modules that make the data."
+    )
+
+
+def _unrunnable(task: Any) -> str:
+    needs = task.resource_restrictions or task.worker_restrictions or task.host_restrictions
+    return (
+        f"No Dask worker can run the task {key_split(task.key)!r}, which needs {needs}. Start one "
+        "that can, or lift the restriction."
+    )
+
+
+class Blockages:
+    def __init__(self, scheduler: Any, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
+        self._scheduler, self._supervisor, self._feeds, self._jobs = (
+            scheduler,
+            supervisor,
+            feeds,
+            jobs,
+        )
+        self._since: dict[str, tuple[float, int]] = {}  # By job or feed, with its rows by then.
+
+    def _causes(self) -> Iterator[tuple[set[str], str, float]]:
+        """Who waits, for what, and for how long that may last."""
+        scheduler, settings = self._scheduler, self._supervisor.settings
+        restricted = [task for task in scheduler.unrunnable if not task.loose_restrictions]
+        restricted = [
+            t
+            for t in restricted
+            if t.resource_restrictions or t.worker_restrictions or t.host_restrictions
+        ]
+        for worker in scheduler.workers.values():
+            if worker.status.name == "paused" and worker.address not in self._supervisor.excluded:
+                held_up = [*(worker.processing - worker.long_running)]
+                if not scheduler.running:
+                    held_up += [*scheduler.unrunnable, *scheduler.queued.peekn(_MOST_FOLLOWED // 4)]
+                else:
+                    held_up += [
+                        t for t in restricted if worker.address in (t.worker_restrictions or ())
+                    ]
+                # A task that is still running may free the memory when it ends.
+                busy = worker.executing.keys() - worker.long_running
+                yield (
+                    _waiters(held_up),
+                    _paused(worker),
+                    math.inf if busy else settings.node_timeout,
+                )
+        if restricted:
+            yield _waiters(restricted), _unrunnable(restricted[0]), settings.start_timeout
+
+    def check(self) -> None:
+        causes, since, now = list(self._causes()), {}, time.monotonic()
+        ledgers = [one for one in self._feeds.ledgers.values() if one.ended_at is None]
+
+        def verdict(key: str, names: set[str | None], rows: int) -> tuple[str, bool]:
+            for waiters, text, patience in causes:
+                if waiters & names:
+                    first, rows_then = self._since.get(key, (now, rows))
+                    since[key] = first, _ = (first if rows == rows_then else now), rows
+                    return text * (now - first > _SHOWN_AFTER_SECONDS), now - first > patience
+            return "", False
+
+        for record in self._jobs.running():
+            job = record.job
+            names = {job.id, job.client, *(one.owner for one in ledgers if one.job == job.id)}
+            idle = job.state == "waiting" or job.request.kind == "run"
+            text, hopeless = verdict(job.id, set() if idle else names, self._jobs.rows_of(record))
+            self._jobs.note_blockage(job.id, text)
+            if hopeless:
+                self._jobs.handle(events.Blocked(job.id, ClusterError(text)))
+        for ledger in (one for one in ledgers if not one.job):
+            text, hopeless = verdict(ledger.id, {ledger.owner}, ledger.delivered + ledger.rows)
+            if hopeless:
+                self._feeds.end_feed(ledger.id, ClusterError(text))
+        self._since = since
