@@ -9,7 +9,6 @@ from pathlib import Path
 import dtf_lab
 
 FEATURES = ["time_hour", "dep_delay", "distance", "carrier", "origin", "dest", "tailnum"]
-EPOCHS = 3
 PASS_MARK = 0.89
 EXPORT = Path("build/served/1")
 
@@ -37,15 +36,15 @@ def main() -> None:
             label="late",
             ids=["dest", "tailnum"],
             calendar=["time_hour"],
-            epochs=EPOCHS,
-            batch_size=1024,
+            epochs="auto",
             mode="local",
         )
-        rate = EPOCHS * len(train) / (time.perf_counter() - started)
+        seconds = time.perf_counter() - started
         accuracy = dtf.evaluate(trained, test)["accuracy"]
+        print(dtf.explain(trained, test))
     trained.export(EXPORT)
     print(f"Exported to {EXPORT}, for TensorFlow Serving.")
-    print(f"Throughput: {rate:,.0f} rows/s, set-up included")
+    print(f"Trained for {len(trained.history)} epochs in {seconds:.0f} s, set-up included")
     print(f"Held-out accuracy: {accuracy:.4f}")
     if accuracy < PASS_MARK:
         raise SystemExit(f"That is below {PASS_MARK}.")

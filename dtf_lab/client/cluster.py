@@ -12,6 +12,7 @@ import dask.dataframe as dd
 from distributed import Client
 
 from dtf_lab.client import datasets, discovery, scoring
+from dtf_lab.client.importances import Importances
 from dtf_lab.client.job import Job
 from dtf_lab.client.runs import Run, Runs, Search, listed
 from dtf_lab.client.trained import TrainedModel
@@ -357,7 +358,9 @@ class Cluster:
         detach: Literal[True],
         **fit_options: Unpack[FitKeywords],
     ) -> Run[Search]: ...
-    @spelled_out(FeedOptions, FitOptions, but=("checkpoint_dir", "storage_options"), workers=1)
+    @spelled_out(
+        FeedOptions, FitOptions, but=("checkpoint_dir", "storage_options", "folds"), workers=1
+    )
     def search(
         self,
         model: Callable[..., Any],
@@ -399,6 +402,15 @@ class Cluster:
             data: Anything that `fit` takes, with the same columns.
         """
         return scoring.evaluate(self._link, trained, data, feed_options)
+
+    def explain(self, trained: TrainedModel, data: Any) -> Importances:
+        """By how much the loss rises when each raw column's values are shuffled among the rows.
+
+        Args:
+            trained: What `fit` or `load` returned.
+            data: Anything that `fit` takes, with the label. Held-out rows say the most.
+        """
+        return scoring.explain(self._link, trained, data)
 
     def predict(
         self, trained: TrainedModel, data: Any, keep: Name | Sequence[Name] | None = None

@@ -22,6 +22,7 @@ from dtf_lab.driver import detached
 from dtf_lab.driver.fit.loop import Fit
 from dtf_lab.driver.fit.options import FitOptions
 from dtf_lab.driver.fit.request import Earlier, FitRequest
+from dtf_lab.driver.folds import Folds
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.search import directions, studies
@@ -63,9 +64,10 @@ def start_fit(
     link: Link, request: FitRequest, counts: dict[str, int], awaited: bool
 ) -> Run[TrainedModel]:
     """`awaited` promises a call of `wait_for`, in whose thread the callbacks then run."""
+    driver = Folds if request.fit.folds else Fit
     if request.detached:
-        return _detached(link, "fit", request, partial(Fit, request=request, counts=counts))
-    fit = Fit(link, request, counts)
+        return _detached(link, "fit", request, partial(driver, request=request, counts=counts))
+    fit = driver(link, request, counts)
 
     def work() -> TrainedModel:
         try:
@@ -121,10 +123,14 @@ def search_request(
         )
     if given.get("checkpoint_dir") is not None:
         raise ArgumentError("search has no checkpoint_dir. To go on later, give study a storage.")
+    if given.get("folds") is not None:
+        raise ArgumentError(
+            "search has no folds. Fit the best trial's model with folds afterwards."
+        )
     request = request_for(model, data, given)
     if not isinstance(metric, str):
         raise ArgumentError(f"metric must be the name of a metric, not {metric!r}.")
-    if metric.startswith("val_") and not (request.validation or request.fit.validation_split):
+    if metric.startswith("val_") and not (request.validation or request.holdout.shares(1)):
         raise ArgumentError(f"metric={metric!r} needs validation_split= or validation_data=.")
     pickling.pack((model, request.callbacks))
     trials = whole_number("trials", trials, 1)

@@ -51,7 +51,7 @@ class Progress:
         if rate := sum(node.rows_per_second for node in status.nodes if node.name in held):
             self._rate = f"{rate:,.0f} rows/s"
         figures = [f"{name} {value:.4g}" for name, value in job.metrics.items()]
-        title = f"{'trial' if job.kind == 'search' else 'epoch'} {job.epoch}/{job.epochs}"
+        title = f"{job.unit} {job.epoch}/{job.epochs}"
         title = title if job.epoch else job.note or "preparing"
         # tqdm shows these in an HTML widget, and escapes them itself.
         self._bar.set_description_str(

@@ -19,6 +19,7 @@ import pandas as pd
 from dask.delayed import Delayed
 from distributed import get_worker
 
+from dtf_lab.client.importances import Importances
 from dtf_lab.client.job import Job
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common import pickling
@@ -62,13 +63,23 @@ def evaluate(
 ) -> dict[str, Any]:
     from dtf_lab.driver.fit.request import require_same_columns
 
-    blueprint, encoding = _blueprint(trained), trained._encoding
-    allowed = tuple(ScoreKeywords.__annotations__)
+    blueprint, allowed = _blueprint(trained), tuple(ScoreKeywords.__annotations__)
     options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
-    require_same_columns(options, encoding)
+    require_same_columns(options, trained._encoding)
+    return _scored(link, blueprint, trained._encoding, as_source(data), options, evaluation.score)
+
+
+def explain(link: Link, trained: TrainedModel, data: Any) -> Importances:
+    blueprint, options = _blueprint(trained), FeedOptions(batch_size=1024, seed=0)
+    rises = _scored(
+        link, blueprint, trained._encoding, as_source(data), options, evaluation.permute
+    )
+    return Importances(rises)
+
+
+def _scored(link: Link, *arguments: Any) -> dict[Any, Any]:
     remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
-    work = partial(evaluation.evaluate, remote, blueprint, encoding, as_source(data), options)
-    return Job("evaluate", work, remote.stop)._block()
+    return Job("evaluate", partial(evaluation.evaluate, remote, *arguments), remote.stop)._block()
 
 
 class _Packed:

@@ -18,7 +18,9 @@ from dtf_lab.data.feed.tasks import to_block
 from dtf_lab.data.options import Name
 from dtf_lab.data.predictions import kept_columns, prediction_frame
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.model.report import Report
 from dtf_lab.readers import tables
+from dtf_lab.views.model_summary import model_summary
 
 
 def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
@@ -32,11 +34,17 @@ class TrainedModel:
     """
 
     def __init__(
-        self, model: Any, encoding: Encoding, history: pd.DataFrame, function: Any = None
+        self,
+        model: Any,
+        encoding: Encoding,
+        history: pd.DataFrame,
+        function: Any = None,
+        report: Report | None = None,
     ) -> None:
         self.model = model
         self.history = history
         self._encoding, self._function = encoding, function
+        self._report = report or Report()
         self._traced: tuple[Any, Any] | None = None
 
     @property
@@ -44,17 +52,32 @@ class TrainedModel:
         """A text label's values by class number; a dict of those for several; else None."""
         return self._encoding.classes
 
+    @property
+    def _figures(self) -> dict[str, float]:
+        """Those of the epoch that the weights are from."""
+        epoch = min(self._report.epoch, len(self.history)) - 1
+        row = self.history.iloc[epoch].items() if len(self.history) else ()
+        return {name: value for name, value in row if isinstance(value, float)}
+
     def __repr__(self) -> str:
-        last = self.history.iloc[-1].items() if len(self.history) else ()
-        figures = "".join(
-            f", {name} {value:.4g}" for name, value in last if isinstance(value, float)
-        )
-        return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{figures}>"
+        figures = "".join(f", {name} {value:.4g}" for name, value in self._figures.items())
+        best = f", best {self._report.epoch}" * (0 < self._report.epoch < len(self.history))
+        return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{best}{figures}>"
 
     def _repr_html_(self) -> str:
         from dtf_lab.views.curves import learning_curves
 
-        return learning_curves(repr(self)[1:-1], self.history)
+        report, figures = self._report, self._figures
+        scores = {
+            n: (figures[f"val_{n}"], guess)
+            for n, guess in report.baselines.items()
+            if f"val_{n}" in figures
+        }
+        kinds = {column.name: column.read_as for column in self._encoding.only("x").columns}
+        kinds |= dict.fromkeys(report.unused, "dropped")
+        return learning_curves(repr(self)[1:-1], self.history) + model_summary(
+            scores, kinds, report.leaks
+        )
 
     def _predictor(self) -> Any:
         from dtf_lab.model.inference import Predictor
@@ -97,14 +120,16 @@ class TrainedModel:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
         from dtf_lab.model.export import saving
 
-        saving.save(self.model, self._encoding, self.history, path, storage_options)
+        saving.save(self.model, self._encoding, self.history, self._report, path, storage_options)
 
 
 def trained_from(outcome: Outcome, model: Any = None) -> TrainedModel:
     """`model` is one that holds the outcome's state already."""
     history = history_frame(outcome.history)
     model = outcome.model() if model is None else model
-    return TrainedModel(model, outcome.encoding, history, outcome.blueprint.function)
+    return TrainedModel(
+        model, outcome.encoding, history, outcome.blueprint.function, outcome.report
+    )
 
 
 def load(
@@ -116,5 +141,5 @@ def load(
     import_tensorflow()
     from dtf_lab.model.export import saving
 
-    model, encoding, epochs = saving.load(path, storage_options, custom_objects)
-    return TrainedModel(model, encoding, history_frame(epochs))
+    model, encoding, epochs, report = saving.load(path, storage_options, custom_objects)
+    return TrainedModel(model, encoding, history_frame(epochs), None, report)

@@ -7,16 +7,17 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.signatures import option, require_known
 
 Name = str | int
+Normalize = bool | Literal["robust"]
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
 
-KIND_OPTIONS = ("ids", "categories", "calendar")
+KIND_OPTIONS = ("ids", "categories", "calendar", "text")
 
 
 def _selection(option: str, value: Any, nested: bool = False) -> Any:
@@ -64,10 +65,12 @@ class DataNeeds:
     """What a model asks of the encoding, beyond the feed options.
 
     With a `task`, the data decides which columns are ids, and what the label is if it is "auto".
+    With `guesses`, it also decides which are dates or free text.
     """
 
-    normalize: bool = False
+    normalize: Normalize = False
     task: str | None = None
+    guesses: bool = False
 
 
 class ScoreKeywords(TypedDict, total=False):
@@ -79,16 +82,20 @@ class ScoreKeywords(TypedDict, total=False):
     transform: Callable[..., Any] | None
 
 
-class FeedKeywords(ScoreKeywords, total=False):
-    epochs: int
+class EncodingKeywords(ScoreKeywords, total=False):
     shuffle: bool
-    normalize: bool
+    normalize: Normalize
     window: int | None
     window_by: Name | None
     ids: Name | Sequence[Name] | None
     categories: Name | Sequence[Name] | None
     calendar: Name | Sequence[Name] | None
+    text: Name | Sequence[Name] | None
     max_length: int | Mapping[Any, int] | None
+
+
+class FeedKeywords(EncodingKeywords, total=False):
+    epochs: int
 
 
 @dataclass(frozen=True)
@@ -101,10 +108,12 @@ class FeedOptions:
         None, "A list of columns, or a dict of input name → columns. The default is all the others."
     )
     batch_size: int = option(256, "Rows for each worker in each step.")
-    epochs: int = option(1, "Passes over the data.")
+    epochs: int = option(1, 'Passes over the data. A fit also takes "auto".')
     shuffle: bool = option(True, "Whether each epoch has a new order.")
     seed: int | None = option(None, "Makes the order, the transform and new weights repeatable.")
-    normalize: bool = option(False, "Whether to standardise the numeric features.")
+    normalize: Normalize = option(
+        False, 'True standardises the numeric features; "robust" scales by quantiles.'
+    )
     transform: Callable[..., Any] | None = option(
         None, "A function from partition to partition, run on Dask in each epoch."
     )
@@ -118,6 +127,9 @@ class FeedOptions:
     categories: Selection | None = option(None, "Number columns to one-hot as text is.")
     calendar: Selection | None = option(
         None, "Date columns that also give the time of day, the weekday and the time of year."
+    )
+    text: Selection | None = option(
+        None, "Columns of free text. Each becomes an input of hashed n-grams, for an Embedding."
     )
     max_length: int | dict[Name, int] | None = option(
         None, "Lists of uneven length are cut or padded to this: a number, or a dict by column."
@@ -139,8 +151,10 @@ class FeedOptions:
         for key, value in given.items():
             if key in ("batch_size", "epochs") or (key == "window" and value is not None):
                 values[key] = whole_number(key, value, 1)
-            elif key in ("shuffle", "normalize") and not isinstance(value, bool):
-                raise ArgumentError(f"{key} must be True or False, not {value!r}.")
+            elif key == "shuffle" and not isinstance(value, bool):
+                raise ArgumentError(f"shuffle must be True or False, not {value!r}.")
+            elif key == "normalize" and not (isinstance(value, bool) or str(value) == "robust"):
+                raise ArgumentError(f"normalize must be True, False or 'robust', not {value!r}.")
             elif value is None:
                 continue
             elif key == "seed":

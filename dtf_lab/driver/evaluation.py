@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.spec import Encoding
@@ -15,7 +18,7 @@ from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.model.training.messages import OpenScorer, Score, ScoreResults
+from dtf_lab.model.training.messages import OpenScorer, Permute, Score, ScoreResults
 from dtf_lab.model.training.state import Tally
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
@@ -32,13 +35,23 @@ def score(remote: RemoteJob, feed: str, if_empty: str) -> dict[str, Any]:
     return remote.perform(workers[:1], ScoreResults(tally))[0]
 
 
+def permute(remote: RemoteJob, feed: str, if_empty: str) -> dict[Any, Any]:
+    """Each column's rises in the loss, over the rows of all workers."""
+    found = [one for one in remote.perform(remote.allocation.workers, Permute(feed)) if one[0]]
+    if not found:
+        raise DataError(if_empty)
+    rows = [count for count, _ in found]
+    return {name: np.average([own[name] for _, own in found], 0, rows) for name in found[0][1]}
+
+
 def evaluate(
     remote: RemoteJob,
     blueprint: Blueprint,
     encoding: Encoding,
     source: Source,
     options: FeedOptions,
-) -> dict[str, Any]:
+    measure: Callable[[RemoteJob, str, str], dict[Any, Any]],
+) -> dict[Any, Any]:
     with remote:
         survey = Survey(source, options, DaskEngine(remote.link.client), encoding)
         pipeline = Pipeline(survey, remote.stop)
@@ -51,6 +64,6 @@ def evaluate(
                 remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
             )
             remote.link.call(figures)
-            results = score(remote, producer.name, limits.no_rows("evaluate", encoding))
+            results = measure(remote, producer.name, limits.no_rows("evaluate", encoding))
             pipeline.warn_of_drift()
             return results

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model.report import Report
 from dtf_lab.model.training.state import Values
 
 
@@ -15,17 +16,23 @@ class Outcome:
     encoding: Encoding
     state: Values
     history: list[dict[str, Any]]
+    report: Report
     study: Any = None  # A search's, beside its best model.
 
     @property
     def nbytes(self) -> int:
         ids = sum(one.values.nbytes for one in self.encoding.vocabularies.values())
-        return ids + sum(value.nbytes for value in self.state)
+        return ids + self.blueprint.spec.nbytes + sum(value.nbytes for value in self.state)
 
     def model(self) -> Any:
         from dtf_lab.model.building import tracing
 
-        model = tracing.build(self.blueprint, self.encoding, 0).model
-        for variable, value in zip(tracing.state_variables(model), self.state, strict=True):
+        if self.blueprint.spec.WHOLE:
+            with self.blueprint.defaults.in_force():
+                self.blueprint.build_optimizer(model := self.blueprint.instantiate(self.encoding))
+        else:
+            model = tracing.build(self.blueprint, self.encoding, 0).model
+        variables = tracing.state_variables(model) if self.state else []  # Or the spec holds it.
+        for variable, value in zip(variables, self.state, strict=True):
             variable.assign(value)
         return model

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,6 +25,16 @@ def current(variable: Any) -> NDArray[Any]:
 def specs(encoding: Encoding) -> list[Any]:
     """One `tf.TensorSpec` per field."""
     return [tf.TensorSpec((None, *encoding.row_shape(f)), f.dtype) for f in encoding.fields]
+
+
+def layer_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
+    """Keras allows no slash in a name, and no name twice."""
+    found: list[str] = []
+    for name in (name.replace("/", "_") for name in names):
+        while name in found or name in taken:
+            name += "_"
+        found.append(name)
+    return found
 
 
 def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:

@@ -64,6 +64,9 @@ class Trainer:
         self._reads = id_reads.find(self._model, plan.encoding)
         self._seeds = keras_internals.seed_generators(self._model)
         self._exchange, self._loaded = self._new_exchange(plan), False
+        rate = self._model.optimizer.learning_rate
+        places = [n for n, variable in enumerate(self._exchange.state) if variable is rate]
+        self._rate = (places[0], float(rate.numpy())) if places else None
 
     def _new_exchange(self, plan: FitPlan) -> Exchange:
         exchange = _layout(plan)[0](plan, self._trace)
@@ -89,6 +92,7 @@ class Trainer:
             fingerprint.settings_of(model),
             id_reads.untrained_rows(self._reads, exchange.state),
             optimizers.finalizes(model.optimizer),
+            self._rate,
             self._loaded,
         )
 

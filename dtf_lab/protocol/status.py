@@ -15,6 +15,7 @@ FeedState = Literal["preparing", "streaming", "queued", "finished", "failed", "c
 
 WORKER = "worker"
 PS = "ps"
+FOLDS = "folds"  # The mode of a fit whose members do the training.
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,11 @@ class JobStatus:
         return self.state not in ("waiting", "running")
 
     @property
+    def unit(self) -> str:
+        """What `epoch` counts."""
+        return "trial" if self.kind == "search" else "fold" if self.mode == FOLDS else "epoch"
+
+    @property
     def times(self) -> str:
         left = "" if self.seconds_left is None else f", {clock(self.seconds_left)} left"
         return f"{clock(self.seconds)} elapsed{left}"
@@ -105,8 +111,7 @@ class JobStatus:
     def __str__(self) -> str:
         parts = [f"{self.kind} {self.state}"]
         if self.epoch:
-            unit = "trial" if self.kind == "search" else "epoch"
-            parts.append(f"{unit} {self.epoch} of {self.epochs}")
+            parts.append(f"{self.unit} {self.epoch} of {self.epochs}")
         parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
         if self.restarts:
             parts.append(f"recovered {self.restarts}×")

@@ -93,7 +93,8 @@ def test_runs_share_the_workers_and_wait_their_turn(cluster, mode):
     first.cancel()
     assert visits(third.result(60)) == {2}
     assert second.state == "running" and second.cancel()
-    assert visits(second.trained) == {len(second.history)}
+    # A cancel may fall between an epoch's last step and its entry in the history.
+    assert visits(second.trained) in ({len(second.history)}, {len(second.history) + 1})
 
 
 def test_a_text_label_with_a_regression_loss_earns_a_warning(cluster):

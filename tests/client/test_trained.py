@@ -77,7 +77,7 @@ def test_format_1_opens_whole():
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("dtf.json", lambda b: b.replace(b'"format": 1', b'"format": 3'), "format 3.*Upgrade"),
+        ("dtf.json", lambda b: b.replace(b'"format": 1', b'"format": 9'), "format 9.*Upgrade"),
         ("dtf.json", lambda b: b[:99], "dtf.json is damaged"),
         ("model.keras", lambda b: b[:-1], "model.keras is missing or damaged"),
     ],

@@ -64,8 +64,8 @@ def _named_for(options: FeedOptions, form: Form) -> list[Name]:
     return [name for name, option in options.kinds.items() if option in needing]
 
 
-def outline(options: FeedOptions, columns: list[Name], arrays: bool) -> Encoding:
-    """Which columns go into which tensor, with their types still unknown."""
+def outline(options: FeedOptions, columns: list[Name], arrays: bool, aside: list[Name]) -> Encoding:
+    """Which columns go into which tensor. Those set `aside` are features only if named so."""
     label, weight, features = options.label, options.weight, options.features
     if arrays:
         label = "y" if label is None and "y" in columns else label
@@ -78,9 +78,12 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool) -> Encoding
     named = [*targets, *names_in(features), *ids, *treated, *names_in(options.window_by)]
     require_columns(named, columns)
     for name in {*ids, *names_in(options.calendar)} & {*targets}:
-        raise ArgumentError(f"{name!r} is the label or weight, so ids and calendar cannot name it.")
+        raise ArgumentError(
+            f"{name!r} is the label or weight, so {options.kinds[name]} cannot name it."
+        )
     if features is None:
-        features = [name for name in columns if name not in targets]
+        left_out = {*targets, *({*aside} - {*treated})}
+        features = [name for name in columns if name not in left_out]
         if not features:
             raise DataError("No column is left to serve as a feature. Name some in features=.")
         for name in features:
@@ -99,15 +102,20 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool) -> Encoding
 
 
 def questions(
-    blank: Encoding, options: FeedOptions, limit: int, needs: DataNeeds
+    blank: Encoding, options: FeedOptions, limit: int, needs: DataNeeds, likely: Mapping[Name, str]
 ) -> dict[Name, Question]:
-    found, normalize = {}, options.normalize or needs.normalize
+    """`likely` are the options that columns call for by their values."""
+    found, normalize = {}, needs.normalize or options.normalize
     by_name = isinstance(options.max_length, dict)
     # A column may serve twice. The last word is that of the field which needs a vocabulary.
     for field in sorted(blank.fields, key=_needs_vocabulary):
         for name in (column.name for column in field.columns):
             length = options.length_of(name) if field.role == "x" or by_name else None
-            option = options.kinds.get(name, "max_length" if by_name and length else "")
+            guess = likely.get(name, "") if (field.role, field.form) == ("x", "matrix") else ""
+            option = (
+                options.kinds.get(name) or guess or ("max_length" if by_name and length else "")
+            )
+            length = None if option == "text" and not by_name else length
             most = limit if _needs_vocabulary(field) else None
             found[name] = Question(
                 field.role, field.form, option, most, length, normalize, needs.task

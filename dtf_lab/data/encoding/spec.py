@@ -27,7 +27,7 @@ class Field:
     role: Role
     name: str | None
     form: Form
-    columns: tuple[Column, ...]
+    columns: tuple[Column, ...] = dataclasses.field(hash=False)
 
     @property
     def key(self) -> str:

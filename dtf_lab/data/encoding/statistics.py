@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -83,15 +84,16 @@ class Summary:
 
     type: Type = Type("unknown")  # noqa: RUF009 (it is frozen)
     moments: Moments = Moments()
-    distinct: frozenset[Any] = frozenset()
+    distinct: Counter[Any] = field(default_factory=Counter)
     gaps: int = 0
     cut: Moments = Moments()
     uneven: bool = False
     ids: Any = None
     vocabulary: Any = None
+    extra: Any = None  # Whatever else a codec gathers. Two are merged by adding them.
 
     def merge(self, other: Summary, name: Name, length: int | None, limit: int | None) -> Summary:
-        distinct = self.distinct | other.distinct
+        distinct = self.distinct + other.distinct
         first, second = self.type, other.type
         uneven = self.uneven or other.uneven
         if length and len(first.shape) == len(second.shape) == 1:
@@ -102,11 +104,13 @@ class Summary:
         if type_.kind == "text":
             check_vocabulary(name, distinct, limit)
         else:
-            distinct = frozenset(itertools.islice(distinct, FEW + 1))
+            distinct = Counter(dict(distinct.most_common(FEW + 1)))
         moments = Moments() if uneven else self.moments + other.moments
-        return Summary(
-            type_, moments, distinct, self.gaps + other.gaps, self.cut + other.cut, uneven
+        gaps, cut = self.gaps + other.gaps, self.cut + other.cut
+        extra = (
+            self.extra + other.extra if self.extra and other.extra else self.extra or other.extra
         )
+        return Summary(type_, moments, distinct, gaps, cut, uneven, extra=extra)
 
 
 def common_type(name: Name, first: Type, second: Type) -> Type:
@@ -124,7 +128,7 @@ def common_type(name: Name, first: Type, second: Type) -> Type:
     return first
 
 
-def check_vocabulary(name: Name, distinct: frozenset[Any], limit: int | None) -> None:
+def check_vocabulary(name: Name, distinct: Collection[Any], limit: int | None) -> None:
     if limit is None or len(distinct) <= limit:
         return
     remedy = (

@@ -12,7 +12,7 @@ from dtf_lab.data.encoding.columns import CONVERSIONS, plain_value, spelt_as
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import FEW
 from dtf_lab.data.encoding.windows import Steps
-from dtf_lab.data.options import FeedOptions, names_in
+from dtf_lab.data.options import FeedOptions, Name, names_in
 
 _ENTITIES = "user|item|movie|film|customer|product|account|session|device|store|shop|ad|order"
 _LIKE_AN_ID = re.compile(
@@ -55,6 +55,14 @@ def warn_of_disorder(steps: Steps, encoding: Encoding) -> None:
         remedy = f"Sort them with sort_values({by!r})"
         remedy += "" if len(by) > 1 else ", or pass window_by= if they are several series"
         warn(f"The rows {how} in {name!r}, so a window sees the future. {remedy}.")
+
+
+def warn_of_leaks(names: list[Name]) -> None:
+    for name in names:
+        warn(
+            f"Column {name!r} gives the label away all by itself. If it is not known at the time "
+            "of a prediction, leave it out of features."
+        )
 
 
 def warn_about(encoding: Encoding, options: FeedOptions, rows: int) -> None:

@@ -63,9 +63,13 @@ class Block:
         arrays = {key: memory.take(array, needed) for key, array in self.arrays.items()}
         return Block(arrays, self.lead, np.searchsorted(needed, ends))
 
+    def taken(self, rows: NDArray[np.intp]) -> Block:
+        if self.lead:
+            return Block(self.arrays, self.lead, self.places[rows])
+        return Block({key: memory.take(array, rows) for key, array in self.arrays.items()})
+
     def shuffled(self, seed: Sequence[int]) -> Block:
-        order = np.random.default_rng(seed).permutation(self.rows)
-        return Block({key: memory.take(array, order) for key, array in self.arrays.items()})
+        return self.taken(np.random.default_rng(seed).permutation(self.rows))
 
 
 class Mixture:

@@ -20,11 +20,13 @@ from dtf_lab.common.errors import JobCancelled
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding import drift
 from dtf_lab.data.encoding.codecs.numbers import MeanNeeded
+from dtf_lab.data.encoding.labels import LabelStatistics
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments
 from dtf_lab.data.feed import limits, plan, tasks
 from dtf_lab.data.feed.cache import Cache
 from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.splits import Split
 from dtf_lab.data.feed.survey import Survey, add_task, own_errors
 from dtf_lab.data.options import Name, names_in
 from dtf_lab.data.sources import engines
@@ -53,9 +55,7 @@ class Group:
 class Pipeline:
     """`encoding` has no vocabularies, so that it can travel with every task and every feed."""
 
-    def __init__(
-        self, survey: Survey, stop: threading.Event, split: float = 0.0, cache: Cache | None = None
-    ) -> None:
+    def __init__(self, survey: Survey, stop: threading.Event, cache: Cache | None = None) -> None:
         self.options = options = survey.options
         self.seed = secrets.randbits(32) if options.seed is None else options.seed
         self.group_size = 1
@@ -64,7 +64,7 @@ class Pipeline:
         self.partition_rows = survey.partition_rows
         # Validation data has its gaps filled with the training data's means, not its own.
         self.fill_gaps_from = self._survey = survey
-        self._split, self._held_out = split, False
+        self._split = Split()
         self._cache = cache or Cache()
         self._part = uuid.uuid4().hex  # Tells this pipeline's blocks from others in the cache.
         self._infos: dict[int, tasks.BlockInfo] = {}  # Each partition as it was first met.
@@ -77,7 +77,7 @@ class Pipeline:
     def recipe(self) -> tasks.Recipe:
         options = self.options
         windows = (options.window or self._survey.given_window or 1) > 1
-        facts = self.seed, options.seed is not None, options.shuffle, self._split, self._held_out
+        facts = self.seed, options.seed is not None, options.shuffle, self._split
         return tasks.Recipe(
             options.transform, *facts, windows, self.fixed_shares, self._survey.is_given
         )
@@ -86,6 +86,7 @@ class Pipeline:
         """Settle the encoding, and size the groups to about `group_bytes` each."""
         self.source.hold(self._survey.engine, self._cache.most_bytes)
         self.encoding = self._survey.settle(self.recipe, self.stop).bare()
+        self._split = self._survey.split
         self._size_groups(group_bytes)
         batch_rows = min(self.options.batch_size, self.epoch_rows + 1 - (self.encoding.window or 1))
         limits.require_room_for_batch(self.encoding, batch_rows, self._survey.engine.memory)
@@ -101,15 +102,35 @@ class Pipeline:
         twin._groups, twin._stock = weakref.WeakSet(), {}
         return twin
 
+    def _with_split(self, split: Split, scale: float) -> Pipeline:
+        other = self.fork()
+        other._split, other._infos = split, {}
+        other._part = self._part if split.late else uuid.uuid4().hex
+        other.partition_rows = {i: round(rows * scale) for i, rows in self.partition_rows.items()}
+        return other
+
+    def for_fold(self, fold: int) -> Pipeline:
+        split = self._split.for_fold(fold, late=self.options.transform is None)
+        other = self._with_split(split, 1 - split.share)
+        other.seed += fold
+        return other
+
     def held_out(self, group_bytes: int) -> Pipeline:
         """The rows that this pipeline sets aside."""
-        other = self.fork()
+        split = replace(self._split, held_out=True)
+        other = self._with_split(split, split.share / (1 - split.share))
         other.options = replace(self.options, shuffle=False)
-        other._held_out, other._part, other._infos = True, uuid.uuid4().hex, {}
-        odds = self._split / (1 - self._split)
-        other.partition_rows = {i: round(rows * odds) for i, rows in self.partition_rows.items()}
         other._size_groups(group_bytes)
         return other
+
+    @property
+    def all_rows(self) -> int:
+        """With those that are held out."""
+        return round(self.epoch_rows / (1 - self._split.share))
+
+    @property
+    def label(self) -> LabelStatistics:
+        return sum((info.label for info in self._infos.copy().values()), LabelStatistics())
 
     def forget(self) -> None:
         """Let go of all that Dask holds for this feed. It may lie on a Dask worker that is mute."""
@@ -232,7 +253,11 @@ class Pipeline:
 
     def start(self, epoch: int, number: int, indices: list[int], caching: bool = True) -> Group:
         encoding, recipe, cache = self.encoding, self.recipe, self._cache
-        caching &= self.source.repeatable and (recipe.transform is None or cache.shared)
+        caching = (
+            (caching or cache.shared)
+            and self.source.repeatable
+            and (recipe.transform is None or cache.shared)
+        )
         caching &= cache.takes(self._partition_bytes)
         with own_errors(self._survey.engine), cache.lock:
             found = {index: future for index in indices if (future := self._at_hand(epoch, index))}
@@ -244,9 +269,11 @@ class Pipeline:
             keys = [
                 add_task(graph, "block", partial(ordering, index=i), encoded[i]) for i in indices
             ]
-            if recipe.fixed_shares and not (caching or found):  # Or Dask would spill each twice.
+            if recipe.fixed_shares and not (caching or found or recipe.split.late):
+                # Under a second key, Dask would count and spill each block twice.
                 keys = [encoded[index] for index in indices]
-            wanted = [add_task(graph, "describe", tasks.describe, key) for key in keys]
+            describe = partial(tasks.describe, scored=recipe.split.held_out or recipe.trained)
+            wanted = [add_task(graph, "describe", describe, key) for key in keys]
             wanted = [add_task(graph, "gather", tasks.gather, *wanted), *keys]
             wanted += [encoded[index] for index in missing if caching]
             described, *futures = self._survey.engine.submit(graph, wanted)
@@ -257,6 +284,12 @@ class Pipeline:
         self._groups.add(group)
         return group
 
+    @property
+    def _encoded_share(self) -> float:
+        """The share of an encoded block that this pipeline feeds."""
+        split = self._split
+        return 1.0 if not split.late else split.share if split.held_out else 1 - split.share
+
     def _note(self, index: int, info: tasks.BlockInfo) -> None:
         if (rows := self._infos.setdefault(index, info).rows) != info.rows and self._steady:
             self._steady = False
@@ -266,7 +299,7 @@ class Pipeline:
             )
 
     def warn_of_drift(self) -> None:
-        if text := drift.warning(info.drifts for info in self._infos.values()):
+        if text := drift.warning(info.drifts for info in self._infos.copy().values()):
             warn(text)
 
     def fingerprint(self) -> dict[str, Any]:
@@ -281,7 +314,9 @@ class Pipeline:
             "ids": [vocabulary.digest() for vocabulary in vocabularies.values()],
             "calendar": [c.name for c in self.encoding.columns if c.OPTION == "calendar"],
             "window_by": names_in(self.encoding.window_by),
-            "validation_split": self._split,
+            "validation_split": self._split.share,
+            "validation_by": names_in(self._split.by),
+            "robust": [c.name for c in self.encoding.columns if c.to_json().get("robust")],
         }
         return {
             "columns": hashlib.sha256(json.dumps(columns).encode()).hexdigest(),
@@ -309,7 +344,7 @@ class Pipeline:
             self.partition_rows[index] = info.rows
             self._note(index, info)
             if (future := self._cache.get(key)) is not None:
-                self._cache.put(key, future, info.nbytes)
+                self._cache.put(key, future, info.nbytes / self._encoded_share)
         mean_bytes = sum(info.nbytes for info in infos) / len(infos)
         self._partition_bytes = max(mean_bytes, (self._partition_bytes + mean_bytes) / 2)
         return group, infos

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import uuid
 from collections import Counter, deque
@@ -26,7 +27,8 @@ from dtf_lab.data.encoding.ids import Vocabulary
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary, check_vocabulary, common_type
 from dtf_lab.data.feed import limits, plan, tasks
-from dtf_lab.data.options import DataNeeds, FeedOptions, Name
+from dtf_lab.data.feed.splits import Holdout, Split
+from dtf_lab.data.options import DataNeeds, FeedOptions, Name, names_in
 from dtf_lab.data.sources import engines
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.graphs import Graph
@@ -68,9 +70,14 @@ class Survey:
         given: Encoding | None = None,
         needs: DataNeeds | None = None,
         also: Sequence[Name] = (),
+        holdout: Holdout | None = None,
     ) -> None:
         self.source, self.engine, self.options = source, engine, options
-        self._needs = needs or DataNeeds()
+        self._needs, self._holdout = needs or DataNeeds(), holdout or Holdout()
+        self.split = Split()
+        self.unused: list[Name] = []
+        self.leaks: list[Name] = []
+        self._aside = names_in(self._holdout.by)
         self.threads = engine.threads
         self.partition_rows: dict[int, int] = {}
         # Dask shares results by key: while these are held, the partitions are not read again.
@@ -86,9 +93,9 @@ class Survey:
         self._only_dates: list[Name] = []
         if isinstance(source.meta, pd.DataFrame) and options.transform is None:
             # Mistakes in column names show at once, and other columns are never read.
-            columns = list(as_table(source.meta))
-            self._blank = given or infer.outline(options, columns, arrays=False)
-            wanted = list(dict.fromkeys([*self._blank.column_names, *also]))
+            columns = self.unused = list(as_table(source.meta))
+            self._blank = given or infer.outline(options, columns, False, self._aside)
+            wanted = list(dict.fromkeys([*self._blank.column_names, *also, *self._aside]))
             infer.require_columns(wanted, columns)
             if self._blank.window:  # Any date can show that the rows are out of order.
                 dates = [n for n in columns if declared_kind(source.meta[n].dtype) == "date"]
@@ -106,7 +113,10 @@ class Survey:
             if self._tight:
                 self.probed.clear()
             self.digests = [probe.digest for probe in probes]
+            self._settle_split(stop)
             self.encoding = self._given or self._decide(probes, stop)
+            used = self.encoding.column_names
+            self.unused = [name for name in self.unused or probes[0].types if name not in used]
             if self.encoding.window and self._pasts is None:
                 self._pass({}, self.encoding, stop)
         return self.encoding
@@ -165,7 +175,12 @@ class Survey:
         first = plan.probed(count)
         rest = [index for index in range(count) if index not in first]
         probes: list[tasks.Probe] = []
-        probe = functools.partial(tasks.probe, ignored=self._only_dates)
+        probe = functools.partial(
+            tasks.probe,
+            ignored=self._only_dates,
+            guesses=self._needs.guesses,
+            label=self.options.label,
+        )
         for indices in [first, *(rest[i : i + 8] for i in range(0, len(rest), 8))]:
             graph, keys, inputs = self._tasks("probe", indices, probe)
             futures = self.engine.submit(graph, [*keys, *inputs])
@@ -177,6 +192,35 @@ class Survey:
             if any(one.rows for one in found):
                 break
         return [one for one in probes if one.rows] or probes[:1]
+
+    @property
+    def rows(self) -> int:
+        """An estimate until every partition has been seen."""
+        rows = list(self.partition_rows.values())
+        return round(sum(rows) * self.source.partitions / len(rows))
+
+    def _settle_split(self, stop: threading.Event) -> None:
+        wanted = self._holdout
+        if not (shares := wanted.shares(self.rows)):
+            return
+        edges = tuple(shares)
+        if wanted.by is not None:
+            count, found = functools.partial(tasks.count_places, by=wanted.by), None
+            for start in range(0, self.source.partitions, step := 4 * self.threads):
+                indices = range(start, min(start + step, self.source.partitions))
+                graph, keys, _ = self._tasks("split", indices, count)
+                for future in self.engine.submit(graph, keys):
+                    places = engines.wait(future, stop)
+                    found = places + found if found else places
+            assert found
+            edges = found.edges(shares, wanted.by)
+        # Folds share one encoding, which is therefore learnt from all the rows.
+        self.split = (
+            Split(edges, by=wanted.by) if wanted.folds else Split(edges, shares[0], wanted.by, 0)
+        )
+        self._recipe = replace(self._recipe, split=self.split)
+        for index, rows in self.partition_rows.items():
+            self.partition_rows[index] = math.ceil(rows * (1 - self.split.share))
 
     def _foreseen(self, name: Name, asked: Question, probes: list[tasks.Probe]) -> Summary | None:
         """What the types and the probes say of a column, if that is all there is to know."""
@@ -204,14 +248,17 @@ class Survey:
         listed = column is not None and column.dtype == "category" and has_known_categories(column)
         if column is None or not listed or self._recipe.split:
             return None
-        distinct = frozenset(map(plain_value, column.cat.categories.tolist()))
+        distinct = Counter(map(plain_value, column.cat.categories.tolist()))
         check_vocabulary(name, distinct, self._limit)
         return Summary(type_, distinct=distinct)
 
     def _decide(self, probes: list[tasks.Probe], stop: threading.Event) -> Encoding:
         options = self.options
-        blank = self._blank or infer.outline(options, list(probes[0].types), probes[0].arrays)
-        asked = infer.questions(blank, options, self._limit, self._needs)
+        blank = self._blank or infer.outline(
+            options, list(probes[0].types), probes[0].arrays, self._aside
+        )
+        likely = {name: kind for probe in probes for name, kind in probe.likely.items() if kind}
+        asked = infer.questions(blank, options, self._limit, self._needs, likely)
         limits.require_room_for_lists(asked, probes, self.engine.memory)
         foreseen = {name: self._foreseen(name, asked[name], probes) for name in asked}
         found: dict[Name, Summary] = {}
@@ -228,9 +275,14 @@ class Survey:
                 )
             summaries[name] = known or found[name]
             if known and found:
-                summaries[name] = replace(known, moments=found[name].moments)
+                summaries[name] = replace(
+                    found[name], type=known.type, distinct=known.distinct or found[name].distinct
+                )
         encoding = infer.complete(blank, summaries, asked)
         suspicions.warn_about(encoding, options, sum(self.partition_rows.values()) if found else 0)
+        features = {column.name for column in encoding.only("x").columns}
+        self.leaks = [name for name in probes[0].leaks if name in features]
+        suspicions.warn_of_leaks(self.leaks)
         return encoding.with_moments(_moments_in(summaries)) if found else encoding
 
     def _pass(

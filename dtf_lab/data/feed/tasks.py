@@ -16,7 +16,7 @@ import pandas as pd
 from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding import codecs, drift, windows
+from dtf_lab.data.encoding import codecs, drift, labels, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Array, Table, Type, as_table, row_count, rows_of, type_of
 from dtf_lab.data.encoding.encoder import encode
@@ -25,19 +25,18 @@ from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary
 from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.feed.splits import Places, Split
 from dtf_lab.data.options import Name
 
 _GLOBAL_RANDOM = threading.Lock()
 _TRANSFORM, _SHUFFLE = 1, 2
-# Steps of the golden ratio spread evenly, and fall in with no period that the data may have.
-_GOLDEN, _PARTITION_STEP = (5**0.5 - 1) / 2, 2**0.5
 
 
 @dataclass(frozen=True)
 class Recipe:
     """What is done to every partition. `repeatable` says that the user gave the seed.
 
-    The share `split` of the rows, or of the `windows`, is set aside; `held_out` takes those.
+    The `split` sets rows aside, or else whole `windows`.
     With `fixed_shares` a block is shuffled once, and otherwise for each epoch.
     """
 
@@ -45,19 +44,17 @@ class Recipe:
     seed: int = 0
     repeatable: bool = False
     shuffle: bool = False
-    split: float = 0.0
-    held_out: bool = False
+    split: Split = Split()  # noqa: RUF009 (it is frozen)
     windows: bool = False
     fixed_shares: bool = False
     trained: bool = False  # Whether the encoding is a trained model's, from which rows may drift.
 
-    def chosen(self, rows: int, index: int) -> Array:
-        places = (np.arange(rows) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
-        return np.flatnonzero((places < self.split) == self.held_out)
+    def chosen(self, table: Table, index: int) -> Array:
+        return self.split.chosen(self.split.parts(table, index))
 
     def apply(self, partition: Any, epoch: int, index: int) -> Any:
         if self.split and not self.windows:
-            partition = _take(partition, self.chosen(row_count(as_table(partition)), index))
+            partition = _take(partition, self.chosen(as_table(partition), index))
         if self.transform is None:
             return partition
         # The same partition may serve again next epoch, and transforms often write in place.
@@ -107,6 +104,8 @@ class Probe:
     untyped: frozenset[Name]
     digest: str
     nbytes: int
+    likely: dict[Name, str]
+    leaks: list[Name]
 
 
 def _digest(table: Table) -> str:
@@ -119,7 +118,9 @@ def _digest(table: Table) -> str:
     return digest.hexdigest()
 
 
-def probe(partition: Any, recipe: Recipe, index: int, ignored: Collection[Name]) -> Probe:
+def probe(
+    partition: Any, recipe: Recipe, index: int, ignored: Collection[Name], guesses: bool, label: Any
+) -> Probe:
     digest = _digest({name: v for name, v in as_table(partition).items() if name not in ignored})
     nbytes, partition = sizeof(partition), recipe.apply(partition, 0, index)
     table = as_table(partition)
@@ -129,9 +130,19 @@ def probe(partition: Any, recipe: Recipe, index: int, ignored: Collection[Name])
             types[name] = type_of(name, values)
         except DataError as error:
             types[name] = error  # It only matters if the column is used.
+    readable = {n: found for n, found in types.items() if guesses and isinstance(found, Type)}
+    leaks = labels.leaks(table, label, readable) if isinstance(label, Name) else []
+    likely = {name: codecs.likely_option(name, table[name]) for name in readable}
     untyped = frozenset(name for name, values in table.items() if values.dtype == object)
     return Probe(
-        row_count(table), not isinstance(partition, pd.DataFrame), types, untyped, digest, nbytes
+        row_count(table),
+        not isinstance(partition, pd.DataFrame),
+        types,
+        untyped,
+        digest,
+        nbytes,
+        likely,
+        leaks,
     )
 
 
@@ -163,16 +174,16 @@ def survey(
     tail = windows.tail(table, encoding) if row_count(table) else {}
     steps = windows.steps_in(table, encoding)
     if recipe.split and recipe.windows:
-        table = rows_of(table, recipe.chosen(row_count(table), index))
+        table = rows_of(table, recipe.chosen(table, index))
     elif recipe.split and recipe.transform is None:
         whole = as_table(partition)
-    labels = {column.name for field in encoding.role("y") for column in field.columns}
+    targets = {column.name for field in encoding.role("y") for column in field.columns}
     summaries, ids = {}, {}
     for name, question in questions.items() if row_count(whole) else ():
         summary = codecs.summarise(name, table[name], question)
         if summary.ids is not None:
             ids[name] = summary.ids
-        if name in labels and whole is not table:  # A rare class may be among the held-out alone.
+        if name in targets and whole is not table:  # A rare class may be among the held-out alone.
             summary = replace(
                 codecs.summarise(name, whole[name], question), moments=summary.moments
             )
@@ -204,6 +215,7 @@ class Encoded:
     moments: dict[Name, Moments]
     whole: Array | None = None
     drifts: drift.Drifts = field(default_factory=dict)
+    parts: Array | None = None  # For a late split, each row's or window's.
 
     def __sizeof__(self) -> int:
         return self.block.nbytes
@@ -245,16 +257,22 @@ def make_block(
     past: list[Table],
 ) -> Encoded:
     table = as_table(recipe.apply(partition, epoch, index))
-    chosen = recipe.chosen(row_count(table), index) if recipe.split and recipe.windows else None
+    chosen = recipe.chosen(table, index) if recipe.split and recipe.windows else None
     encoding = replace(encoding, vocabularies=vocabularies)
-    encoded = to_block(table, encoding, past, chosen)
+    whole = (encoded := to_block(table, encoding, past, chosen)).whole
     encoded = replace(
         encoded, whole=None, drifts=drift.measure(encoding, table) if recipe.trained else {}
     )
+    if recipe.split.late:
+        parts = recipe.split.parts(table, index)
+        return replace(encoded, parts=parts if whole is None else parts[whole])
     return _shuffled(encoded, recipe, 0, index) if recipe.fixed_shares else encoded
 
 
 def for_epoch(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
+    if encoded.parts is not None:
+        part = encoded.block.taken(recipe.split.chosen(encoded.parts))
+        return _shuffled(replace(encoded, block=part, parts=None), recipe, 0, index)
     return encoded if recipe.fixed_shares else _shuffled(encoded, recipe, epoch, index)
 
 
@@ -270,10 +288,19 @@ class BlockInfo:
     nbytes: int
     moments: dict[Name, Moments]
     drifts: drift.Drifts
+    label: labels.LabelStatistics
 
 
-def describe(encoded: Encoded) -> BlockInfo:
-    return BlockInfo(encoded.block.rows, encoded.block.nbytes, encoded.moments, encoded.drifts)
+def describe(encoded: Encoded, scored: bool) -> BlockInfo:
+    """Of rows that are `scored`, the label is described too, if there is a single one."""
+    block, label = encoded.block, labels.LabelStatistics()
+    if scored and block.rows and (values := block.arrays.get("y")) is not None and values.ndim == 1:
+        label = labels.LabelStatistics.of(values[block.places])
+    return BlockInfo(block.rows, block.nbytes, encoded.moments, encoded.drifts, label)
+
+
+def count_places(partition: Any, recipe: Recipe, index: int, by: Name) -> Places:
+    return Places.of(as_table(partition), by)
 
 
 def gather(*results: Any) -> list[Any]:

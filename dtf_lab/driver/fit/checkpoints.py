@@ -46,6 +46,8 @@ class Checkpoint:
     stopped: bool = False
     settings: dict[str, str] | None = None  # Format 1 has none.
     fixed_shares: bool = False  # Formats 1 and 2 cut each epoch afresh.
+    best: Values = field(default_factory=list)  # The state of the best epoch, under "auto".
+    recipe: int = 1  # Which of a `ModelSpec`'s recipes it follows. Before format 4 there was one.
     origin: str = ""  # The file that it was read from.
 
     def to_bytes(self) -> bytes:
@@ -61,9 +63,14 @@ class Checkpoint:
             "stopped": self.stopped,
             "settings": self.settings,
             "fixed_shares": self.fixed_shares,
+            "recipe": self.recipe,
         }
         arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
-        for prefix, values in (("state", self.state), ("tally", self.tally.values)):
+        for prefix, values in (
+            ("state", self.state),
+            ("tally", self.tally.values),
+            ("best", self.best),
+        ):
             for number, value in enumerate(values):
                 # NumPy's files know no bfloat16; assigning it later casts it back exactly.
                 arrays[f"{prefix}/{number}"] = (
@@ -99,6 +106,8 @@ class Checkpoint:
                 header["stopped"],
                 header.get("settings"),
                 header.get("fixed_shares", False),
+                values("best"),
+                header.get("recipe", 1),
                 name,
             )
 

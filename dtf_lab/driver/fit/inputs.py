@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 from distributed import Client
 
+from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.cache import Allowance, Cache
 from dtf_lab.data.feed.pipeline import Pipeline
@@ -15,6 +17,7 @@ from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver.fit.checkpoints import Checkpoint
 from dtf_lab.driver.fit.request import FitRequest
+from dtf_lab.protocol.status import NodeStatus
 
 
 class Inputs:
@@ -41,18 +44,21 @@ class Inputs:
             return
         request, options = self._request, self._request.options
         self._cache = cache = Cache.on(self._engine.client, options.epochs, self._shared)
+        spec = request.blueprint.spec
         given = request.earlier.encoding if request.earlier else None
-        survey = Survey(request.source, options, self._engine, given, request.blueprint.needs)
-        training = Pipeline(survey, stop, request.fit.validation_split, cache)
+        needs = (spec.as_of(stored.recipe) if stored else spec).needs
+        self.survey = survey = Survey(
+            request.source, options, self._engine, given, needs, (), request.holdout
+        )
+        training = Pipeline(survey, stop, cache)
         self.pipelines = [training]
         if stored:
             training.seed = stored.seed if options.seed is None else options.seed
             training.fixed_shares = stored.fixed_shares
         training.prepare(group_bytes)
-        limits.require_a_whole_window(
-            training.encoding, round(training.epoch_rows / (1 - request.fit.validation_split))
-        )
-        if request.fit.validation_split:
+        limits.require_a_whole_window(training.encoding, training.all_rows)
+        self._group_bytes = group_bytes
+        if survey.split:
             self.pipelines.append(training.held_out(group_bytes))
         elif request.validation:
             in_order = replace(options, shuffle=False)
@@ -62,14 +68,26 @@ class Inputs:
             validation.prepare(group_bytes)
         self._ready = True
 
+    def prepare_for(self, workers: Sequence[NodeStatus], each: int, stop: threading.Event) -> None:
+        """For fits that will each have so many of these workers."""
+        if not workers:
+            raise ArgumentError("The cluster has no worker nodes. Add worker=2.")
+        self.prepare(min(node.queue_capacity for node in workers) * each // 4, stop)
+
     def allowance(self) -> Allowance | None:
-        """What a new attempt's nodes may keep. Rows that serve several fits stay on Dask."""
-        on_nodes = self._cache.most_bytes and not self._shared
-        return Allowance(self._cache.most_bytes) if on_nodes else None
+        """What a new attempt's nodes may keep. Rows that serve many trials stay on Dask."""
+        folds = self._request.fit.folds
+        on_nodes = self._cache.most_bytes and (folds or not self._shared)
+        return Allowance(self._cache.most_bytes // (folds or 1)) if on_nodes else None
 
     def fork(self) -> Inputs:
         twin = copy.copy(self)
         twin.pipelines, twin._borrowed = [one.fork() for one in self.pipelines], True
+        return twin
+
+    def for_fold(self, fold: int) -> Inputs:
+        twin, training = self.fork(), self.training.for_fold(fold)
+        twin.pipelines = [training, training.held_out(self._group_bytes)]
         return twin
 
     def forget(self) -> None:

@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
+import numpy as np
+
 from dtf_lab.common.errors import (
     ArgumentError,
     ClusterError,
@@ -35,11 +37,13 @@ from dtf_lab.driver.fit.node_group import NodeGroup
 from dtf_lab.driver.fit.planner import Planner
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.resize import Resize
+from dtf_lab.driver.fit.schedule import Review
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model import keras_internals
-from dtf_lab.model.training.state import FitPlan, Opened, Round, Tally, patched, unseen_rows
+from dtf_lab.model.report import Report
+from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, Tally, patched, unseen_rows
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
@@ -48,11 +52,11 @@ from dtf_lab.protocol.to_scheduler import UpdateJob
 
 @dataclass(frozen=True)
 class Trial:
-    """What makes a fit part of a search. `prunes` is told of each epoch, and may end it."""
+    """What makes a fit a trial or a fold. `prunes` is told of each epoch, and may end it."""
 
     inputs: Inputs
     facts: RunFacts
-    prunes: Callable[[int, dict[str, Any]], bool]
+    prunes: Callable[[int, dict[str, Any]], bool] | None = None
 
 
 class Fit:
@@ -62,13 +66,14 @@ class Fit:
         self, link: Link, request: FitRequest, counts: dict[str, int], trial: Trial | None = None
     ) -> None:
         self._trial = trial
-        self._request, self._epochs = request, request.options.epochs
+        self._request = request
         self._mode = request.fit.mode or ("ps" if PS in counts else "sync")
         if self._mode == "ps" and counts and PS not in counts:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
         self._machine = states.FitMachine(request.max_restarts, request.interval)
         self._inputs = trial.inputs if trial else Inputs(link.client, request)
         self._planner = Planner(request, self._inputs, self._mode)
+        self._report = Report()
         self._opened = Opened("", 0)
         self._stored: Checkpoint | None = None
         self._kept: Checkpoint | None = None
@@ -85,6 +90,10 @@ class Fit:
         self.remote = RemoteJob(link, wanted, trial.facts if trial else request.facts())
 
     @property
+    def _epochs(self) -> int:
+        return self._planner.schedule.epochs
+
+    @property
     def model(self) -> Any:
         return self._callbacks.model if self._callbacks else None
 
@@ -97,7 +106,12 @@ class Fit:
         state = kept.state
         if kept.position.marks:
             state = patched(state, unseen_rows(state, self._opened.id_tables))
-        return Outcome(self._planner.blueprint, encoding, state, earlier + kept.history)
+        return Outcome(
+            self._planner.blueprint, encoding, state, earlier + kept.history, self._report
+        )
+
+    def warn_if_cut_short(self) -> None:
+        self._planner.warn_if_cut_short()
 
     def run(self) -> None:
         with contextlib.closing(self._inputs), self.remote:
@@ -108,7 +122,7 @@ class Fit:
                 self.remote.keep(self.outcome())
 
     def _train(self) -> None:
-        checkpoints = self._request.checkpoints
+        checkpoints, self._started = self._request.checkpoints, time.monotonic()
         self._stored = checkpoints.latest() if checkpoints else None
         instruction: states.Instruction = states.Prepare()
         while not isinstance(instruction, states.Finish):
@@ -156,7 +170,8 @@ class Fit:
     def _standing(self, progressed: bool) -> states.Standing:
         """Tell the views where the fit is, and hear whether its nodes are to change."""
         at, rows = self._now.position, self._inputs.training.epoch_rows
-        if at.epoch >= self._epochs or self._now.stopped:
+        out_of_time = self._planner.schedule.seconds_left <= 0 and at.epoch and not at.marks
+        if at.epoch >= self._epochs or self._now.stopped or out_of_time:
             return states.Standing(done=True)
         update = UpdateJob(self.remote.attempt, "", at.epoch + 1, None, at.rows, rows)
         wanted = self.remote.link.call(update)
@@ -165,15 +180,12 @@ class Fit:
     def _prepare(self) -> None:
         remote, inputs, stored = self.remote, self._inputs, self._stored
         self._resize, self._producers = None, [remote.producer("fit")]
-        remote.link.call(
-            UpdateJob(
-                remote.attempt, epochs=self._epochs, mode=self._mode, note="preparing the data"
-            )
-        )
+        remote.link.call(UpdateJob(remote.attempt, "preparing the data", mode=self._mode))
         inputs.prepare(self._producers[0].group_bytes, remote.stop, stored)
         if stored:
             resuming.require_same_data(stored, inputs.training.fingerprint())
             inputs.training.group_size = stored.group_size
+        self._planner.settle(remote.allocation, stored, self._started)
         resumed = self._kept or stored
         start = resumed.position if resumed else Position()
         plan, allowance = self._planner.plan(remote.allocation), inputs.allowance()
@@ -183,8 +195,8 @@ class Fit:
             self._producers.append(producer := remote.producer("validation"))
             producer.allow(start.epoch, groups=0)
             remote.feed(producer, inputs.validation, Position(start.epoch), self._epochs, allowance)
-        remote.link.call(UpdateJob(remote.attempt, note="building the model"))
-        self._nodes = self._open_nodes(plan)
+        remote.link.call(UpdateJob(remote.attempt, "building the model", epochs=self._epochs))
+        self._nodes, self._epoch_steps = self._open_nodes(plan), plan.epoch_steps
         self._opened = self._nodes.opened
         if self._kept is None:
             self._kept, self._stored = self._planner.first_state(self._nodes, plan, stored), None
@@ -210,7 +222,14 @@ class Fit:
 
     def _round(self, seconds: float) -> bool:
         """Train for a while and keep the outcome. Return whether any step was made."""
-        nodes, position = self._nodes, self._now.position
+        nodes, position, schedule = self._nodes, self._now.position, self._planner.schedule
+        if schedule.sets_rate and self._opened.rate:
+            done = position.epoch + position.rows / max(self._inputs.training.epoch_rows, 1)
+            index, highest = self._opened.rate
+            rate = np.array(
+                highest * schedule.rate(done, self._review()), self._now.state[index].dtype
+            )
+            self._patch([Patch(index, 0, rate)])
         for producer, ahead in zip(self._producers, (1, 0), strict=False):
             producer.allow(position.epoch + ahead)
         if position.epoch > self._begun_epoch:
@@ -218,7 +237,12 @@ class Fit:
             self._notify("on_epoch_begin", self._earlier_epochs + position.epoch, {})
         if per_batch := self._callbacks is not None and self._callbacks.per_batch:
             self._notify("on_train_batch_begin", self._batch, {})
-        steps = nodes.opened.steps_per_execution if per_batch else None
+        steps = (
+            nodes.opened.steps_per_execution
+            if per_batch
+            else schedule.round_steps(self._epoch_steps)
+        )
+        seconds = schedule.round_seconds(seconds)
         results = nodes.train(Round(self._producers[0].name, position.epoch, seconds, steps))
         self._kept = replace(
             self._now,
@@ -232,6 +256,10 @@ class Fit:
             self._notify("on_train_batch_end", self._batch - 1, nodes.results(self._now.tally))
         if self._now.stopped or all(result.epoch_ended for result in results):
             self._end_epoch(position.epoch)
+            self._write()
+        elif schedule.seconds_left <= 0:
+            self._write()  # From here, and not from the next epoch, a later call may go on.
+            self._end_epoch(position.epoch)
         elif time.monotonic() - self._written_at >= self._request.interval:
             self._write()
         return made > 0
@@ -239,8 +267,8 @@ class Fit:
     def _end_epoch(self, epoch: int) -> None:
         if not self._now.tally.rows:
             raise DataError(limits.no_rows("train on", self._inputs.training.encoding))
-        self._nodes.load(unseen := unseen_rows(self._now.state, self._opened.id_tables))
-        self._kept = replace(self._now, state=patched(self._now.state, unseen))
+        began = time.monotonic()
+        self._patch(unseen_rows(self._now.state, self._opened.id_tables))
         logs = self._nodes.results(self._now.tally)
         remote = self.remote
         if self._inputs.validation:
@@ -263,9 +291,26 @@ class Fit:
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
         remote.link.call(UpdateJob(remote.attempt, metrics=numbers))
         self._note_epochs(epoch)
-        self._write()
-        if self._trial and self._trial.prunes(epoch + 1, logs):
+        self._planner.schedule.reserve(time.monotonic() - began)
+        if self._planner.schedule.auto:
+            self._follow_best(epoch)
+        if self._trial and self._trial.prunes and self._trial.prunes(epoch + 1, logs):
             self._kept, remote.last_note = replace(self._now, stopped=True), PRUNED
+
+    def _patch(self, patches: list[Patch]) -> None:
+        self._kept = replace(self._now, state=patched(self._now.state, patches))
+        self._nodes.load(patches)
+
+    def _review(self) -> Review:
+        return self._planner.schedule.review(self._now.history)
+
+    def _follow_best(self, epoch: int) -> None:
+        if (found := self._review()).best == epoch:
+            self._kept = replace(self._now, best=self._now.state)
+        if self._planner.schedule.is_over(found):
+            self._kept = replace(self._now, stopped=True)
+        elif found.plateau:
+            self._patch([Patch(index, 0, value) for index, value in enumerate(self._now.best)])
 
     def _note_epochs(self, first: int) -> None:
         rows = enumerate(self._now.history[first:], first + 1)
@@ -308,13 +353,23 @@ class Fit:
             return
         callbacks = self._local()
         self._call(callbacks, hook, *args)
-        changes = callbacks.changes()
         stopped = self._now.stopped or bool(callbacks.model.stop_training)
-        self._kept = replace(self._now, state=patched(self._now.state, changes), stopped=stopped)
-        self._nodes.load(changes)
+        self._kept = replace(self._now, stopped=stopped)
+        self._patch(callbacks.changes())
 
     def _finish(self) -> None:
         self.remote.stop_feeding()
+        earlier, epochs = self._earlier_epochs, len(self._now.history)
+        if self._planner.schedule.auto and self._now.best:
+            self._kept, epochs = replace(self._now, state=self._now.best), self._review().best + 1
+        survey, validation = self._inputs.survey, self._inputs.validation
+        loss = (self._now.settings or {}).get("loss", "")
+        baselines = validation.label.baselines(loss) if validation else {}
+        if (self._now.settings or {}).get("loss_weights", "None") not in ("None", "1"):
+            baselines.pop("loss", None)
+        self._report = Report(earlier + epochs, baselines, survey.unused, survey.leaks)
+        if not self._trial:
+            self.warn_if_cut_short()
         if not (self._request.callbacks or self._opened.finalizes):
             return
         callbacks = self._local()

@@ -14,11 +14,14 @@ from dtf_lab.driver.fit.checkpoints import Checkpoint
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.node_group import NodeGroup
 from dtf_lab.driver.fit.request import FitRequest
+from dtf_lab.driver.fit.schedule import Schedule
 from dtf_lab.model.building import tracing
 from dtf_lab.model.training.state import FitPlan
 from dtf_lab.protocol.records import Allocation
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
+
+_LIKELY_EPOCHS, _XLA_PAYS_SECONDS = 40, 20
 
 
 class Planner:
@@ -30,16 +33,44 @@ class Planner:
         self._compiled_steps, self._settled = 0, False
         self._copy: Any = None
 
+    def settle(self, allocation: Allocation, stored: Checkpoint | None, started: float) -> None:
+        """Once the data is known, and again until training has begun."""
+        if self._settled:
+            return
+        request, workers = self._request, len(allocation.workers)
+        rows, options = self._inputs.training.epoch_rows, request.options
+        spec = request.blueprint.spec.as_of(stored.recipe) if stored else request.blueprint.spec
+        sharing, pace = 1 if self._mode == "ps" else workers, spec.pace(rows)
+        if pace and self._inputs.training.encoding.role("w"):
+            pace = replace(pace, scores=())  # Only the loss knows of the rows' weights.
+        self.schedule = schedule = Schedule(
+            request.fit, options.epochs, options.batch_size, rows, sharing, pace, started
+        )
+        training = self._inputs.training
+        training.options = replace(training.options, batch_size=schedule.batch_size)
+        steps = math.ceil(rows / schedule.batch_size / workers)
+        likely_epochs = min(schedule.epochs, _LIKELY_EPOCHS) if schedule.auto else schedule.epochs
+        hurried = (request.fit.time_limit or math.inf) < _XLA_PAYS_SECONDS
+        self._compiled_steps = steps * likely_epochs if request.xla and not hurried else 0
+        updates = steps * schedule.epochs * (workers // sharing)
+        sized = request.blueprint.with_spec(
+            spec.sized(None if schedule.sets_rate else updates, rows)
+        )
+        if sized is not self.blueprint:
+            self.blueprint, self._copy = sized, None
+        self._too_few = updates if pace and not schedule.auto and updates < pace.least_steps else 0
+
+    def warn_if_cut_short(self) -> None:
+        if self._too_few:
+            warn(
+                f"The model got only {self._too_few} updates, which is too few to learn much. Pass "
+                'epochs="auto" to train it for as long as it improves.'
+            )
+
     def plan(self, allocation: Allocation) -> FitPlan:
         request, pipeline = self._request, self._inputs.training
-        size, epochs = request.options.batch_size, request.options.epochs
+        size, epochs = self.schedule.batch_size, self.schedule.epochs
         steps = math.ceil(pipeline.epoch_rows / size / len(allocation.workers))
-        if not self._settled:
-            self._compiled_steps = steps * epochs if request.xla else 0
-            updates = steps * epochs * (len(allocation.workers) if self._mode == "ps" else 1)
-            sized = request.blueprint.sized(updates, pipeline.epoch_rows)
-            if sized is not self.blueprint:
-                self.blueprint, self._copy = sized, None
         return FitPlan(
             blueprint=self.blueprint,
             encoding=pipeline.encoding,
@@ -78,7 +109,11 @@ class Planner:
         else:
             facts = pipeline.seed, pipeline.group_size, signature, pipeline.fingerprint()
             state = Checkpoint(
-                group.initial_state(), *facts, settings=chosen, fixed_shares=pipeline.fixed_shares
+                group.initial_state(),
+                *facts,
+                settings=chosen,
+                fixed_shares=pipeline.fixed_shares,
+                recipe=self.blueprint.spec.recipe,
             )
         self._settled = True
         return state

@@ -14,6 +14,7 @@ from dtf_lab.common import pickling, settings
 from dtf_lab.common.errors import ArgumentError, listing
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import FeedOptions, names_in
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.collections import as_source
@@ -55,7 +56,7 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
         if getattr(options, option) not in (None, used := getattr(encoding, option)):
             raise ArgumentError(f"The model was trained with {option}={used!r}.")
     if options.normalize and not any(isinstance(c, Number) and c.scale for c in every):
-        raise ArgumentError("The model was trained without normalize=True.")
+        raise ArgumentError(f"The model was trained without normalize={options.normalize!r}.")
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class FitRequest:
     validation: Source | None
     options: FeedOptions
     fit: FitOptions
+    holdout: Holdout
     callbacks: list[Any]
     checkpoints: Checkpoints | None
     interval: float = field(
@@ -97,6 +99,10 @@ class FitRequest:
     ) -> FitRequest:
         if earlier:
             require_same_columns(options, earlier.encoding)
+            if fit.folds:
+                raise ArgumentError(
+                    "folds needs a new model: a trained one has seen the held-out rows."
+                )
         pickling.pack(options.transform)
         folder, validation = fit.checkpoint_dir, fit.validation_data
         return cls(
@@ -106,9 +112,18 @@ class FitRequest:
             None if validation is None else as_source(validation),
             options,
             replace(fit, validation_data=None, callbacks=None),
+            fit.holdout,
             _checked_callbacks(fit.callbacks),
             None if folder is None else Checkpoints(folder, fit.storage_options),
         )
+
+    def for_trial(self, blueprint: Blueprint, workers: int, time_limit: float | None) -> FitRequest:
+        """One of several fits that run side by side."""
+        fit = replace(
+            self.fit, mode=self.fit.mode or "sync", workers=workers, time_limit=time_limit
+        )
+        callbacks = pickling.unpack(pickling.pack(self.callbacks))
+        return replace(self, blueprint=blueprint, fit=fit, callbacks=callbacks, detached=False)
 
     def facts(self) -> RunFacts:
         """The options that differ from their defaults, as the views show them."""
@@ -116,8 +131,10 @@ class FitRequest:
         for record in (self.options, self.fit):
             for option in fields(record):
                 value = getattr(record, option.name)
-                if option.name not in _UNSHOWN and value != option.default:
+                if option.metadata and option.name not in _UNSHOWN and value != option.default:
                     shown[option.name] = str(getattr(value, "__name__", value))[:200]
+        if self.fit.auto:
+            shown["epochs"] = "auto"
         if self.checkpoints:
             shown["checkpoint_dir"] = self.checkpoints.shown
         return RunFacts(

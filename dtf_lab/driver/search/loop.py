@@ -7,6 +7,7 @@ import inspect
 import math
 import re
 import threading
+import time
 import traceback
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
@@ -14,7 +15,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from dtf_lab.common import pickling
 from dtf_lab.common.errors import (
     ArgumentError,
     DtfError,
@@ -110,7 +110,8 @@ class Searcher:
         studies.requeue_orphans(self.study)
         self.remote.aside(self._beat, threading.Event())
         trials, asked = self._request.trials, 0
-        while (more := asked < trials and not self._exhausted) or self._running:
+        self._deadline = time.monotonic() + (self._shared.fit.time_limit or math.inf)
+        while (more := asked < trials and not self._is_over(asked)) or self._running:
             self._link.call(
                 UpdateJob(self.remote.attempt, "", min(self._ended + 1, trials), trials)
             )
@@ -123,11 +124,18 @@ class Searcher:
         if not self._best and self._failures:
             self._give_up("No trial gave a model. The last one failed with")
         best = studies.best_trial(self.study)
-        if best and not any(best.value == self._signed(kept[1]) for kept in self._best[:1]):
+        if (
+            best
+            and time.monotonic() < self._deadline
+            and not any(best.value == self._signed(kept[1]) for kept in self._best[:1])
+        ):
             warn(f"The study's best trial, {best.number}, is an earlier one. It is trained again.")
             self._start(Replay(best.number, best.params, best.user_attrs))
             while self._running:
                 self._wait()
+
+    def _is_over(self, asked: int) -> bool:
+        return self._exhausted or (asked > 0 and time.monotonic() >= self._deadline)
 
     def _ask(self) -> Any:
         trial = studies.ask(self.study)
@@ -196,8 +204,8 @@ class Searcher:
         if self._inputs is None:
             self._link.call(UpdateJob(self.remote.attempt, note="preparing the data"))
             self._inputs = Inputs(self._link.client, self._shared, shared=True)
-            queue = min(node.queue_capacity for node in self._link.call(Status()).workers)
-            self._inputs.prepare(queue * (self._shared.fit.workers or 1) // 4, self.remote.stop)
+            workers = self._link.call(Status()).workers
+            self._inputs.prepare_for(workers, self._shared.fit.workers or 1, self.remote.stop)
         return self._inputs
 
     def _model_function(self, trial: Any) -> Any:
@@ -213,7 +221,7 @@ class Searcher:
             self._settle_direction(made)
         if not isinstance(made, ModelSpec):
             return ForTrial(self._function, Replay(trial.number, trial.params, trial.user_attrs))
-        if made.needs != self._shared.blueprint.needs:
+        if made.needs != self._shared.blueprint.spec.needs:
             raise ArgumentError(
                 "Trials share one encoding. To search with tabular(), take only the trial, and "
                 "return tabular() with the same task every time."
@@ -243,15 +251,9 @@ class Searcher:
         if function is None:
             return
         shared = self._shared
-        request = replace(
-            shared,
-            blueprint=replace(shared.blueprint, function=function),
-            callbacks=pickling.unpack(pickling.pack(shared.callbacks)),
-            fit=replace(
-                shared.fit, mode=shared.fit.mode or "sync", workers=shared.fit.workers or 1
-            ),
-            detached=False,
-        )
+        left = None if self._deadline == math.inf else max(self._deadline - time.monotonic(), 1e-3)
+        blueprint = replace(shared.blueprint, function=function)
+        request = shared.for_trial(blueprint, shared.fit.workers or 1, left)
         part = Trial(inputs, self._facts_of(trial), partial(self._prunes, trial))
         fit = Fit(self._link, request, self._link.call(Status()).counts, part)
         self._running[self._threads.submit(fit.run)] = trial, fit, request.callbacks
@@ -304,7 +306,9 @@ class Searcher:
             restored = [
                 c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)
             ]
-            value = outcome.history[restored[-1] if restored else -1][self._request.metric]
+            value = outcome.history[restored[-1] if restored else outcome.report.epoch - 1][
+                self._request.metric
+            ]
             pruned = fit.remote.last_note == PRUNED
             self._tell(trial, studies.optuna().TrialPruned() if pruned else value)
             rank = -math.inf if isinstance(trial, Replay) else self._signed(value)

@@ -19,7 +19,6 @@ import numpy as np
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.options import DataNeeds
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building import functions, optimizers
 from dtf_lab.model.building.defaults import KerasDefaults
@@ -195,13 +194,12 @@ class Blueprint:
         )
 
     @property
-    def needs(self) -> DataNeeds:
-        return self.function.needs if isinstance(self.function, ModelSpec) else DataNeeds()
+    def spec(self) -> ModelSpec:
+        """What the model asks of a fit, which for most is nothing."""
+        return self.function if isinstance(self.function, ModelSpec) else ModelSpec()
 
-    def sized(self, steps: int, rows: int) -> Blueprint:
-        if isinstance(self.function, ModelSpec):
-            return replace(self, function=self.function.sized(steps, rows))
-        return self
+    def with_spec(self, spec: ModelSpec) -> Blueprint:
+        return replace(self, function=spec) if isinstance(self.function, ModelSpec) else self
 
     def instantiate(self, encoding: Encoding | None) -> Any:
         """A compiled model, perhaps not yet built. Call `fill` once it is."""

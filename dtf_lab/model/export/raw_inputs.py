@@ -60,7 +60,7 @@ class RawInputs(tf.Module):
             for column in field.columns:
                 name = str(column.name)
                 dtype = column.raw_dtype(self._place(field, column))
-                shape = (*rows, *((None,) if column.padded else column.shape))
+                shape = (*rows, *column.raw_shape())
                 specs.setdefault(name, tf.TensorSpec(shape, dtype, legal[name]))
         return specs
 

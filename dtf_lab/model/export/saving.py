@@ -22,11 +22,13 @@ import pyarrow.parquet as pq
 from dtf_lab.common import storage
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.logs import tolerating
+from dtf_lab.data.encoding.codecs.ids import Ids
 from dtf_lab.data.encoding.ids import Vocabulary
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model.building.blueprint import tolerant
+from dtf_lab.model.report import Report
 
-FORMAT = 2
+FORMAT = 3
 _MODEL, _MANIFEST = "model.keras", "dtf.json"
 # Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
 # and the manifest is the one write that switches from old to new.
@@ -69,6 +71,7 @@ def save(
     model: Any,
     encoding: Encoding,
     history: pd.DataFrame,
+    report: Report,
     url: Any,
     options: Mapping[str, Any] | None,
 ) -> None:
@@ -86,6 +89,7 @@ def save(
         "encoding": encoding.to_json(),
         "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
     }
+    manifest["report"] = vars(report) | {"unused": [*map(str, report.unused)]}
     if ids:
         manifest["ids"] = [[column, name] for column, (name, _) in ids.items()]
     text = json.dumps(manifest, indent=1).encode()
@@ -108,7 +112,7 @@ def save(
 
 def load(
     url: Any, options: Mapping[str, Any] | None, custom_objects: Mapping[str, Any] | None
-) -> tuple[Any, Encoding, list[dict[str, Any]]]:
+) -> tuple[Any, Encoding, list[dict[str, Any]], Report]:
     store, folder = storage.filesystem(url, options)
     shown = storage.redacted(url)
     store.invalidate_cache()
@@ -121,9 +125,11 @@ def load(
             )
         encoding = Encoding.from_json(manifest["encoding"])
         epochs = [{k: _relaxed(v) for k, v in row.items()} for row in manifest["history"]]
+        report = Report(**manifest.get("report", {}))
         checksum = manifest["model_sha256"]
-        files = dict(manifest["ids"] if encoding.sizes else ())
-        ids = {column: _read_ids(store, folder, files[column], shown) for column in encoding.sizes}
+        numbered = [column.name for column in encoding.columns if isinstance(column, Ids)]
+        files = dict(manifest.get("ids", ()))
+        ids = {column: _read_ids(store, folder, files[column], shown) for column in numbered}
     except DataError:
         raise
     except OSError as error:
@@ -151,4 +157,4 @@ def load(
                 f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
                 "load(path, custom_objects={...})."
             ) from error
-    return model, replace(encoding, vocabularies=ids), epochs
+    return model, replace(encoding, vocabularies=ids), epochs, report

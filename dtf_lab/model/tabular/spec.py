@@ -11,28 +11,42 @@ from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError, listing
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import DataNeeds
-from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.building.spec import ModelSpec, Pace
 
 _TASKS = ("auto", "number", "classes")
+_STEPS_IN_AN_EPOCH = 32
 
 
 @dataclass(frozen=True)
 class Tabular(ModelSpec):
+    WHOLE = True
+
     task: str
     learning_rate: float | None
     width: int
-    steps: int = field(default=1000, repr=False)
+    steps: int | None = field(default=1000, repr=False)
     rows: int = field(default=100_000, repr=False)
+    recipe: int = field(default=2, repr=False)
+
+    def as_of(self, recipe: int) -> Self:
+        return replace(self, recipe=recipe)
 
     @property
     def needs(self) -> DataNeeds:
-        return DataNeeds(normalize=True, task=self.task)
+        return (
+            DataNeeds(True, self.task) if self.recipe == 1 else DataNeeds("robust", self.task, True)
+        )
 
-    def sized(self, steps: int, rows: int) -> Self:
+    def pace(self, rows: int) -> Pace:
+        batch_rows = 2 ** round(math.log2(max(rows / _STEPS_IN_AN_EPOCH, 1)))
+        batch_rows = min(max(batch_rows, 32), 512 if rows < 200_000 else 2048)
+        return Pace(batch_rows, 200, 12_000, ("log_loss", "rmse"))
+
+    def sized(self, steps: int | None, rows: int) -> Self:
         return replace(self, steps=steps, rows=max(rows, 1))
 
     def __call__(self, encoding: Encoding) -> Any:
-        from dtf_lab.model.tabular import network
+        from dtf_lab.model.tabular import first_network, network
 
         if not isinstance(encoding, Encoding):
             raise ArgumentError(
@@ -40,7 +54,8 @@ class Tabular(ModelSpec):
             )
         if not encoding.role("y"):
             raise ArgumentError("tabular needs label=, the column to predict.")
-        return network.build(encoding, self.width, self.learning_rate, self.steps, self.rows)
+        build = first_network.build if self.recipe == 1 else network.build
+        return build(encoding, self.width, self.learning_rate, self.steps, self.rows)
 
 
 def tabular(
@@ -51,7 +66,8 @@ def tabular(
 ) -> Tabular:
     """A model function for any table, to pass to `fit`.
 
-    With it, numbers are scaled, and text with too many values for one-hot becomes ids.
+    With it, numbers are scaled by quantiles, dates get a calendar, free text becomes n-grams, and
+    other text with too many values for one-hot becomes ids. Fit it with `epochs="auto"`.
 
     Args:
         task: What the label holds. "auto" takes text, any two values and the whole numbers from 0

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.options import Name
 from dtf_lab.model.training.sharding import ShardPlan
 from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
 from dtf_lab.protocol.messages import Step
@@ -61,6 +62,12 @@ class OpenScorer(Step[None]):
 
 
 class Score(Step[Tally]):
+    feed: str
+
+
+class Permute(Step[tuple[int, dict[Name, list[float]]]]):
+    """Answered with the rows that were tried, and each column's rises in the loss."""
+
     feed: str
 
 

@@ -100,6 +100,7 @@ class Opened:
     settings: dict[str, str] = field(default_factory=dict)
     id_tables: dict[int, int] = field(default_factory=dict)
     finalizes: bool = False  # Whether the optimizer changes the weights once more at the end.
+    rate: tuple[int, float] | None = None  # Its place in the state and first value, if it has one.
     loaded: bool = False  # Whether it holds the state from the attempt before.
 
 

@@ -6,16 +6,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from dtf_lab.data.feed import blocks
+from dtf_lab.data.feed.blocks import Tensors
+from dtf_lab.data.options import Name
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.id_reads import Read
-from dtf_lab.model.training.messages import Score, ScoreResults
+from dtf_lab.model.training.messages import Permute, Score, ScoreResults
 from dtf_lab.model.training.state import Tally
 from dtf_lab.node.meter import COMPUTING
-from dtf_lab.node.training import steps
+from dtf_lab.node.training import calls, permutation, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.training.loops import Loop
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
+
+_PERMUTED_ROWS, _PERMUTED_BYTES = 10_000, 128 * 2**20
 
 
 class Scorer:
@@ -39,6 +46,34 @@ class Scorer:
         while self._loop.advance(batches, math.inf):
             pass
         return self._tallier.tally(batches.rows)
+
+    @handles(Permute)
+    def permute(self, feed: str) -> tuple[int, dict[Name, list[float]]]:
+        batches = Batches(self._work, feed, self._reads)
+        encoding, runs = batches.stream.layout.encoding, []
+        most = min(_PERMUTED_ROWS, _PERMUTED_BYTES // encoding.row_bytes)
+        while batches.rows <= most and (run := batches.read()):
+            runs.append(run)
+        if not runs:
+            return 0, {}
+        rows, step = (
+            [np.concatenate(own) for own in zip(*runs, strict=True)],
+            calls.Call(self._step, self._specs),
+        )
+        self._work.meter.enter(COMPUTING)
+
+        def loss(tensors: Tensors) -> float:
+            self._tallier.reset()
+            for batch in blocks.batches([tensors], batches.size):
+                self._work.check()
+                step(*batch)
+            return float(self._tallier.results(batches.rows)["loss"])
+
+        usual, names = loss(rows), dict.fromkeys(c.name for c in encoding.only("x").columns)
+        return batches.rows, {
+            name: [loss(one) - usual for one in permutation.shuffled(encoding, rows, name)]
+            for name in names
+        }
 
     @handles(ScoreResults)
     def results(self, tally: Tally) -> dict[str, Any]:

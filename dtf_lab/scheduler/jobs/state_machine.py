@@ -283,7 +283,8 @@ class JobMachine:
             found.driver = found.attempt.number
         else:
             kind = found.request.kind
-            text = f"The Dask worker that drove this {kind} was lost. {_REMEDIES[kind]}"
+            remedy = _REMEDIES[kind] if found.request.groups or kind == "search" else ""
+            text = f"The Dask worker that drove this {kind} was lost. {remedy}"
             self._lose_driver(found, ClusterError(text), replaced=True)
 
     @handles(events.DriverTaskEnded)

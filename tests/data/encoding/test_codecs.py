@@ -14,7 +14,7 @@ from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.blocks import Mixture
 from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.feed.tasks import Recipe, to_block
-from dtf_lab.data.options import FeedOptions
+from dtf_lab.data.options import DataNeeds, FeedOptions
 from dtf_lab.data.sources.collections import as_source
 from dtf_lab.data.sources.engines import LocalEngine
 from dtf_lab.model.export.raw_inputs import RawInputs
@@ -22,6 +22,8 @@ from dtf_lab.model.export.raw_inputs import RawInputs
 NAN, ALONE = np.nan, {"features": {"c": "c"}}
 DATES = pd.to_datetime(["2024-02-29 06:30", None, "1960-01-01 23:00"])
 SECONDS = [1709188200, NAN, -315536400]
+TEXTS = ["It's a  GOOD film, İyi!", None, "这部电影很好看", "Σίσυφος 👍\tx"]
+ROBUST = DataNeeds("robust", "auto")
 # The codec, the column, its options, and the column as a server gets it if that differs.
 CASES = [
     ("Number", [1.5, NAN, -3], {}, None),
@@ -30,6 +32,11 @@ CASES = [
     ("Number", [[1, 2], [NAN, 5], [0, 1]], {}, None),
     ("Number", DATES, {}, SECONDS),
     ("Number", pd.to_timedelta([1, None, 90], unit="m"), {}, [60, NAN, 5400]),
+    ("RobustNumber", [1.5, NAN, 1e300], {"normalize": "robust"}, None),
+    ("RobustNumber", [0, 0, 7.5, NAN, 0, 99], {"needs": ROBUST}, None),
+    ("RobustNumber", DATES, {"needs": ROBUST}, SECONDS),
+    ("Ngrams", TEXTS, {"text": "c"}, [text or "" for text in TEXTS]),
+    ("Ngrams", TEXTS, {"text": "c", "max_length": {"c": 5}}, [text or "" for text in TEXTS]),
     ("Calendar", DATES, {"calendar": "c"}, SECONDS),
     ("PaddedNumbers", [[1.5], [], [1, 2, 3]], {"max_length": 2}, [[1.5, NAN], [NAN] * 2, [1, 2]]),
     ("PaddedNumbers", [[4], [], [1, 2, 3]], {"max_length": 2, **ALONE}, [[4, 0], [0, 0], [1, 2]]),
@@ -52,8 +59,9 @@ def test_every_kind_of_feature_has_a_case():
 @pytest.mark.parametrize(("codec", "values", "options", "served"), CASES)
 def test_an_export_equals_its_encoder(codec, values, options, served, normalize):
     frame, stop = pd.DataFrame({"c": values}), threading.Event()
-    options = FeedOptions.parse({"normalize": normalize, **options})
-    survey = Survey(as_source(frame), options, LocalEngine())
+    given = {"normalize": normalize, **options}
+    needs = given.pop("needs", None)
+    survey = Survey(as_source(frame), FeedOptions.parse(given), LocalEngine(), needs=needs)
     encoding = survey.settle(Recipe(), stop).with_moments(survey.moments(stop))
     assert [type(column).__name__ for column in encoding.columns] == [codec]
     assert Encoding.from_json(json.loads(json.dumps(encoding.to_json()))) == encoding

@@ -41,13 +41,14 @@ def test_housing_reaches_its_mark(cluster, mode):
     assert cluster.evaluate(trained, frame[held_out])["root_mean_squared_error"] <= 0.62
 
 
-def test_tabular_reaches_its_mark_on_adult(cluster):
+def test_tabular_reaches_its_mark_on_adult(cluster, mode):
+    options = {"workers": 2, "mode": mode}
     train, test = (
         dtf_lab.read(public_data(f"adult/adult-{part}.csv")) for part in ("train", "test")
     )
-    trained = cluster.fit(dtf_lab.tabular(), train, label=14, epochs=30, seed=0, **TWO_WORKERS)
+    trained = cluster.fit(dtf_lab.tabular(), train, label=14, epochs="auto", seed=0, **options)
     test = test.compute().replace({14: {"<=50K.": "<=50K", ">50K.": ">50K"}})
-    assert cluster.evaluate(trained, test)["accuracy"] >= 0.855
+    assert cluster.evaluate(trained, test)["accuracy"] >= 0.865
 
 
 def test_tabular_reaches_its_mark_on_housing(cluster):

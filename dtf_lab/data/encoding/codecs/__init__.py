@@ -9,22 +9,32 @@ from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Sample
 from dtf_lab.data.encoding.codecs.calendar import Calendar
 from dtf_lab.data.encoding.codecs.categories import Category, ClassLabel, Strings
 from dtf_lab.data.encoding.codecs.ids import Ids
+from dtf_lab.data.encoding.codecs.ngrams import Ngrams
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.codecs.padded import PaddedNumbers
+from dtf_lab.data.encoding.codecs.robust import RobustNumber
 from dtf_lab.data.encoding.columns import Values
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
 
 # Each is asked in turn whether a column is its own. The last takes whatever is left.
 CODECS: tuple[type[Column], ...] = (
+    Ngrams,
     Ids,
     PaddedNumbers,
     Calendar,
     ClassLabel,
     Strings,
     Category,
+    RobustNumber,
     Number,
 )
+
+
+def likely_option(name: Name, values: Values) -> str:
+    """The feed option that a column calls for, by one partition's values, or ""."""
+    sample = Sample(name, values, Question())
+    return next((codec.OPTION for codec in CODECS if codec.is_likely(sample)), "")
 
 
 def summarise(name: Name, values: Values, question: Question) -> Summary:

@@ -13,7 +13,7 @@ import pandas as pd
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.columns import Array, Type, Values, type_of
 from dtf_lab.data.encoding.statistics import Moments, Summary
-from dtf_lab.data.options import Name
+from dtf_lab.data.options import Name, Normalize
 
 Role = Literal["x", "y", "w"]
 Form = Literal["matrix", "lone", "classes", "ids"]
@@ -34,7 +34,7 @@ class Question:
     option: str = ""
     limit: int | None = None
     length: int | None = None
-    normalize: bool = False
+    normalize: Normalize = False
     task: str | None = None
 
     @property
@@ -112,6 +112,11 @@ class Column:
     size: int = 0  # The rows that an Embedding of it needs.
 
     @classmethod
+    def is_likely(cls, sample: Sample) -> bool:
+        """Whether a model that leaves it to the data should get this kind, as if by its option."""
+        return False
+
+    @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
         """One partition's statistics, or None if the column is not of this kind."""
         return None
@@ -131,6 +136,11 @@ class Column:
         """The type of a tensor that holds it alone."""
         return "int64"
 
+    @property
+    def read_as(self) -> str:
+        """Its kind in a word or two, for the user."""
+        return self.kind
+
     def mean_question(self) -> Question | None:
         """How to ask for the mean that fills its gaps, if one does."""
         return None
@@ -144,6 +154,10 @@ class Column:
     def drift(self, raw: Values, place: Place) -> Drift | None:
         """How many of these values are unlike any in training."""
         return None
+
+    def raw_shape(self) -> tuple[int | None, ...]:
+        """The shape of one value of its input in an exported model."""
+        return (None,) if self.padded else self.shape
 
     def raw_dtype(self, place: Place) -> str:
         """The type of its input in an exported model."""

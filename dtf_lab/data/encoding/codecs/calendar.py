@@ -39,6 +39,10 @@ class Calendar(Number):
     OPTION, FORM = "calendar", "matrix"
 
     @classmethod
+    def is_likely(cls, sample: Sample) -> bool:
+        return sample.type == Type("date")
+
+    @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
         if sample.question.option != cls.OPTION or sample.empty:
             return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -52,7 +53,11 @@ class Category(Column):
             return None
         if named and (sample.type.shape or sample.type.kind in ("date", "duration")):
             raise DataError(f"categories names {name!r}, which must hold numbers and does not.")
-        distinct = frozenset(factorize(sample.values)[1] if question.limit is not None else ())
+        distinct = Counter[Any]()
+        if question.limit is not None:
+            codes, values = factorize(sample.values)
+            for value, count in zip(values, np.bincount(codes[codes >= 0]).tolist(), strict=True):
+                distinct[value] += count
         check_vocabulary(name, distinct, question.limit)
         return Summary(replace(sample.type, kind="text"), distinct=distinct)
 
@@ -72,6 +77,10 @@ class Category(Column):
         if summary.type.shape:
             raise DataError(f"Array {name!r} holds text. Pass it as a DataFrame instead.")
         return cls(name, vocabulary=_sorted(summary.distinct))
+
+    @property
+    def read_as(self) -> str:
+        return f"category of {len(self.vocabulary):,} values"
 
     @property
     def width(self) -> int:
@@ -109,7 +118,11 @@ class Category(Column):
 
 @dataclass(frozen=True)
 class ClassLabel(Category):
+    """For a model that asks, `counts` are the rows of each class."""
+
     FORM, ONE_HOT = "classes", False
+
+    counts: tuple[int, ...] = ()
 
     @classmethod
     def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
@@ -118,10 +131,17 @@ class ClassLabel(Category):
         if summary.type.kind == "text":
             if question.automatic and question.task == "number":
                 raise DataError(f"task='number' needs a label of numbers, and {name!r} holds text.")
-            return super().learn(name, summary, question)
-        if question.automatic and _names_classes(name, summary, question.task):
-            return cls(name, vocabulary=_sorted(v for v in summary.distinct if v == v))
-        return None
+            super().learn(name, summary, question)  # It refuses an array of text.
+        elif not (question.automatic and _names_classes(name, summary, question.task)):
+            return None
+        classes, asked = _sorted(summary.distinct), question.task and question.normalize == "robust"
+        return cls(
+            name, vocabulary=classes, counts=tuple(summary.distinct[c] for c in classes if asked)
+        )
+
+    @property
+    def format(self) -> int:
+        return 3 if self.counts else 1
 
     def encode(self, raw: Values, place: Place) -> Array:
         codes = super().encode(raw, place).astype(np.int64)
@@ -141,7 +161,7 @@ class ClassLabel(Category):
 
 def _names_classes(name: Name, summary: Summary, task: str | None) -> bool:
     """A label of two values, or of the whole numbers from 0 to a few, names classes."""
-    values, type_ = summary.distinct, summary.type
+    values, type_ = set(summary.distinct), summary.type
     countable = len(values) <= FEW and type_.kind in ("bool", "int", "float") and not type_.shape
     if task == "classes" and not countable:
         raise DataError(f"The label {name!r} has many values. Pass categories=[{name!r}].")

@@ -62,6 +62,10 @@ class Ids(Column):
         padded = bool(shape and question.length)
         return cls(name, shape=shape, padded=padded, size=count + ids.FIRST, gaps=summary.gaps)
 
+    @property
+    def read_as(self) -> str:
+        return f"id of {self.size - ids.FIRST:,} values"
+
     def encode(self, raw: Values, place: Place) -> Array:
         return place.vocabulary.codes(self.name, raw, self.shape, self.padded)
 

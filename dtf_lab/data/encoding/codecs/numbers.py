@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
@@ -51,13 +52,19 @@ class Number(Column):
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
         if sample.empty:
-            return Summary()
+            return Summary(gaps=len(sample.values))
         found = numbers(sample.name, sample.values, sample.type)
         moments, question = Moments.of(sample.name, found), sample.question
         may_be_classes = question.automatic and question.role == "y" and not sample.type.shape
-        few = frozenset(pd.unique(found)[: FEW + 1].tolist() if may_be_classes else ())
+        few = Counter(
+            pd.Series(found).value_counts().iloc[: FEW + 1].to_dict() if may_be_classes else ()
+        )
         # A column of gaps alone reads as float whatever the other partitions hold.
-        return Summary(sample.type, moments, few) if np.any(moments.count) else Summary()
+        return (
+            Summary(sample.type, moments, few)
+            if np.any(moments.count)
+            else Summary(gaps=len(found))
+        )
 
     @classmethod
     def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
@@ -77,6 +84,10 @@ class Number(Column):
     def dtype(self) -> str:
         return "int64" if self.kind == "int" else "float32"
 
+    @property
+    def read_as(self) -> str:
+        return "date" if self.kind == "date" else "numbers" if self.shape else "number"
+
     def mean_question(self) -> Question | None:
         return Question(option=self.OPTION)
 
@@ -86,10 +97,13 @@ class Number(Column):
     def read(self, raw: Values, place: Place) -> Array:
         return numbers(self.name, raw, Type(cast(Kind, self.kind), self.shape))
 
+    def filled(self, values: Any, xp: Any, gaps: bool) -> Any:
+        known = gaps and self.mean is not None
+        return xp.where(xp.isnan(values), np.float64(self.mean), values) if known else values
+
     def features(self, values: Any, xp: Any, gaps: bool = True) -> Any:
         """The arithmetic, where `xp` is NumPy or TensorFlow's form of it. NaN marks the `gaps`."""
-        if gaps and self.mean is not None:
-            values = xp.where(xp.isnan(values), np.float64(self.mean), values)
+        values = self.filled(values, xp, gaps)
         if self.scale is not None:
             values = (values - np.asarray(self.mean, np.float64)) / np.asarray(self.scale)
         return values

@@ -1,0 +1,124 @@
+"""Which rows are held out. Each row has a place, and edges between places cut the rows in parts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding import ids
+from dtf_lab.data.encoding.columns import Array, Table, Type, Values, numbers, row_count, type_of
+from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.encoding.sketch import Sketch
+from dtf_lab.data.options import Name
+
+# Steps of the golden ratio spread evenly, and fall in with no period that the data may have.
+_GOLDEN, _PARTITION_STEP = (5**0.5 - 1) / 2, 2**0.5
+_MOST_COUNTED = 2000
+_USUAL_SHARE, _ENOUGH_ROWS, _LEAST_SHARE = 0.15, 50_000, 0.001
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """What a fit asks for. A `share` of None is chosen by the number of rows."""
+
+    share: float | None = 0.0
+    by: Name | None = None
+    folds: int | None = None
+
+    def shares(self, rows: int) -> list[float]:
+        """The share of the rows below each edge."""
+        if self.folds:
+            return [part / self.folds for part in range(1, self.folds)]
+        if self.share is None:
+            return [float(np.clip(_ENOUGH_ROWS / max(rows, 1), _LEAST_SHARE, _USUAL_SHARE))]
+        return [self.share] if self.share else []
+
+
+def places_by(name: Name, values: Values) -> Array:
+    """Equal values have equal places. The latest dates come first, and groups in no order."""
+    if pd.isna(values).any():
+        raise DataError(
+            f"validation_by names {name!r}, which has gaps. Fill them or drop those rows."
+        )
+    if not len(values) or type_of(name, values) == Type("date"):
+        return -numbers(name, values, Type("date"))
+    flat, items = ids.read(name, values, None)
+    if items:
+        raise DataError(f"validation_by names {name!r}, which holds lists.")
+    return pd.util.hash_array(flat.to_numpy(zero_copy_only=False)) / 2.0**64
+
+
+@dataclass(frozen=True)
+class Places:
+    """How a column's rows lie: exactly while it has few values, and else as a sketch."""
+
+    counts: Counter[float] | None
+    sketch: Sketch
+
+    @classmethod
+    def of(cls, table: Table, name: Name) -> Places:
+        require_columns([name], table)
+        distinct, counts = np.unique(places := places_by(name, table[name]), return_counts=True)
+        few = len(distinct) <= _MOST_COUNTED
+        return cls(
+            Counter(dict(zip(distinct, counts, strict=True))) if few else None, Sketch.of(places)
+        )
+
+    def __add__(self, other: Places) -> Places:
+        both = None if self.counts is None or other.counts is None else self.counts + other.counts
+        return Places(
+            both if both is None or len(both) <= _MOST_COUNTED else None, self.sketch + other.sketch
+        )
+
+    def edges(self, shares: list[float], name: Name) -> tuple[float, ...]:
+        """As near to these shares as leaves no part empty."""
+        if self.counts is None:
+            return tuple(self.sketch.quantiles(shares).tolist())
+        if len(distinct := sorted(self.counts)) <= len(shares):
+            raise DataError(
+                f"validation_by names {name!r}, which has {len(distinct)} distinct values. That is "
+                f"too few for {len(shares) + 1} {'folds' if len(shares) > 1 else 'parts'}."
+            )
+        below, edges, last = np.cumsum([0, *map(self.counts.get, distinct)]), [], 0
+        for number, share in enumerate(shares):
+            nearest = int(np.abs(below - share * below[-1]).argmin())
+            last = min(max(nearest, last + 1), len(distinct) - len(shares) + number)
+            edges.append(float(distinct[last]))
+        return tuple(edges)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The part `held`, about `share` of the rows, is set aside. `held_out` takes just that.
+
+    A `late` split is made after encoding, so that all folds can share one encoded block.
+    """
+
+    edges: tuple[float, ...] = ()
+    share: float = 0.0
+    by: Name | None = None
+    held: int | None = None
+    held_out: bool = False
+    late: bool = False
+
+    def __bool__(self) -> bool:
+        """Whether rows are left out before they are encoded."""
+        return self.held is not None and not self.late
+
+    def parts(self, table: Table, index: int) -> Array:
+        if self.by is None:
+            places = (np.arange(row_count(table)) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
+        else:
+            require_columns([self.by], table)
+            places = places_by(self.by, table[self.by])
+        return np.searchsorted(self.edges, places, side="right").astype(np.int16)
+
+    def chosen(self, parts: Array) -> Array:
+        return np.flatnonzero((parts == self.held) == self.held_out)
+
+    def for_fold(self, fold: int, late: bool) -> Split:
+        return replace(self, held=fold, share=1 / (len(self.edges) + 1), late=late)

@@ -1,0 +1,102 @@
+"""How long a fit trains, and at what rate, under `epochs="auto"` and `time_limit`."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dtf_lab.driver.fit.options import FitOptions
+from dtf_lab.model.building.spec import Pace
+
+_GAIN = 0.001  # The least share by which the loss must fall to count as falling.
+_DROP, _DROPS = 0.3, 2
+_PATIENCE_EPOCHS, _PATIENCE_STEPS = 8, 240
+_LONG_EPOCH_STEPS = 3000
+_LEAST_EPOCHS, _MOST_EPOCHS = 8, 200
+_STAIRS = 24
+
+
+@dataclass(frozen=True)
+class Review:
+    """`best` is an index into the history. After a `plateau`, training goes back to that epoch."""
+
+    best: int = 0
+    drops: int = 0
+    plateau: bool = False
+
+
+def review(losses: Sequence[float], patience: int) -> Review:
+    """It follows from the history alone, so a resumed fit decides as the first would have."""
+    best, least, waited, drops, plateau = 0, math.inf, 0, 0, False
+    for epoch, loss in enumerate(losses):
+        waited = 0 if loss + _GAIN * abs(loss) < least else waited + 1
+        if loss < least:
+            best, least = epoch, loss
+        if plateau := waited >= (math.ceil(0.6 * patience) if drops else patience):
+            drops, waited = drops + 1, 0
+    return Review(best, drops, plateau)
+
+
+class Schedule:
+    """`batch_size` is for each worker. With a model's `pace`, it `sets_rate` as the fit goes on."""
+
+    def __init__(
+        self,
+        fit: FitOptions,
+        epochs: int,
+        batch_size: int,
+        rows: int,
+        sharing: int,
+        pace: Pace | None,
+        started: float,
+    ) -> None:
+        """`sharing` is the number of workers whose batches make one update."""
+        self.auto, self._limit, self._started = fit.auto, fit.time_limit, started
+        self.sets_rate = pace is not None and (fit.auto or fit.time_limit is not None)
+        chooses = pace and fit.auto and not fit.has_batch_size
+        self.batch_size = max(pace.batch_rows // sharing, 1) if pace and chooses else batch_size
+        updates = max(rows / self.batch_size / sharing, 1)
+        if pace and fit.auto:
+            least = _LEAST_EPOCHS if updates < _LONG_EPOCH_STEPS else 3
+            epochs = min(max(round(pace.most_steps / updates), least), _MOST_EPOCHS)
+        self.epochs, self.updates = epochs, math.ceil(updates) * epochs
+        patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / max(updates, 4)))
+        self._patience = (1 if updates >= _LONG_EPOCH_STEPS else patience) * (1 if pace else 2)
+        self._scores = [f"val_{name}" for name in pace.scores] if pace else []
+        self._spare = 0.0
+
+    def reserve(self, seconds: float) -> None:
+        """Leave this much of the time for ending an epoch."""
+        self._spare = seconds
+
+    @property
+    def seconds_left(self) -> float:
+        spent = time.monotonic() - self._started + self._spare
+        return math.inf if self._limit is None else self._limit - spent
+
+    def round_seconds(self, usual: float) -> float:
+        stair = self._limit / _STAIRS if self._limit and self.sets_rate else math.inf
+        return max(min(usual, stair, self.seconds_left), 0)
+
+    def round_steps(self, epoch_steps: int) -> int | None:
+        """The rate changes between rounds, so a fit of few epochs must have more of those."""
+        cut = self.sets_rate and self.epochs < _LEAST_EPOCHS
+        return math.ceil(epoch_steps * self.epochs / _STAIRS) if cut else None
+
+    def review(self, history: Sequence[Mapping[str, float]]) -> Review:
+        if not (self.auto and history):
+            return Review()
+        key = next((key for key in self._scores if key in history[-1]), "val_loss")
+        return review([logs.get(key, math.nan) for logs in history], self._patience)
+
+    def is_over(self, found: Review) -> bool:
+        return found.drops > _DROPS * self.sets_rate
+
+    def rate(self, epochs_done: float, found: Review) -> float:
+        """As a share of the highest. It falls with the epochs or the time, whichever ends first."""
+        done = max(
+            epochs_done / self.epochs, 1 - self.seconds_left / self._limit if self._limit else 0
+        )
+        return min(_DROP**found.drops, max(0.5 + 0.5 * math.cos(math.pi * min(done, 1)), 0.01))

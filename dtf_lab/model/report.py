@@ -1,0 +1,21 @@
+"""What a fit found out besides the weights. A saved model keeps it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from dtf_lab.data.options import Name
+
+
+@dataclass(frozen=True)
+class Report:
+    """The weights are those of `epoch`, counted from 1, or with 0 of the last.
+
+    `baselines` are by metric, for always guessing the held-out rows' mean. The columns in `leaks`
+    give the label away.
+    """
+
+    epoch: int = 0
+    baselines: dict[str, float] = field(default_factory=dict)
+    unused: list[Name] = field(default_factory=list)
+    leaks: list[Name] = field(default_factory=list)

@@ -1,0 +1,32 @@
+"""What a trained model has made of its table, as HTML. All text is escaped here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from html import escape
+
+from dtf_lab.views.status_table import row
+
+_SHOWN = 60
+
+
+def _table(*rows: list[str]) -> str:
+    lines = (row("td" if n else "th", [*map(escape, cells)]) for n, cells in enumerate(rows))
+    style = "display:inline-table;vertical-align:top;margin:4px 24px 4px 0"
+    return f'<table style="{style}">{"".join(lines)}</table>'
+
+
+def model_summary(
+    scores: Mapping[str, tuple[float, float]],
+    kinds: Mapping[str | int, str],
+    leaks: Collection[object],
+) -> str:
+    """`scores` are the model's, and those of always guessing the mean."""
+    figures = [[name, f"{own:.4g}", f"{guess:.4g}"] for name, (own, guess) in scores.items()]
+    names = sorted(kinds, key=lambda name: name not in leaks)
+    columns = [
+        [str(n), kinds[n] + ", and gives the label away" * (n in leaks)] for n in names[:_SHOWN]
+    ]
+    columns += [["…", f"{len(names) - _SHOWN} more"]] * (len(names) > _SHOWN)
+    held_out = _table(["held out", "this model", "always the mean"], *figures) if figures else ""
+    return f"<div>{held_out}{_table(['column', 'read as'], *columns)}</div>"

@@ -1,0 +1,87 @@
+import math
+
+import keras
+import numpy as np
+import pytest
+
+import dtf_lab
+from dtf_lab.driver.fit.schedule import Review, review
+from tests.support import learnable, sleeper, small_model
+
+
+def noisy(rows, seed=0):
+    frame = learnable(rows, seed)
+    return frame.assign(y=frame.y ^ (np.random.default_rng(seed).random(rows) < 0.15))
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([3, 2, 1], Review(2)),
+        ([1, 2, 2, 2], Review(0, 1, True)),
+        ([1, 2, 2, 2, 0.5], Review(4, 1)),
+        ([1, 2, 2, 2, 2, 2], Review(0, 2, True)),
+        ([1, 0.9999, 0.9998, 0.9997], Review(3, 1, True)),
+        ([1, math.nan], Review(0)),
+    ],
+)
+def test_a_plateau_is_so_many_epochs_without_a_real_gain(losses, expected):
+    assert review(losses, patience=3) == expected
+
+
+def test_auto_stops_by_itself_and_keeps_the_best_weights(cluster):
+    model, held_out = small_model(optimizer=keras.optimizers.Adam(0.05)), noisy(200, seed=1)
+    options = {"label": "y", "epochs": "auto", "mode": "sync", "seed": 0, "batch_size": 2}
+    trained = cluster.fit(model, noisy(120), validation_data=held_out, **options)
+    losses = trained.history.val_loss
+    assert len(losses) < 200 and losses.iloc[-1] > losses.min() + 1e-3
+    assert cluster.evaluate(trained, held_out)["loss"] == pytest.approx(losses.min(), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_auto_suits_a_hundred_rows_in_every_mode(cluster, mode):
+    trained = cluster.fit(dtf_lab.tabular(), learnable(100), label="y", epochs="auto", mode=mode)
+    assert cluster.evaluate(trained, learnable(500, seed=1))["accuracy"] > 0.88
+
+
+@pytest.mark.slow
+def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path):
+    class Breaks(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs):
+            if epoch == len(whole.history) - 3:
+                raise KeyError("broken")
+
+    options = {"label": "y", "epochs": "auto", "mode": "sync", "seed": 0, "batch_size": 2}
+    model = small_model(optimizer=keras.optimizers.Adam(0.05))
+    whole = cluster.fit(model, noisy(120), **options)
+    with pytest.raises(Exception, match="broken"):
+        cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, callbacks=[Breaks()], **options)
+    resumed = cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, **options)
+    assert resumed.history.val_loss.tolist() == pytest.approx(whole.history.val_loss.tolist())
+    np.testing.assert_allclose(resumed.predict(noisy(9)), whole.predict(noisy(9)), atol=1e-5)
+
+
+def test_a_time_limit_ends_a_fit_within_an_epoch_and_validates_it(cluster):
+    options = {"label": "y", "batch_size": 1, "validation_data": learnable(3), "mode": "sync"}
+    trained = cluster.fit(small_model(sleeper(0.05)), learnable(60_000), time_limit="2s", **options)
+    assert len(trained.history) == 1 and np.isfinite(trained.history.val_loss).all()
+    assert 0 < trained.model.optimizer.iterations.numpy() < 100
+
+
+@pytest.mark.slow
+def test_the_rate_of_tabular_falls_to_fit_a_time_limit(cluster):
+    options = {"label": "y", "epochs": 100_000, "mode": "sync", "time_limit": 10}
+    trained = cluster.fit(dtf_lab.tabular(learning_rate=0.01), learnable(3000), **options)
+    assert len(trained.history) < 100_000 and trained.model.optimizer.learning_rate < 0.001
+
+
+@pytest.mark.slow
+def test_a_time_limit_ends_a_search_with_the_trials_it_had(cluster):
+    options = {"label": "y", "epochs": 100_000, "validation_split": 0.2, "time_limit": 6}
+    found = cluster.search(lambda trial: small_model(), learnable(200), trials=1000, **options)
+    assert len(found.study.trials) < 1000 and found.best.history.val_loss.iloc[-1] < 0.7
+
+
+def test_tabular_warns_when_it_is_cut_short(cluster):
+    with pytest.warns(UserWarning, match=r'only \d+ updates.*epochs="auto"'):
+        cluster.fit(dtf_lab.tabular(width=4), learnable(100), label="y", mode="sync")
