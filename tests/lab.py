@@ -34,7 +34,9 @@ class Lab:
         notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(c) for c in cells])
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
         nbformat.write(notebook, self.folder / f"{name}.ipynb")
-        page.goto(f"{self.url}lab/workspaces/{name}/tree/{name}.ipynb?token={TOKEN}")
+        page.goto(
+            f"{self.url}lab/workspaces/{name.replace('/', '-')}/tree/{name}.ipynb?token={TOKEN}"
+        )
         page.get_by_text("| Idle").wait_for()
 
 

@@ -14,7 +14,7 @@ from distributed import Client
 from dtf_lab.client import datasets, discovery, scoring
 from dtf_lab.client.importances import Importances
 from dtf_lab.client.job import Job
-from dtf_lab.client.runs import Run, Runs, Search, listed
+from dtf_lab.client.runs import Run, Runs, Search, collect_detached, listed
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled
@@ -87,6 +87,7 @@ class Cluster:
 
     def __init__(self, link: Link, owned: bool) -> None:
         self._line, self._owned = link, owned
+        self._rescued: list[Run[Any]] = []
         self._follows = False  # A notebook's `dtf` stands for whichever cluster its scheduler has.
 
     @property
@@ -182,6 +183,8 @@ class Cluster:
             self._link.long_call(StopCluster(self._link.cluster))
         if self._owned:
             self._owned = False
+            if self.client.cluster:  # The scheduler goes with it, and so would these models.
+                self._rescued = collect_detached(self._link)
             self.client.close()
             discovery.withdraw_closed()
 

@@ -10,7 +10,6 @@ import contextlib
 import hashlib
 import json
 import os
-import re
 import stat
 import sys
 import weakref
@@ -20,6 +19,7 @@ from typing import Any
 
 import psutil
 
+from dtf_lab.common.kernel import kernel_id
 from dtf_lab.common.logs import tolerating
 from dtf_lab.protocol.transport.network import is_encrypted
 from dtf_lab.views.links import scheduler_host
@@ -61,11 +61,6 @@ def folder() -> Path:
     return path
 
 
-def _kernel_id() -> str:
-    connection_file = re.search(r"kernel-([\w-]+)\.json", " ".join(sys.argv))
-    return connection_file[1] if connection_file else ""
-
-
 def _write_private(path: Path, text: str) -> None:
     partial = path.with_suffix(".partial")
     with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
@@ -81,7 +76,7 @@ def announce(client: Any) -> None:
         return
     with tolerating("announce the cluster to the sidebar", ImportError, OSError):
         started = psutil.Process().create_time()
-        entry = Entry(address, scheduler_host(client), os.getpid(), started, _kernel_id())
+        entry = Entry(address, scheduler_host(client), os.getpid(), started, kernel_id())
         stem = folder() / f"{entry.id}-{entry.pid}"
         for name in _TLS_FIELDS if is_encrypted(address) else ():
             value = getattr(client.security, name)

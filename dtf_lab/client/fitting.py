@@ -74,7 +74,7 @@ def start_fit(
             fit.run()
         except BaseException as error:
             if outcome := fit.outcome():
-                with_whereabouts(error, fit.remote.name)
+                with_whereabouts(error, fit.remote.name, link)
                 if isinstance(error, TrainingFailed):
                     error.trained = run._trained = trained_from(outcome)
             raise
@@ -83,7 +83,7 @@ def start_fit(
             run._outcome = lambda: outcome  # The fit itself holds the data.
             run._status()
         assert outcome is not None
-        run._trained = trained_from(outcome, fit.model)
+        run._trained = run._model_of(outcome, fit.model)
         return run._trained
 
     run = Run(link, _unstarted(fit.remote, "fit"), work, fit.remote.stop)
@@ -100,7 +100,9 @@ def wait_for(
         with run._ending_on_interrupt(), Progress(status, run._known.job.id, shown) as bar:
             return run._block(bar.update)
     except KeyboardInterrupt as interrupt:
-        raise with_whereabouts(interrupt, run.name) if run._outcome() else interrupt from None
+        raise (
+            with_whereabouts(interrupt, run.name, run._link) if run._outcome() else interrupt
+        ) from None
 
 
 def search_request(

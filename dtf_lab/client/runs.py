@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -72,7 +74,7 @@ class Run(Job[T]):
 
     @property
     def seconds_left(self) -> float | None:
-        """An estimate from the pace so far. It is None before there is a pace, and 0 at the end."""
+        """An estimate. It is None until the pace is steady, and 0 at the end."""
         job = self._status().job
         return 0.0 if job.ended else job.seconds_left
 
@@ -81,10 +83,16 @@ class Run(Job[T]):
         """The model as last kept, however the run ended. None if there is none, or no longer."""
         if self._trained is None:
             over, outcome = self.done(), self._outcome()
-            trained = trained_from(outcome) if outcome else None
+            trained = self._model_of(outcome) if outcome else None
             self._trained = trained if over else None
             return trained
         return self._trained
+
+    def _model_of(self, outcome: Outcome, model: Any = None) -> TrainedModel:
+        trained, status = trained_from(outcome, model), self._status()
+        earlier = max(len(outcome.history) - max(status.history, default=0), 0)
+        trained._within = {earlier + at: row for at, row in status.within.items()}
+        return trained
 
     def _fetch(self) -> Outcome | None:
         pickled = self._link.long_call(GetModel(self._known.job.id))
@@ -99,13 +107,13 @@ class Run(Job[T]):
         job, outcome = status.job, self._fetch()
         if job.state != "finished":
             error = (JobCancelled if job.state == "cancelled" else TrainingFailed)(job.error)
-            raise with_whereabouts(error, job.name) if outcome else error
+            raise with_whereabouts(error, job.name, self._link) if outcome else error
         if outcome is None:
             raise ClusterError(
                 f"The model of {job.name} is no longer kept. A search keeps its best few, and the "
                 "scheduler as many as fit the setting dtf.runs.kept-bytes."
             )
-        self._trained = trained_from(outcome)
+        self._trained = self._model_of(outcome)
         if job.kind != "search":
             return self._trained
         return Search(self._trained, outcome.study, listed(self._link, job.id))
@@ -139,9 +147,17 @@ class Run(Job[T]):
         return await super()._awaited()
 
 
-def with_whereabouts(error: BaseException, name: str) -> BaseException:
+def _variable_for(link: Link) -> str:
+    """What the user calls the cluster."""
+    known = list(vars(sys.modules["__main__"]).items())
+    clusters = ((name, one) for name, one in known if type(one).__name__ == "Cluster")
+    own = (name for name, one in clusters if vars(one).get("_line") is link and name[0] != "_")
+    return next(own, "dtf")
+
+
+def with_whereabouts(error: BaseException, name: str, link: Link) -> BaseException:
     """Add to an error where the model is. Only our own errors' messages are changed."""
-    note = f"The model as last kept is in runs[{name!r}].trained."
+    note = f"The model as last kept is in {_variable_for(link)}.runs[{name!r}].trained."
     if isinstance(error, DtfError):
         first, gap, rest = str(error).partition("\n")
         error.args = (f"{first} {note}{gap}{rest}",)
@@ -153,8 +169,8 @@ def with_whereabouts(error: BaseException, name: str) -> BaseException:
 class Runs(Sequence[Run[Any]]):
     """Runs, oldest first. Index them by position or by name; of namesakes, the newest is found."""
 
-    def __init__(self, runs: list[Run[Any]], searches: Sequence[Run[Any]] = ()) -> None:
-        self._runs, self._searches = runs, searches
+    def __init__(self, runs: list[Run[Any]], unlisted: Sequence[Run[Any]] = ()) -> None:
+        self._runs, self._unlisted = runs, unlisted
 
     def __len__(self) -> int:
         return len(self._runs)
@@ -162,7 +178,7 @@ class Runs(Sequence[Run[Any]]):
     def __getitem__(self, key: Any) -> Any:
         if not isinstance(key, str):
             return Runs(self._runs[key]) if isinstance(key, slice) else self._runs[key]
-        named = {run.name: run for run in (*self._searches, *self._runs)}
+        named = {run.name: run for run in (*self._unlisted, *self._runs)}
         if key not in named:
             raise KeyError(f"There is no run named {key!r}.{suggestion(key, named)}")
         return named[key]
@@ -199,18 +215,30 @@ class Runs(Sequence[Run[Any]]):
 def listed(link: Link, search: str = "") -> Runs:
     """All runs, or the trials of one search."""
     try:
-        statuses = link.call(ListRuns(link.cluster))
+        statuses = link.call(ListRuns(link.cluster, unlisted=True))
     except ClusterError:
         statuses = []
     runs: list[Run[Any]] = []
-    searches: list[Run[Any]] = []
+    unlisted: list[Run[Any]] = []
     for status in statuses or [run._known for run in link.runs.values()]:
         if search in ("", status.job.search):
             run = link.runs.get(status.job.id) or Run(link, status)
             run._known = status
-            in_list = status.job.kind != "search" or status.facts.detached
-            (runs if in_list else searches).append(run)
-    return Runs(runs, searches)
+            in_list = status.listed and (status.job.kind != "search" or status.facts.detached)
+            (runs if in_list else unlisted).append(run)
+    return Runs(runs, unlisted)
+
+
+def collect_detached(link: Link) -> list[Run[Any]]:
+    """Fetch their results. For as long as these runs are held, `listed` finds them."""
+    runs = [run for run in listed(link) if run._known.facts.detached and not run._known.job.search]
+    for run in runs:
+        link.runs[run._known.job.id] = run
+        with contextlib.suppress(DtfError):  # The run has failed, and may yet have a model.
+            run.result(CANCEL_SECONDS)
+        with tolerating("fetch a detached run's model", DtfError):
+            run._trained = run.trained
+    return runs
 
 
 @dataclass(frozen=True, repr=False)

@@ -16,7 +16,7 @@ from dtf_lab.client import discovery
 from dtf_lab.client.cluster import NETWORK_TRUSTED, Cluster, trusts_network
 from dtf_lab.common import settings
 from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
-from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError
+from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, listing
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.common.version import __version__
@@ -164,6 +164,11 @@ def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
 
 def connect(client: Any = None) -> Cluster:
     """Attach to the TensorFlow cluster that is running on a Dask scheduler."""
+    return attach(client, to_results=False)
+
+
+def attach(client: Any, to_results: bool) -> Cluster:
+    """With `to_results`, a stopped cluster will do if a detached run's result waits there."""
     client, made = _client_for(client)
     if client is None:
         raise ClusterError("There is no Dask client. Pass one, or a scheduler's address.")
@@ -171,8 +176,10 @@ def connect(client: Any = None) -> Cluster:
         link = Link(client)
         link.wait(prepare_scheduler(client, check_workers=False), 60)
         status = link.call(Status())
-        if not status.active:
+        if not (status.active or (to_results and status.uncollected)):
             why = f" The last one failed: {status.error}" if status.state == "failed" else ""
+            if status.uncollected:
+                why += f" Its `runs` will then have {listing(status.uncollected)}."
             raise ClusterError(f"No TensorFlow cluster is running there. Start one first.{why}")
     except BaseException:
         if made:

@@ -45,6 +45,7 @@ class TrainedModel:
         self.history = history
         self._encoding, self._function = encoding, function
         self._report = report or Report()
+        self._within: dict[float, dict[str, float]] = {}
         self._traced: tuple[Any, Any] | None = None
 
     @property
@@ -75,7 +76,7 @@ class TrainedModel:
         }
         kinds = {column.name: column.read_as for column in self._encoding.only("x").columns}
         kinds |= dict.fromkeys(report.unused, "dropped")
-        return learning_curves(repr(self)[1:-1], self.history) + model_summary(
+        return learning_curves(repr(self)[1:-1], self.history, self._within) + model_summary(
             scores, kinds, report.leaks
         )
 

@@ -131,6 +131,7 @@ class Agent(WorkerPlugin):
                 processes.kill(pid)
                 tail = self._logs[node.spec.name].tail()
                 node.cause = f"{node.spec.name} {node.cause or cause}."
+                self._logs[node.spec.name].mark(f"--- {node.cause}")
                 node.cause += f"\nIts last lines:\n{tail}" if tail else ""
                 node.exited.set()
                 self._background(self._tell(NodeExited(node.spec.life, node.cause)))

@@ -22,7 +22,7 @@ class Monitor:
         self._heard = self._advanced = self._sampled = time.monotonic()
         self._cpu_seconds = self._cpu = 0.0
         self._memory = 0
-        self._seconds_per_row = 0.0
+        self._seconds_per_row, self._warm, self._rows_when_idle = 0.0, False, 0
         self._suspended = False
         self._process: psutil.Process | None = None
         with contextlib.suppress(psutil.Error):
@@ -41,9 +41,10 @@ class Monitor:
         # A fast worker may rest for most of an epoch, so its last pace stands until the job ends.
         first = self._beats[0]
         if not beat.busy:
-            self._seconds_per_row = 0.0
+            self._seconds_per_row, self._warm, self._rows_when_idle = 0.0, False, beat.rows
         elif beat.rows > first.rows:
             self._seconds_per_row = (beat.computing - first.computing) / (beat.rows - first.rows)
+            self._warm = first.rows > self._rows_when_idle
 
     def sample(self) -> None:
         now = time.monotonic()
@@ -86,6 +87,7 @@ class Monitor:
             wait_share=waiting * per_working,
             compute_share=computing * per_working,
             seconds_per_row=self._seconds_per_row,
+            warm=self._warm,
             held_rows=last.held_rows,
             held_bytes=last.held_bytes,
             cpu=self._cpu,

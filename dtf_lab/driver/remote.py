@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
+from dtf_lab.common.kernel import kernel_id
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.data.feed.cache import Allowance
@@ -54,7 +55,9 @@ class RemoteJob:
     def begin(self) -> None:
         link = self.link
         self.name = link.call(
-            BeginJob(self.attempt, link.cluster, link.client.id, self._request, self.facts)
+            BeginJob(
+                self.attempt, link.cluster, link.client.id, self._request, self.facts, kernel_id()
+            )
         )
         self.begun.set()
 

@@ -147,11 +147,15 @@ class Logs(_Handler):
 
 
 def _without_panels(model: dict[str, Any], **_: object) -> None:
-    """A reopened notebook has no widget behind a panel. Saved without it, it shows the table."""
+    """A reopened notebook has no widget behind a panel. Saved without it, it shows the tables."""
     cells = (model.get("content") or {}).get("cells", ()) if model.get("type") == "notebook" else ()
     for output in (output for cell in cells for output in cell.get("outputs", ())):
         if 'class="dtf-status"' in "".join(output.get("data", {}).get("text/html", "")):
-            output["data"].pop("application/vnd.jupyter.widget-view+json", None)
+            from dtf_lab.client import saved_panels
+
+            view = output["data"].pop("application/vnd.jupyter.widget-view+json", {})
+            if html := saved_panels.read(view.get("model_id")):
+                output["data"]["text/html"] = html
 
 
 class Extension(ExtensionApp):

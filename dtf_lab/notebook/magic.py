@@ -19,7 +19,7 @@ from dtf_lab.notebook.session import NEW_LOCAL, Session
 from dtf_lab.views import status_table
 
 _FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
-_FIT_KEYS = (*(field.name for field in fields(FitOptions)), "into", "detach")
+_FIT_KEYS = (*(field.name for field in fields(FitOptions) if field.metadata), "into", "detach")
 _JOBS = ("ps", "worker", "chief", "evaluator")
 _NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
 
@@ -108,7 +108,7 @@ class Magic:
 
     def _connect(self, client: Any = None) -> None:
         print(self._session.connect(client))
-        if job := self._session.require().status().job:
+        if (cluster := self._session.cluster) and (job := cluster.status().job):
             print(f"Last job: {job}")
 
     def _status(self) -> Any:
@@ -126,7 +126,7 @@ class Magic:
         return trained
 
     def _runs(self) -> Any:
-        return self._session.require().runs
+        return (self._session.running() or self._session.cluster or self._session.require()).runs
 
     def _scale(self, **jobs: Any) -> None:
         (cluster := self._session.require()).scale(**jobs)

@@ -10,6 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 
+from dtf_lab.client import saved_panels
 from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
 from dtf_lab.common.logs import tolerating
 from dtf_lab.driver.fit.options import MODES
@@ -45,7 +46,7 @@ class Panel(widgets.VBox):
         self._closed = threading.Event()
         self._acting: set[str] = set()
         self._counts: dict[str, int] = {}
-        self._job = ""
+        self._job = self._saved = ""
         self._links: dict[str, str | None] = {}
         clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
         self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
@@ -58,6 +59,9 @@ class Panel(widgets.VBox):
         self.features = _field(widgets.SelectMultiple, "Features", 220, rows=6)
         self.batch_size = _field(widgets.BoundedIntText, "Batch", 160, value=256, min=1, max=2**24)
         self.epochs = _field(widgets.BoundedIntText, "Epochs", 160, value=1, min=1, max=10**6)
+        self.auto = widgets.Checkbox(False, description="As long as it improves", indent=False)
+        self.auto.layout = {"width": "170px", "margin": "2px 0 0 12px"}
+        widgets.dlink((self.auto, "value"), (self.epochs, "disabled"))
         self.ids = _field(widgets.SelectMultiple, "Ids", 200, rows=6)
         modes = [("Default", None), *((mode, mode) for mode in MODES)]
         self.mode = _field(widgets.Dropdown, "Mode", 160, options=modes)
@@ -77,7 +81,7 @@ class Panel(widgets.VBox):
         }
         buttons = list(self.buttons.values())
         sources = widgets.VBox([self.data, self.label, self.model, self.normalize])
-        sizes = widgets.VBox([self.batch_size, self.epochs, self.mode, self.held_out])
+        sizes = widgets.VBox([self.batch_size, self.epochs, self.auto, self.mode, self.held_out])
         actions = _line(*buttons[4:])
         super().__init__(
             [
@@ -196,7 +200,13 @@ class Panel(widgets.VBox):
             if link
             else ""
         )
-        self.report.value = status_table.as_html(status) + anchor
+        # So contained, the lines wrap at the panel's edge and not at that of the wide table.
+        table = status_table.as_html(status)
+        self.report.value = f'<div style="contain:inline-size">{table}{anchor}</div>'
+        saved = table + self.runs.as_html()
+        if self._view_count and saved != self._saved and (comm := self.comm):
+            self._saved = saved
+            saved_panels.write(comm.comm_id, saved)
         busy = bool(status.jobs)
         feeding = any(feed.state in ("preparing", "streaming", "queued") for feed in status.feeds)
         enabled = {
@@ -248,6 +258,11 @@ class Panel(widgets.VBox):
         session = self._session
         model, data = session.model(self.model.value), session.variable(self.data.value)
         chosen = {"mode": self.mode.value, "validation_split": self.held_out.value / 100}
-        job = session.require().fit(model, data, wait=False, **self._options() | chosen)
+        options: dict[str, Any] = (
+            self._options() | chosen | ({"epochs": "auto"} if self.auto.value else {})
+        )
+        if self.auto.value and self.model.value == TABULAR:
+            del options["batch_size"]  # It chooses its own.
+        job = session.require().fit(model, data, wait=False, **options)
         self._say(f"Training `{self.model.value}` on `{self.data.value}`…")
         return session.keep(job.result())

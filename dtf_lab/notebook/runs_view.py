@@ -17,7 +17,12 @@ class RunsView(widgets.VBox):
         self.choice = widgets.SelectMultiple(rows=9, layout={"width": "170px"})
         self.choice.tooltip = "Choose the runs whose curves are drawn"
         self.curves.layout = {"flex": "1"}
-        super().__init__([self.table, widgets.HBox([self.choice, self.curves])])
+        # The box scrolls, and not the text in it, which is replaced at each refresh.
+        scrolling = widgets.VBox([self.table], layout={"max_height": "240px", "overflow": "auto"})
+        self.table.layout = {"flex": "none"}
+        super().__init__(
+            [scrolling.add_class("dtf-runs-box"), widgets.HBox([self.choice, self.curves])]
+        )
         self._drawn: list[str] = []
 
     def show(self, link: Link | None) -> None:
@@ -28,13 +33,21 @@ class RunsView(widgets.VBox):
             else []
         )
         self.layout.display = None if runs else "none"
-        options = [(run.job.name, run.job.id) for run in runs[: -_OFFERED - 1 : -1] if run.history]
+        if not runs:
+            return
+        options = [
+            (run.job.name, run.job.id)
+            for run in runs[: -_OFFERED - 1 : -1]
+            if run.history or run.within
+        ]
         if list(self.choice.options) != options:
             self.choice.options = options
             self.choice.value = [job for _, job in options if job in wanted]
         drawn = [run for run in runs if run.job.id in wanted] or run_tables.chosen(runs)
         self._drawn = [run.job.id for run in drawn]
-        self.table.value = (
-            f'<div style="max-height:240px;overflow:auto">{run_tables.as_html(runs)}</div>'
-        )
+        self.table.value = run_tables.as_html(runs)
         self.curves.value = curves.overlaid(drawn)
+
+    def as_html(self) -> str:
+        """As last shown, even if the cluster has gone since."""
+        return self.table.value + self.curves.value

@@ -91,7 +91,11 @@ class Session:
         return self._bound(running, "Kept the cluster that is already running:")
 
     def connect(self, client: Any = None) -> str:
-        return self._bound(startup.connect(client), "Connected to")
+        if (cluster := startup.attach(client, to_results=True)).status().active:
+            return self._bound(cluster, "Connected to")
+        name = self.bind("dtf", self._adopt(cluster))
+        waiting = ", ".join(f"{name}.runs[{run!r}]" for run in cluster.status().uncollected)
+        return f"No cluster is running, but results are waiting in {waiting}."
 
     def stop(self) -> str:
         running = self.running()
@@ -103,15 +107,17 @@ class Session:
         what = "trained model" if isinstance(trained, TrainedModel) else "run"
         return f"The {what} is in `{self.bind(name, trained)}`."
 
-    def variable(self, name: str) -> Any:
+    def variable(self, name: str, *built_in: str) -> Any:
         if name not in self.namespace:
             public = [known for known in self.namespace if not known.startswith("_")]
-            raise ArgumentError(f"There is no variable {name!r}.{suggestion(name, public)}")
+            raise ArgumentError(
+                f"There is no variable {name!r}.{suggestion(name, [*public, *built_in])}"
+            )
         return self.namespace[name]
 
     def model(self, name: str) -> Any:
         default = name in ("tabular", TABULAR) and self.namespace.get(name, tabular) is tabular
-        return tabular() if default else self.variable(name)
+        return tabular() if default else self.variable(name, "tabular")
 
     def _names(self, test: Any) -> list[str]:
         return sorted(

@@ -75,6 +75,7 @@ class NodeReport:
     wait_share: float = 0.0
     compute_share: float = 0.0
     seconds_per_row: float = 0.0
+    warm: bool = False  # Whether that pace is free of the first step, which includes compiling.
     held_rows: int = 0
     held_items: int = 0
     held_bytes: int = 0

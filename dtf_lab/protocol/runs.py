@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,12 +30,17 @@ class RunFacts:
 
 @dataclass(frozen=True)
 class RunStatus:
-    """`history` is by epoch. A run is `over` once it has ended and its model has been handed in."""
+    """`history` is by epoch. A run is `over` once it has ended and its model has been handed in.
+
+    `within` has points inside the epochs. A run of an earlier cluster is `listed` only if detached.
+    """
 
     job: JobStatus
     facts: RunFacts
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
     over: bool = False
+    within: dict[float, dict[str, float]] = field(default_factory=dict)
+    listed: bool = True
 
     @property
     def figures(self) -> dict[str, float]:
@@ -46,6 +54,25 @@ class RunStatus:
 
 
 PRUNED = "pruned"
+_CURVE_POINTS = 5
+
+
+def curve_points(
+    history: Mapping[int, Mapping[str, Any]], within: Mapping[float, Mapping[str, float]]
+) -> dict[str, dict[float, float]]:
+    """Each metric by the epochs done. A long epoch's own points stand in place of its mean."""
+    counts, done = Counter(map(math.ceil, within)), max(history, default=0)
+    points: dict[str, dict[float, float]] = {}
+    for at, row in within.items():
+        for name, value in (
+            row.items() if at > done or counts[math.ceil(at)] >= _CURVE_POINTS else ()
+        ):
+            points.setdefault(name, {})[at] = value
+    for epoch, means in history.items():
+        for name, value in means.items():
+            if counts[epoch] < _CURVE_POINTS or name.startswith("val_") or name not in points:
+                points.setdefault(name, {})[epoch] = value
+    return {name: dict(sorted(line.items())) for name, line in points.items()}
 
 
 class ListRuns(ToScheduler[list[RunStatus]]):
@@ -54,6 +81,7 @@ class ListRuns(ToScheduler[list[RunStatus]]):
     cluster: str
     job: str = ""
     curves: list[str] | None = None
+    unlisted: bool = False
 
 
 class NoteEpochs(ToScheduler[None]):

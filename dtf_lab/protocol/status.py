@@ -63,6 +63,7 @@ class JobStatus:
 
     `epoch` counts from 1, and `rows` is within it. A search counts its trials as epochs, and each
     trial has the search's id in `search`. `started` is a Unix time; `seconds` count from it.
+    `kernel` is the Jupyter kernel that began it, if any did.
     """
 
     id: str
@@ -83,6 +84,7 @@ class JobStatus:
     started: float = 0.0
     seconds: float = 0.0
     seconds_left: float | None = None
+    kernel: str = ""
 
     @property
     def ended(self) -> bool:
@@ -146,7 +148,10 @@ class Verdict:
 
 @dataclass(frozen=True)
 class ClusterStatus:
-    """The whole cluster at one moment. `jobs` have not ended; `job` leads them, or is the last."""
+    """The whole cluster at one moment. `jobs` have not ended; `job` leads them, or is the last.
+
+    `uncollected` names the detached runs that have ended, and whose models nobody has fetched.
+    """
 
     id: str = ""
     state: ClusterState = "stopped"
@@ -157,6 +162,7 @@ class ClusterStatus:
     verdict: Verdict = Verdict("idle", "No cluster is running.")
     error: str = ""
     jobs: tuple[JobStatus, ...] = ()
+    uncollected: tuple[str, ...] = ()
 
     @property
     def workers(self) -> tuple[NodeStatus, ...]:

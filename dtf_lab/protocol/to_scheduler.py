@@ -105,6 +105,7 @@ class BeginJob(ToScheduler[str]):
     owner: str
     request: NodeRequest
     facts: RunFacts | None = None
+    kernel: str = ""
 
 
 class CancelJob(ToScheduler[bool]):

@@ -115,7 +115,7 @@ class Controller(SchedulerPlugin):
                 if self.supervisor.state in ("starting", "running", "recovering"):
                     self._read_reports()
                     self._blockages.check()
-                    self._silence.check(stalled=time.time() - before > 2)
+                    self._silence.check(time.time() - before > 2, self.runs.loading())
                 self.runs.release_ended_drivers()
                 self._scaler.spread()
                 for work in self._silence.readmit():
@@ -123,7 +123,9 @@ class Controller(SchedulerPlugin):
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
                 if live and time.time() - last.time > 0.9:
-                    self.history.append(self.status())
+                    self.history.append(status := self.status())
+                    for job in status.jobs:
+                        self._jobs.records[job.id].note_progress(status.time, job)
             except Exception:
                 logger.exception("dtf_lab could not update its snapshot")
 
@@ -190,8 +192,7 @@ class Controller(SchedulerPlugin):
     ) -> tuple[str, list[str]]:
         counts = checked_counts(jobs, settings.max_nodes)
         if self.supervisor.state in ("stopped", "failed"):
-            self._jobs.clear()
-            self.runs.clear()
+            self._jobs.begin_cluster()
             self._feeds.ledgers.clear()
             self._feeds.running.clear()
             self.history.clear()
@@ -243,7 +244,12 @@ class Controller(SchedulerPlugin):
         async def one(name: str) -> tuple[list[str], int]:
             with contextlib.suppress(NodeLost, TimeoutError):
                 asking = self.supervisor.ask(nodes[name].dask_worker, ReadLog(name, seen[name]))
-                return await asyncio.wait_for(asking, _LOG_SECONDS)
+                lines, total = await asyncio.wait_for(asking, _LOG_SECONDS)
+                # A node that has moved has left its old log behind.
+                cause = f"--- {nodes[name].error.splitlines()[0]}" if nodes[name].error else ""
+                return [cause] * bool(
+                    cause and not seen[name] and cause not in lines
+                ) + lines, total
             return ["Its Dask worker does not answer."], seen[name]
 
         return dict(zip(seen, await asyncio.gather(*map(one, seen)), strict=True))

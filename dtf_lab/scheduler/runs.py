@@ -36,6 +36,10 @@ def thinned(history: dict[int, dict[str, Any]]) -> dict[int, dict[str, Any]]:
     return {epoch: row for epoch, row in history.items() if epoch % stride == 0 or epoch == last}
 
 
+def _last(rows: dict[Any, Any]) -> dict[Any, Any]:
+    return dict(itertools.islice(reversed(rows.items()), 1))
+
+
 class Runs:
     def __init__(self, scheduler: Any, jobs: Jobs, snapshots: Snapshots) -> None:
         self._scheduler, self._jobs, self._snapshots = scheduler, jobs, snapshots
@@ -44,18 +48,19 @@ class Runs:
 
     @handles(ListRuns)
     def listed(
-        self, cluster: str, job: str = "", curves: list[str] | None = None
+        self, cluster: str, job: str = "", curves: list[str] | None = None, unlisted: bool = False
     ) -> list[RunStatus]:
-        found = []
-        for key, record in self._jobs.records.items():
-            if record.facts and record.cluster == cluster and job in ("", key):
-                history = record.history
+        found, records = [], self._jobs.records
+        for key, record in records.items():
+            leader = records.get(record.shown.search, record).facts
+            listed = record.cluster == cluster or bool(leader and leader.detached)
+            if record.facts and (job == key if job else listed or unlisted):
+                history, within = record.history, record.trail.points
                 if curves is not None and key not in curves:
-                    history = dict(itertools.islice(reversed(history.items()), 1))
+                    history, within = _last(history), _last(within)
                 status = self._snapshots.job(record)
-                found.append(
-                    RunStatus(status, record.facts, history, status.ended and not record.job.driven)
-                )
+                over = status.ended and not record.job.driven
+                found.append(RunStatus(status, record.facts, history, over, dict(within), listed))
         return found
 
     @handles(NoteEpochs)
@@ -65,28 +70,37 @@ class Runs:
 
     @handles(KeepModel)
     def keep_model(self, job: str, pickled: Pickled | None, driver: int | None = None) -> None:
-        """Past the bound, the oldest go. A detached run's model exists only here, and goes last."""
+        """Past the bound, the oldest go. A detached run's goes last, and only once fetched."""
         if (record := self._jobs.records.get(job)) and not record.job.heeds(driver):
             return
         self._models.pop(job, None)
         facts = {key: record.facts for key, record in self._jobs.records.items() if record.facts}
         if pickled is None or job not in facts:
             return
+        records = self._jobs.records
+        records[job].uncollected = facts[job].detached
         others = [key for key in self._models if key in facts]
         others.sort(key=lambda key: facts[key].detached)
         self._models = {key: self._models[key] for key in others} | {job: pickled}
         for key in others:
-            if sum(map(len, self._models.values())) > facts[job].kept_bytes:
-                del self._models[job if facts[key].detached > facts[job].detached else key]
+            gone = job if facts[key].detached > facts[job].detached else key
+            full = sum(map(len, self._models.values())) > facts[job].kept_bytes
+            if full and not records[gone].uncollected:
+                del self._models[gone]
             if job not in self._models:
                 return
 
     @handles(GetModel)
     def model(self, job: str) -> Pickled | None:
+        if (record := self._jobs.records.get(job)) and record.job.ended:
+            record.uncollected = False
         return self._models.get(job)
 
-    def clear(self) -> None:
-        self._models.clear()
+    def loading(self) -> set[str]:
+        """The Dask workers on which a driver starts. Loading TensorFlow holds up their beats."""
+        starting = (r.job.id for r in self._jobs.running() if not r.shown.epoch)
+        tasks = (self._scheduler.tasks.get(self._tasks[j][0]) for j in starting if j in self._tasks)
+        return {task.processing_on.address for task in tasks if task and task.processing_on}
 
     @handles(HandOver)
     async def hand_over(self, job: str, task: str, data: list[Any]) -> None:

@@ -37,14 +37,17 @@ class Silence:
         now = time.time() - len(workers) / 50  # Dask spaces out its heartbeats as it grows.
         return {address: now - max(one.last_seen, self._since) for address, one in workers.items()}
 
-    def check(self, stalled: bool) -> None:
-        """`stalled` says that the scheduler itself stood still, so that silence proves nothing."""
+    def check(self, stalled: bool, excused: Collection[str]) -> None:
+        """`stalled` says that the scheduler itself stood still, so that silence proves nothing.
+
+        The nodes of the `excused` Dask workers are not shown as unresponsive.
+        """
         supervisor = self._supervisor
         self._since = time.time() if stalled else self._since
         quiet, nodes = self._quiet(), supervisor.nodes.values()
         for node in nodes:
             silent = node.report.silent or quiet.get(node.dask_worker, 0) > _UNRESPONSIVE_SECONDS
-            node.life.move("silent" if silent else "heard")
+            node.life.move("silent" if silent and node.dask_worker not in excused else "heard")
         starting = supervisor.state == "recovering"
         awaited = {n.dask_worker for n in nodes if starting or self._allocations.holders(n.name)}
         for address in to_exclude(

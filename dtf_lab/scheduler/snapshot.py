@@ -81,7 +81,8 @@ class Snapshots:
         for job in reversed(jobs):
             if job.state == "running" and not job.search:
                 return job
-        last = next((r for r in reversed(self._jobs.records.values()) if not r.shown.search), None)
+        own = (r for r in reversed(self._jobs.records.values()) if r.cluster == self._supervisor.id)
+        last = next((record for record in own if not record.shown.search), None)
         return self.job(last) if last else None
 
     def take(self) -> ClusterStatus:
@@ -109,6 +110,9 @@ class Snapshots:
             feeds=tuple(named.values()),
             error=supervisor.error,
             jobs=jobs,
+            uncollected=tuple(
+                r.shown.name for r in self._jobs.records.values() if r.uncollected and r.job.ended
+            ),
         )
         if not status.active:
             return status
@@ -120,7 +124,8 @@ class Snapshots:
             if n.state != "running" or len(jobs) < 2 or (judged and n.name in judged.nodes)
         ]
         paces = {name: node.report.seconds_per_row for name, node in supervisor.nodes.items()}
-        found = verdict.judge(own, judged, time.monotonic() - self._progressed, paces)
+        cold = [name for name, node in supervisor.nodes.items() if not node.report.warm]
+        found = verdict.judge(own, judged, time.monotonic() - self._progressed, paces, cold)
         if blockage := next((r.blockage for r in self._jobs.running() if r.blockage), ""):
             found = Verdict("stalled", blockage)
         return replace(status, verdict=self._steady.follow(found, time.monotonic()))

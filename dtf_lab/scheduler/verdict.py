@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import mean, median
 
 from dtf_lab.protocol.status import JobStatus, NodeStatus, Verdict
@@ -13,7 +13,9 @@ _SLOWER = 2.0
 _EXCHANGING = 0.5
 
 
-def _straggler(nodes: Sequence[NodeStatus], seconds_per_row: Mapping[str, float]) -> Verdict | None:
+def _straggler(
+    nodes: Sequence[NodeStatus], seconds_per_row: Mapping[str, float], cold: Collection[str]
+) -> Verdict | None:
     workers = [node for node in nodes if node.job == "worker" and seconds_per_row[node.name]]
     costs = {worker.name: seconds_per_row[worker.name] for worker in workers}
     if len(costs) < 2:
@@ -21,7 +23,7 @@ def _straggler(nodes: Sequence[NodeStatus], seconds_per_row: Mapping[str, float]
     slowest = max(costs, key=lambda name: costs[name])
     usual = median(cost for name, cost in costs.items() if name != slowest)
     share = next(worker.compute_share for worker in workers if worker.name == slowest)
-    if costs[slowest] < _SLOWER * usual or share < 0.6:
+    if costs[slowest] < _SLOWER * usual or share < 0.6 or slowest in cold:
         return None
     return Verdict(
         "straggler",
@@ -35,10 +37,12 @@ def judge(
     job: JobStatus | None,
     stalled_for: float,
     seconds_per_row: Mapping[str, float],
+    cold: Collection[str] = (),
 ) -> Verdict:
     """`stalled_for` is the time since any node last used a row.
 
     `seconds_per_row` is each node's time spent computing, without its waits, or 0 if unknown.
+    That of the `cold` nodes includes their warm-up.
     """
     if troubled := [node for node in nodes if node.state in ("lost", "unresponsive")]:
         return Verdict("stalled", f"Waiting for {troubled[0].name}, which is {troubled[0].state}.")
@@ -53,7 +57,7 @@ def judge(
         busiest = max(workers, key=lambda worker: worker.compute_share)
         what = f"{busiest.name} to finish a step" if busiest.compute_share > 0.5 else "the ps nodes"
         return Verdict("stalled", f"No rows used for {stalled_for:.0f} s: waiting for {what}.")
-    if straggler := _straggler(nodes, seconds_per_row):
+    if straggler := _straggler(nodes, seconds_per_row, cold):
         return straggler
     if waiting >= _WAITING:
         stall = f" No partition has arrived for {stalled_for:.0f} s." if stalled_for > 10 else ""
@@ -81,8 +85,16 @@ class Steady:
 
     def __init__(self) -> None:
         self._shown, self._confirmed = Verdict("idle", ""), 0.0
+        self._suspected: float | None = None
 
     def follow(self, found: Verdict, now: float) -> Verdict:
+        if found.kind != "straggler":
+            self._suspected = None
+        elif self._shown.kind != "straggler":  # Its advice is costly, so it is never hurried.
+            self._suspected = now if self._suspected is None else self._suspected
+            if now - self._suspected <= _STEADY_SECONDS:
+                waited = self._shown.kind in ("idle", "stalled")
+                return Verdict("idle", "Working: measuring.") if waited else self._shown
         urgent = {found.kind, self._shown.kind} & {"idle", "stalled"}
         if urgent or found.kind == self._shown.kind or now - self._confirmed > _STEADY_SECONDS:
             self._shown, self._confirmed = found, now

@@ -34,7 +34,17 @@ def ranked(runs: Sequence[RunStatus]) -> list[RunStatus]:
 
 def chosen(runs: Sequence[RunStatus]) -> list[RunStatus]:
     """Those whose curves are drawn until the user picks others."""
-    return [run for run in ranked(runs) if run.history][:_CURVES]
+    return [run for run in ranked(runs) if run.history or run.within][:_CURVES]
+
+
+def needs_log_axis(low: float, high: float) -> bool:
+    """Whether the good values would otherwise lie on top of each other."""
+    return 0 < 5 * low < high
+
+
+def best_trials(runs: Sequence[RunStatus]) -> set[str]:
+    trials = [r for r in ranked(runs) if r.job.search and r.facts.metric in r.figures]
+    return {*{r.job.search: r.job.id for r in trials[::-1] if r.state == "finished"}.values()}
 
 
 def _number(value: object) -> str:
@@ -42,7 +52,7 @@ def _number(value: object) -> str:
 
 
 def _cells(runs: Sequence[RunStatus]) -> list[list[str]]:
-    shown = ranked(runs)[:_ROWS]
+    shown, best = ranked(runs)[:_ROWS], best_trials(runs)
     names = dict.fromkeys(name for run in shown for name in run.figures)
     judged = {run.facts.metric for run in shown}
     metrics = sorted(names, key=lambda name: (name not in judged, not name.startswith("val_")))
@@ -57,7 +67,8 @@ def _cells(runs: Sequence[RunStatus]) -> list[list[str]]:
         figures = [_number(run.figures.get(name, "")) for name in metrics]
         epoch = f"{job.epoch}/{job.epochs}" if job.epochs else ""
         last = " · ".join(filter(None, [settings, cause]))
-        rows.append([job.name, run.state, epoch, clock(job.seconds) + left, *figures, last])
+        state = "★ best" if job.id in best else run.state
+        rows.append([job.name, state, epoch, clock(job.seconds) + left, *figures, last])
     return rows
 
 

@@ -50,6 +50,7 @@ def notes(status: ClusterStatus) -> list[str]:
         for feed in status.feeds
         if feed.state not in ("finished", "cancelled")
     ]
+    lines += [f"The result of {name!r} waits to be collected." for name in status.uncollected]
     if status.verdict.kind != "idle":
         lines.append(status.verdict.text)
     return [line for line in lines if line]

@@ -33,6 +33,8 @@ export interface IJob {
   progress: number;
   epochs: number;
   text: string;
+  search: string;
+  kernel: string;
 }
 
 export interface IStatus {
@@ -41,7 +43,8 @@ export interface IStatus {
   nodes: INode[];
   job: IJob | null;
   jobs?: IJob[];
-  feeds?: { state: string }[];
+  feeds?: { name: string; state: string }[];
+  uncollected?: string[];
   verdict?: { kind: string; text: string };
   rows_per_second?: number;
   dashboard?: string | null;

@@ -1,8 +1,9 @@
 import { JupyterFrontEnd } from '@jupyterlab/application';
-import { Dialog, showDialog, WidgetTracker } from '@jupyterlab/apputils';
+import { WidgetTracker } from '@jupyterlab/apputils';
 import { INotebookTracker } from '@jupyterlab/notebook';
 
 import { IDaskCluster } from './api';
+import { agrees } from './consent';
 import { DashboardTab } from './dashboard';
 import { Model } from './model';
 
@@ -32,7 +33,9 @@ function connectingCell(cluster: IDaskCluster, model: Model): string {
     '',
     `client = Client(${JSON.stringify(cluster.address)}${security})`,
     '%load_ext dtf_lab',
-    model.active ? '%dtf connect' : `%dtf start${counts}`
+    model.active || model.uncollected.length
+      ? '%dtf connect'
+      : `%dtf start${counts}`
   ].join('\n');
 }
 
@@ -49,7 +52,7 @@ export function addCommands(
     execute: () => unknown
   ) => app.commands.addCommand(command, { label, isEnabled, execute });
   const named = (label: string) => () =>
-    model.cluster ? `${label} of ${model.nameOf()}` : label;
+    model.steerable ? `${label} of ${model.nameOf()}` : label;
   const owned = () => model.clusters.some(cluster => cluster.owned);
 
   add(
@@ -69,12 +72,15 @@ export function addCommands(
     'Close the Local Dask Cluster',
     () => !!model.cluster?.owned && !model.pending,
     async () => {
-      const answer = await showDialog({
-        title: 'Close the local Dask cluster?',
-        body: 'Its data and its runs are lost, for every notebook that uses it.',
-        buttons: [Dialog.cancelButton(), Dialog.warnButton({ label: 'Close' })]
-      });
-      return answer.button.accept && model.closeLocal();
+      const { cluster, status, uncollected } = model;
+      const running = (status?.jobs ?? []).map(job => job.name || job.kind);
+      const body = [
+        'Its data and its runs are lost, for every notebook that uses it.',
+        running.length ? `Still running: ${running.join(', ')}.` : '',
+        uncollected.length ? `Not yet collected: ${uncollected.join(', ')}.` : ''
+      ].join(' ');
+      const agreed = await agrees('Close the local Dask cluster?', body, 'Close');
+      return agreed && cluster && model.closeLocal(cluster);
     }
   );
   add(
@@ -92,13 +98,13 @@ export function addCommands(
   add(
     Command.restart,
     named('Restart the TensorFlow Cluster'),
-    () => model.active && !model.pending,
+    () => model.steerable && model.active && !model.pending,
     () => model.act('restart')
   );
   add(
     Command.stop,
     named('Stop the TensorFlow Cluster'),
-    () => model.active,
+    () => model.steerable && model.active,
     () => model.act('stop')
   );
   add(

@@ -21,7 +21,7 @@ function activate(
   model.notebookOf = kernel =>
     Array.from(app.serviceManager.sessions.running()).find(
       session => session.kernel?.id === kernel
-    )?.name;
+    )?.path;
   const tabs = new WidgetTracker<DashboardTab>({ namespace: 'dtf' });
   addCommands(app, model, notebooks, tabs);
   for (const command of Object.values(Command)) {
@@ -36,14 +36,16 @@ function activate(
     name: () => 'dashboard'
   });
 
-  const follow = () =>
-    model.follow(
-      notebooks.currentWidget?.sessionContext.session?.kernel?.id ?? ''
-    );
+  const follow = () => {
+    const panel = notebooks.currentWidget;
+    model.follow(panel && (panel.sessionContext.session?.kernel?.id ?? ''));
+  };
   notebooks.currentChanged.connect(follow);
-  notebooks.widgetAdded.connect((_, panel) =>
-    panel.sessionContext.kernelChanged.connect(follow)
-  );
+  notebooks.widgetAdded.connect((_, panel) => {
+    panel.sessionContext.kernelChanged.connect(follow);
+    // Coming back from the sidebar changes no current widget.
+    panel.node.addEventListener('pointerdown', follow);
+  });
   follow();
 }
 

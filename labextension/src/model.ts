@@ -3,10 +3,19 @@ import { Poll } from '@lumino/polling';
 import { Signal } from '@lumino/signaling';
 
 import { IDaskCluster, IStatus, request } from './api';
+import { agrees, liveFeeds, othersWork } from './consent';
 
 type Action = 'start' | 'scale' | 'restart' | 'stop' | 'cancel';
 
 const ERROR_MILLISECONDS = 15000;
+const USUAL_COUNTS = { ps: '1', worker: '2' };
+const WORDS = {
+  start: ['Start', 'Starting…'],
+  scale: ['Scale', 'Scaling…'],
+  restart: ['Restart', 'Restarting…'],
+  stop: ['Stop', 'Stopping…'],
+  cancel: ['Cancel', 'Cancelling…']
+} as const;
 
 function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
@@ -18,7 +27,7 @@ export class Model {
   clusters: IDaskCluster[] = [];
   status: IStatus | null = null;
   /** As typed, so that a field can be emptied and a mistake stays to be seen. */
-  counts = { ps: '1', worker: '2' };
+  counts = USUAL_COUNTS;
   logs: { node: string; lines: string[] } | null = null;
   /** The action under way, if any. */
   pending = '';
@@ -26,13 +35,17 @@ export class Model {
   error = '';
   /** Why the Jupyter server cannot be polled. */
   offline = '';
-  /** The name of the notebook that a kernel runs, if there is one. */
+  /** The path of the notebook that a kernel runs, if there is one. */
   notebookOf: (kernel: string) => string | undefined = () => undefined;
   /** Whether the sidebar can be seen. */
   visible: () => boolean = () => true;
 
   private _chosen = '';
-  private _kernel = '';
+  /** Whether the user made that choice, and has not gone back to a notebook since. */
+  private _picked = false;
+  /** That of the active notebook: empty if it has none, and null without a notebook. */
+  private _kernel: string | null = null;
+  private _shown: string | undefined;
   private _followed = '';
   private _shape = '';
   private readonly _poll = new Poll({
@@ -43,13 +56,27 @@ export class Model {
     standby: 'when-hidden'
   });
 
-  /** The chosen cluster. Another notebook's is never taken in its place. */
+  /** The chosen cluster, or else one on offer, which may not be `steerable`. */
   get cluster(): IDaskCluster | undefined {
-    const alone = !this._kernel && this.clusters.length === 1;
+    const alone = this._kernel === null && this.clusters.length === 1;
     return (
       this.clusters.find(cluster => cluster.id === this._chosen) ??
       this.clusters.find(cluster => cluster.owned || alone)
     );
+  }
+
+  /** Whether commands may change it: it is this notebook's, was picked, or is nobody's. */
+  get steerable(): boolean {
+    const { cluster, status, _kernel: kernel } = this;
+    if (!cluster || kernel === null || cluster.kernels.includes(kernel)) {
+      return !!cluster;
+    }
+    const unused = !cluster.kernels.length && !status?.jobs?.length;
+    return unused || (this._picked && cluster.id === this._chosen);
+  }
+
+  get uncollected(): string[] {
+    return this.status?.uncollected ?? [];
   }
 
   /** The counts as numbers, or null while one of them is not a whole number. */
@@ -61,7 +88,8 @@ export class Model {
 
   get canScale(): boolean {
     const changed = JSON.stringify(this.jobs) !== this._shape;
-    return this.active && !this.pending && !!this.jobs && changed;
+    const ready = this.steerable && this.active && !this.pending;
+    return ready && !!this.jobs && changed;
   }
 
   nameOf(cluster = this.cluster): string {
@@ -69,6 +97,7 @@ export class Model {
     const unused = cluster?.owned ? 'the local cluster' : cluster?.address;
     return notebooks?.join(', ') || unused || '';
   }
+
   get active(): boolean {
     const idle = ['stopped', 'failed', 'unreachable'];
     return this.status !== null && !idle.includes(this.status.state);
@@ -76,31 +105,31 @@ export class Model {
 
   get canStart(): boolean {
     const stopped = ['stopped', 'failed'].includes(this.status?.state ?? '');
-    return stopped && !this.pending && !!this.jobs;
+    return this.steerable && stopped && !this.pending && !!this.jobs;
   }
 
   get canCancel(): boolean {
-    const live = ['preparing', 'streaming', 'queued'];
-    return (
-      !!this.status?.jobs?.length ||
-      (this.status?.feeds ?? []).some(feed => live.includes(feed.state))
-    );
+    const busy = this.status?.jobs?.length || liveFeeds(this.status).length;
+    return this.steerable && !!busy;
+  }
+
+  private get _used(): IDaskCluster | undefined {
+    return this.clusters.find(one => one.kernels.includes(this._kernel ?? ''));
   }
 
   choose(id: string): void {
-    this._select(id);
+    this._select(id, true);
     this.changed.emit();
     void this.refresh();
   }
 
   /** Show the cluster that this kernel uses, now or once it has one. */
-  follow(kernel: string): void {
-    if (kernel !== this._kernel) {
-      const used = this.clusters.find(one => one.kernels.includes(kernel));
-      this._kernel = kernel;
-      this._select(used?.id ?? '');
-    }
-    this._followed = '';
+  follow(kernel: string | null): void {
+    const same = kernel === this._kernel;
+    this._kernel = kernel;
+    this._followed = this._used?.id ?? '';
+    this._select(this._followed || (same ? this._chosen : ''), false);
+    this.changed.emit();
     void this.refresh();
   }
 
@@ -122,37 +151,64 @@ export class Model {
 
   startLocal(): Promise<void> {
     return this._perform('Starting Dask…', async () => {
-      this._select((await request<{ id: string }>('', 'POST')).id);
+      this._select((await request<{ id: string }>('', 'POST')).id, true);
     });
   }
 
-  closeLocal(): Promise<void> {
-    const path = `/${this.cluster?.id}`;
+  closeLocal(cluster: IDaskCluster): Promise<void> {
+    const path = `/${cluster.id}`;
     return this._perform('Closing Dask…', () => request(path, 'DELETE'));
   }
 
   /** `job` limits a cancel to that one. */
-  act(action: Action, job = ''): Promise<void> {
-    const doing = {
-      start: 'Starting…',
-      scale: 'Scaling…',
-      restart: 'Restarting…',
-      stop: 'Stopping…',
-      cancel: 'Cancelling…'
-    };
-    const path = `/${this.cluster?.id}/${action}${job && `?job=${job}`}`;
-    const counted = action === 'start' || action === 'scale';
-    const body = counted ? { jobs: this.jobs } : undefined;
-    return this._perform(doing[action], () => request(path, 'POST', body));
+  async act(action: Action, job = ''): Promise<void> {
+    // The active notebook may change while a dialog is open.
+    const { cluster, jobs, _kernel: kernel } = this;
+    if (!cluster) {
+      return;
+    }
+    const [verb, doing] = WORDS[action];
+    const path = `/${cluster.id}/${action}${job && `?job=${job}`}`;
+    const body = action === 'start' || action === 'scale' ? { jobs } : undefined;
+    return this._perform(doing, async () => {
+      const now = await request<IStatus>(`/${cluster.id}`);
+      if (now.state === 'unreachable') {
+        throw new Error(now.error);
+      }
+      const shrinks = Object.entries(jobs ?? {}).some(
+        ([name, count]) =>
+          count < now.nodes.filter(node => node.job === name).length
+      );
+      const work = othersWork(cluster, now, kernel ?? '', this.notebookOf, job);
+      const harmless = !work.length || (action === 'scale' && !shrinks);
+      const effect = action === 'scale' ? 'takes nodes from' : 'ends';
+      const question = `${verb} work that this notebook did not start?`;
+      if (
+        harmless ||
+        (await agrees(question, `This ${effect} ${work.join('; ')}.`, verb))
+      ) {
+        await request(path, 'POST', body);
+      } else {
+        this._forgetCounts();
+      }
+    });
   }
 
-  private _select(id: string): void {
-    const before = this.cluster?.id;
+  private _select(id: string, picked: boolean): void {
     this._chosen = id;
-    if (before !== this.cluster?.id) {
+    this._picked = picked;
+    if (this._shown !== this.cluster?.id) {
+      this._shown = this.cluster?.id;
       this.status = this.logs = null;
       this.error = '';
+      this._forgetCounts();
     }
+  }
+
+  /** The next snapshot of a running cluster puts its own counts in the fields. */
+  private _forgetCounts(): void {
+    this._shape = '';
+    this.counts = USUAL_COUNTS;
   }
 
   private async _perform(
@@ -166,6 +222,7 @@ export class Model {
       await work();
     } catch (error) {
       const message = (this.error = messageOf(error));
+      this._forgetCounts();
       if (!this.visible()) {
         Notification.error(message, { autoClose: ERROR_MILLISECONDS });
       }
@@ -179,13 +236,11 @@ export class Model {
 
   private async _fetch(): Promise<void> {
     try {
-      this.clusters = (
-        await request<{ clusters: IDaskCluster[] }>('')
-      ).clusters;
-      const used = this.clusters.find(one => one.kernels.includes(this._kernel));
-      if (used && used.id !== this._followed) {
-        this._select((this._followed = used.id));
-      }
+      this.clusters = (await request<{ clusters: IDaskCluster[] }>('')).clusters;
+      const used = this._used;
+      const moved = used && used.id !== this._followed;
+      this._followed = used?.id ?? '';
+      this._select(moved ? used.id : this._chosen, this._picked && !moved);
       await this._fetchChosen();
       this.offline = '';
     } catch (error) {

@@ -46,7 +46,7 @@ function Count(props: IProps & { job: 'ps' | 'worker' }): JSX.Element {
         className="jp-mod-styled"
         inputMode="numeric"
         value={model.counts[job]}
-        disabled={!!model.pending}
+        readOnly={!!model.pending}
         onChange={event => model.setCount(job, event.target.value)}
         onKeyDown={event => {
           if (event.key === 'Enter' && commands.isEnabled(command)) {
@@ -104,11 +104,11 @@ function Chooser({ model }: IProps): JSX.Element {
     value: cluster.id,
     label: [...new Set([model.nameOf(cluster), cluster.address])].join(' · ')
   }));
-  const none = model.cluster ? [] : [{ value: '', label: 'Choose a cluster' }];
+  const none = model.steerable ? [] : [{ value: '', label: 'Choose a cluster' }];
   return (
     <HTMLSelect
       aria-label="Dask cluster"
-      value={model.cluster?.id ?? ''}
+      value={model.steerable ? model.cluster?.id : ''}
       onChange={event => model.choose(event.target.value)}
       options={[...none, ...options]}
     />
@@ -159,23 +159,38 @@ function Body(props: IProps): JSX.Element {
       <header>
         <h2>TensorFlow</h2>
         <span className="dtf-state dtf-muted" role="status">
-          {model.offline ? 'stale' : model.pending || model.status?.state}
+          {model.offline
+            ? 'stale'
+            : model.pending || (model.steerable && model.status?.state)}
         </span>
       </header>
-      {model.cluster && <Controls {...props} />}
-      {(!model.cluster || (unreachable && !model.cluster.owned)) && (
+      {model.steerable && <Controls {...props} />}
+      {(!model.steerable || (unreachable && !model.cluster?.owned)) && (
         <section>
           <p>
-            No Dask cluster for this notebook. Run <code>%dtf start</code> in
-            it, or start one here.
+            No Dask cluster for this notebook. Run <code>%dtf start</code> in it,
+            or{' '}
+            {model.cluster?.owned
+              ? 'connect it to the local one'
+              : 'start one here'}
+            .
           </p>
-          {!model.cluster && !!model.clusters.length && <Chooser {...props} />}
-          <Action
-            {...props}
-            command={Command.startLocal}
-            text="New local Dask cluster"
-            primary
-          />
+          {!model.steerable && !!model.clusters.length && <Chooser {...props} />}
+          {model.cluster?.owned ? (
+            <Action
+              {...props}
+              command={Command.connect}
+              text="Insert cell"
+              primary
+            />
+          ) : (
+            <Action
+              {...props}
+              command={Command.startLocal}
+              text="New local Dask cluster"
+              primary
+            />
+          )}
         </section>
       )}
       {problem && (
@@ -183,7 +198,12 @@ function Body(props: IProps): JSX.Element {
           {problem}
         </section>
       )}
-      {model.status && model.active && !model.offline && (
+      {model.uncollected.map(name => (
+        <section key={name} className="dtf-muted">
+          The result of {name} waits to be collected.
+        </section>
+      ))}
+      {model.status && model.steerable && model.active && !model.offline && (
         <>
           <Activity status={model.status} model={model} />
           <ul>

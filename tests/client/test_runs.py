@@ -12,7 +12,16 @@ from distributed import Client
 
 import dtf_lab
 from dtf_lab.common.errors import DtfError
-from tests.support import COUNTED, learnable, numbered, small_model, until, visit_counter, visits
+from tests.support import (
+    COUNTED,
+    dask_client,
+    learnable,
+    numbered,
+    small_model,
+    until,
+    visit_counter,
+    visits,
+)
 
 
 def slow_fit(cluster, **options):
@@ -57,14 +66,20 @@ def test_a_fit_of_very_short_rounds_is_cancelled_at_the_next(cluster):
 def test_a_cancelled_run_keeps_its_model_and_says_so(cluster, mode):
     run = slow_fit(cluster, mode=mode)
     until(lambda: len(run.history) >= 2)
-    job = cluster.status().job
-    assert (
-        run.seconds_left > 20 * job.seconds and "left" in str(job) and run.name.startswith("fit-")
-    )
+    assert run.name.startswith("fit-")
     run.cancel()
-    with pytest.raises(DtfError, match=rf"cancelled.*runs\['{run.name}'\].trained"):
+    with pytest.raises(DtfError, match=rf"cancelled.* dtf.runs\['{run.name}'\].trained"):
         run.result()
     assert run.state == "cancelled" and visits(run.trained) == {len(run.history)}
+
+
+@pytest.mark.slow
+def test_the_time_left_comes_once_the_pace_is_steady(cluster):
+    run = slow_fit(cluster, mode="sync")
+    until(lambda: len(run.history))
+    assert run.seconds_left is None
+    until(lambda: (job := cluster.status().job).seconds_left and " left" in str(job), 150)
+    assert run.seconds_left > 2 * cluster.status().job.seconds
 
 
 def test_old_models_give_way_and_the_newest_is_never_lost(cluster):
@@ -125,3 +140,26 @@ def test_a_long_first_epoch_does_not_hide_the_figures_of_short_later_ones(cluste
         callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=look)],
     )
     assert shown[1:] == trained.history.loss.tolist()[:2]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:This Dask cluster was made")
+def test_results_outlive_a_stop_a_start_and_the_bound_on_kept_models():
+    def finished(dtf, **options):
+        run = dtf.fit(visit_counter(9), numbered(9), detach=True, **options, **COUNTED)
+        until(run.done, 90)
+
+    with dask_client(1) as client:
+        with dtf_lab.start(client, worker=1) as dtf:
+            finished(dtf, epochs=3)
+            dtf.fit(visit_counter(9), numbered(9), name="day", **COUNTED)
+        with pytest.raises(DtfError, match=r"Start one first.*'fit-1'"):
+            dtf_lab.connect(client)
+        with dtf_lab.start(client, worker=1) as dtf, dask.config.set({"dtf.runs.kept-bytes": 0}):
+            assert dtf.status().job is None and visits(dtf.runs["day"].result()) == {1}
+            finished(dtf)
+            assert [run.name for run in dtf.runs] == ["fit-1", "fit-2"]
+            assert visits(dtf.runs["fit-1"].result()) == {3}
+            assert dtf.status().uncollected == ("fit-2",)
+            dtf._owned = True  # As when `start` has made the Dask cluster.
+        assert visits(dtf.runs["fit-2"].result()) == {1}

@@ -31,7 +31,14 @@ def reviews(rows, seed=0):
 @pytest.fixture(scope="module")
 def trained(shared_cluster):
     frame = reviews(800)
-    options = {"label": "liked", "epochs": 12, "batch_size": 32, "mode": "sync", "workers": 1, "seed": 0}
+    options = {
+        "label": "liked",
+        "epochs": 12,
+        "batch_size": 32,
+        "mode": "sync",
+        "workers": 1,
+        "seed": 0,
+    }
     features = [*frame.columns[:4]]
     model = dtf_lab.tabular(width=16)
     return shared_cluster.fit(model, frame, features=features, validation_split=0.2, **options)
@@ -70,7 +77,12 @@ def test_a_model_shows_how_it_read_each_column_and_what_guessing_scores(trained,
         cells[0]: cells[1:]
         for cells in (r.split("\t") for r in page.locator("tr").all_inner_texts())
     }
-    read_as = {"review": "text", "<b>price": "number", "town": "category of 2 values", "when": "date"}
+    read_as = {
+        "review": "text",
+        "<b>price": "number",
+        "town": "category of 2 values",
+        "when": "date",
+    }
     assert {name: rows[name][0] for name in [*read_as, "note"]} == read_as | {"note": "dropped"}
     own, guess = map(float, rows["log_loss"])
     assert own < 0.2 and guess == pytest.approx(np.log(2), abs=0.02)

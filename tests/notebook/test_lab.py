@@ -57,6 +57,18 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     page.get_by_text("epochs: 3").wait_for()
     panel.locator(".dtf-curves").get_by_text("dashed: validation").first.wait_for()
     panel.screenshot(path=lab.folder / "panel.png")
+    page.set_viewport_size({"width": 750, "height": 950})
+    line = panel.locator(".dtf-status > div").first
+    until(lambda: line.bounding_box()["width"] < panel.bounding_box()["width"] < 500)
+    panel.screenshot(path=lab.folder / "narrow.png")
+    page.set_viewport_size({"width": 1500, "height": 950})
+    box = panel.locator(".dtf-runs-box")
+    box.evaluate("box => { box.style.maxHeight = '20px'; box.scrollTop = 15 }")
+    panel.get_by_label("As long as it improves").check()
+    click("Train")
+    box.get_by_text("fit-2").wait_for()
+    assert box.evaluate("box => box.scrollTop") >= 15
+    expect(panel.get_by_role("button", name="Train", exact=True)).to_be_enabled(timeout=120_000)
     assert panel.get_by_role("link").get_attribute("href").endswith("/tensorflow")
 
     page.get_by_role("tab", name="TensorFlow on Dask").click()
@@ -71,6 +83,7 @@ def test_the_panel_goes_from_start_through_feed_and_train_to_stop(lab, page):
     page.keyboard.press("Control+s")
     until(lambda: "dtf-status" in (lab.folder / "panel.ipynb").read_text())
     assert 'class=\\"dtf-status' in (saved := (lab.folder / "panel.ipynb").read_text())
+    assert "fit-2" in saved and "dtf-curves" in saved
     assert "widget-view" not in saved, "reopened, it would show an error in place of the table"
 
 

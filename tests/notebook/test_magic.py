@@ -74,6 +74,7 @@ def test_fit_binds_its_result(shell):
         ("feed df lable=y", "Did you mean 'label'"),
         ("feed df label='y", "quote is not closed"),
         ("feed df label=yy", "Did you mean 'y'"),
+        ("fit tabluar df", "Did you mean 'tabular'"),
         ("fit df", "Usage: %dtf fit MODEL DATA"),
         ("run", "%%dtf run"),
     ],

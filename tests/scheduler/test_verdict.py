@@ -27,13 +27,29 @@ def verdict_on(*monitors):
         for index, (name, report) in enumerate(reports.items())
     ]
     paces = {name: report.seconds_per_row for name, report in reports.items()}
-    return judge(nodes, JobStatus("id", "fit"), 0, paces)
+    cold = [name for name, report in reports.items() if not report.warm]
+    return judge(nodes, JobStatus("id", "fit"), 0, paces, cold)
 
 
-@pytest.mark.parametrize("seconds", [1, 3, 12])
+@pytest.mark.parametrize("seconds", [4, 12])
 def test_a_straggler_is_named_while_the_others_rest(seconds):
     found = verdict_on(*(monitored(pace, seconds) for pace in (1e-5, 8e-4, 1e-5)))
     assert found.text.startswith("Straggler: worker/1 takes 80.0× as long per row")
+
+
+@pytest.mark.parametrize("seconds", range(5, 12))
+def test_a_slow_first_step_makes_no_straggler(seconds):
+    late = Monitor("life", os.getpid())
+    for tick in range(2 * seconds + 1):
+        rows = round(max(tick / 2 - 4.9, 0) / 8e-4)
+        late.heard(Beat(time=1 + tick / 2, busy=True, rows=rows, computing=tick / 2))
+    assert verdict_on(late, monitored(8e-4, seconds)).kind == "compute-bound"
+
+
+def test_even_after_a_recovery_a_straggler_must_last_to_be_named():
+    steady, kinds = Steady(), ["stalled"] + ["straggler"] * 5
+    shown = [steady.follow(Verdict(kind, ""), second).kind for second, kind in enumerate(kinds)]
+    assert shown == ["stalled", "idle", "idle", "idle", "idle", "straggler"]
 
 
 def test_a_worker_with_more_rows_is_no_straggler():

@@ -29,10 +29,14 @@ class Board:
         picking = row(self._choice, self._cancel, sizing_mode="stretch_width", margin=(0, 9))
         self.root = column(picking, self._table, sizing_mode="stretch_width")
         self.drawn: list[RunStatus] = []
+        self._cluster = ""
 
     def update(self, history: History) -> None:
-        status, chosen = history[-1], self._choice.value
-        runs = self._controller.runs.listed(status.id)
+        runs = self._controller.runs.listed((status := history[-1]).id)
+        # A choice that was made for another cluster ends with it.
+        offered = {run.job.id for run in runs[-_OFFERED:] if status.id == self._cluster}
+        self._choice.value = chosen = [job for job in self._choice.value if job in offered]
+        self._cluster = status.id
         self.root.visible = bool(runs)
         self._table.text = run_tables.as_html(runs)
         # The widget takes its labels for HTML.
@@ -40,5 +44,7 @@ class Board:
         self._choice.options = [(run.job.id, escape(run.job.name)) for run in newest]
         self._cancel.disabled = not any(job.id in chosen for job in status.jobs)
         leading = {job.id for job in (*status.jobs, status.job) if job}
+        if runs and not (status.job and status.job.kind == "run"):  # Own code has its own charts.
+            leading.add(runs[-1].job.search or runs[-1].job.id)
         wanted = [r for r in runs if {r.job.id, r.job.search} & {*(chosen or leading)}]
         self.drawn = [r for r in run_tables.ranked(wanted) if r.job.kind == "fit"][: len(PALETTE)]

@@ -9,10 +9,14 @@ from html import escape
 from typing import Any
 
 from bokeh.models import (
+    BasicTicker,
     ColumnDataSource,
     Div,
     FactorRange,
     HoverTool,
+    LinearScale,
+    LogScale,
+    LogTicker,
     NumeralTickFormatter,
     PrintfTickFormatter,
 )
@@ -22,6 +26,7 @@ from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard import series
 from dtf_lab.scheduler.dashboard.series import Columns, History
 from dtf_lab.views import status_table
+from dtf_lab.views.run_tables import needs_log_axis
 
 SECONDS_SHOWN = 120
 _MAX_LEGEND = 9
@@ -118,13 +123,21 @@ class Curves(Lines):
         self.root.title.text = f"{self._title} by epoch" if self.runs else self._title
         if not self.runs:
             self.root.x_range.end = 0
+            self._scale(False)
             return super().update(history)
-        self.source.data = data = series.curves(self.runs, history, self._losses)
+        self.source.data = data = series.curves(self.runs, self._losses)
+        values = [y for ys in data["ys"] for y in ys.tolist() if not math.isnan(y)] or [0]
+        self._scale(needs_log_axis(min(values), max(values)))
         self.root.legend.visible = len(set(data["legend"])) <= _MAX_LEGEND
         ends = [float(end) for xs in data["xs"] for end in (xs[0], xs[-1])] or [1]
         self.root.x_range.update(
             start=math.ceil(min(ends)) - (min(ends) < 1 or max(ends) == 1), end=math.ceil(max(ends))
         )
+
+    def _scale(self, log: bool) -> None:
+        if log != isinstance(self.root.y_scale, LogScale):
+            self.root.y_scale = LogScale() if log else LinearScale()
+            self.root.yaxis.ticker = LogTicker() if log else BasicTicker()
 
 
 class Queues:

@@ -103,6 +103,8 @@ def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> Non
             if isinstance(chart, Curves):
                 chart.runs = board.drawn
             chart.update(history)
+        if whole:
+            roots["metrics"].visible = bool(charts["metrics"].source.data["name"])
         for part in details:
             part.visible = bool(history[-1].nodes)
 

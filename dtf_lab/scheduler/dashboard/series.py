@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dtf_lab.protocol.runs import RunStatus
+from dtf_lab.protocol.runs import RunStatus, curve_points
 from dtf_lab.protocol.status import ClusterStatus
-from dtf_lab.views.run_tables import PALETTE
+from dtf_lab.views.run_tables import PALETTE, best_trials
 from dtf_lab.views.status_table import STATE_COLORS
 
 History = Sequence[ClusterStatus]
@@ -63,25 +63,15 @@ def metrics(history: History, losses: bool) -> Columns:
     return _lines(history, values)
 
 
-def _points(run: RunStatus, history: History) -> dict[str, dict[float, float]]:
-    """Each metric after each epoch, and then as the snapshots have it in the epoch under way."""
-    points: dict[str, dict[float, float]] = {}
-    for epoch, row in run.history.items():
-        for name, value in row.items():
-            points.setdefault(name, {})[epoch] = value
-    done = max(run.history, default=0)
-    for job in (job for status in history for job in status.jobs if job.id == run.job.id):
-        for name, value in job.metrics.items() if job.progress * job.epochs > done else ():
-            if not name.startswith("val_"):
-                points.setdefault(name, {})[job.progress * job.epochs] = value
-    return points
-
-
-def curves(runs: Sequence[RunStatus], history: History, losses: bool) -> Columns:
+def curves(runs: Sequence[RunStatus], losses: bool) -> Columns:
     """One run has a color per metric, and several a color each. Validation is dashed."""
-    rows = []
+    rows, best = [], best_trials(runs)
     for number, run in enumerate(runs):
-        points = {k: v for k, v in _points(run, history).items() if ("loss" in k) == losses}
+        points = {
+            k: v
+            for k, v in curve_points(run.history, run.within).items()
+            if ("loss" in k) == losses
+        }
         kinds = list(dict.fromkeys(name.removeprefix("val_") for name in points))
         for name, line in points.items():
             xs, ys = np.array(sorted(line.items()), np.float32).T
@@ -89,7 +79,9 @@ def curves(runs: Sequence[RunStatus], history: History, losses: bool) -> Columns
             alone, dash = len(runs) == 1, "dashed" if name.startswith("val_") else "solid"
             tone = color(kinds.index(name.removeprefix("val_")) if alone else number)
             label = name if alone else f"{run.job.name} {name}"
-            rows.append((label, xs, ys, tone, 2, dash, name if alone else run.job.name))
+            star = run.job.id in best and not alone
+            legend = name if alone else "★ " * star + run.job.name
+            rows.append((label, xs, ys, tone, 2 + 1.5 * star, dash, legend))
     return columns(LINE, rows)
 
 
@@ -104,6 +96,10 @@ def queues(status: ClusterStatus) -> Columns:
 def states(history: History) -> Columns:
     """One bar for each stretch of time that a node spent in one state."""
     labels = [{node.name: node.label for node in status.nodes} for status in history]
+    restarts = [{node.name: node.restarts for node in status.nodes} for status in history]
+    # A node may be lost and replaced between two snapshots.
+    for then, before, after in zip(labels, restarts, restarts[1:], strict=False):
+        then |= {name: "lost" for name in before if after.get(name, 0) > before[name]}
     times = [status.time - history[-1].time for status in history]
     rows = []
     for node in history[-1].nodes:

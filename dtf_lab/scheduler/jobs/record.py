@@ -9,6 +9,7 @@ from typing import Any
 from dtf_lab.common.errors import DtfError
 from dtf_lab.protocol.runs import RunFacts
 from dtf_lab.protocol.status import JobStatus
+from dtf_lab.scheduler.jobs.progress import TimeLeft, Trail
 from dtf_lab.scheduler.jobs.state_machine import Job
 
 _ERROR_LENGTH = 4000
@@ -23,7 +24,9 @@ class JobRecord:
     blockage: str = ""  # What keeps Dask from computing its rows.
     rows_then: int | None = None  # Its nodes' count of rows when the driver last gave its own.
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
-    paced_from: tuple[float, float] | None = None  # The time and the progress when work began.
+    trail: Trail = field(default_factory=Trail)
+    time_left: TimeLeft = field(default_factory=TimeLeft)
+    uncollected: bool = False  # Whether its model is with the scheduler and nowhere else.
 
     def status(self, rows_since: int = 0) -> JobStatus:
         shown = replace(self.shown, state=self.job.public_state, nodes=self.job.nodes)
@@ -33,16 +36,25 @@ class JobRecord:
         shown = replace(shown, rows=shown.rows + rows_since, seconds=now - shown.started)
         if shown.state == "waiting":
             return replace(shown, note="for free workers")
-        if self.paced_from and (gained := shown.progress - self.paced_from[1]) > 0:
-            pace = (now - self.paced_from[0]) / gained
-            return replace(shown, seconds_left=pace * max(1 - shown.progress, 0))
-        return shown
+        left, facts = self.time_left.at(now), self.facts or RunFacts()
+        if facts.options.get("epochs") == "auto" and shown.unit == "epoch":
+            return shown  # It stops when it no longer improves.
+        if left is not None and "time_limit" in facts.options:
+            left = min(left, max(float(facts.options["time_limit"]) - shown.seconds, 0))
+        return replace(shown, seconds_left=left)
+
+    def note_progress(self, now: float, status: JobStatus) -> None:
+        if not status.epoch or status.note:
+            return
+        self.time_left.note(now, status.progress)
+        if status.unit == "epoch" and status.rows:
+            self.trail.note(status.progress * status.epochs, status.metrics)
 
     def note_retry(self, loss: str | None) -> None:
         note = "changing its nodes" if loss is None else "recovering: " + loss.split("\n")[0]
         restarts = self.shown.restarts + (loss is not None)
         self.shown = replace(self.shown, restarts=restarts, note=note)
-        self.rows_then = self.paced_from = None
+        self.rows_then, self.time_left = None, TimeLeft()
 
     def note_end(self, error: DtfError | None, note: str) -> None:
         text, half = str(error or ""), _ERROR_LENGTH // 2

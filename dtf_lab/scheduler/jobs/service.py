@@ -98,8 +98,9 @@ class Jobs:
         for job in jobs:
             del self.records[job], self.machine.jobs[job]
 
-    def clear(self) -> None:
-        self.forget(list(self.records))
+    def begin_cluster(self) -> None:
+        """Runs are kept, and only their numbering starts anew."""
+        self.forget([job for job, record in self.records.items() if not record.facts])
         self._begun.clear()
 
     def offer_nodes(self, leaving: Collection[str] | None = None) -> None:
@@ -116,6 +117,14 @@ class Jobs:
             events.ProcessesEnded(error) if names is None else events.NodesLost(names, error)
         )
 
+    def _next_name(self, kind: str) -> str:
+        """It never hides a detached run."""
+        taken = {r.shown.name for r in self.records.values() if r.facts and r.facts.detached}
+        self._begun[kind] += 1
+        while (name := f"{kind}-{self._begun[kind]}") in taken:
+            self._begun[kind] += 1
+        return name
+
     @handles(BeginJob)
     def begin(
         self,
@@ -124,6 +133,7 @@ class Jobs:
         owner: str,
         request: NodeRequest,
         facts: RunFacts | None = None,
+        kernel: str = "",
     ) -> str:
         self._supervisor.require(cluster)
         self.offer_nodes()
@@ -131,13 +141,13 @@ class Jobs:
         self.handle(events.Submitted(attempt.job, request, owner, run.search, run.resumable))
         for is_run, kept in ((False, _ENDED_KEPT), (True, _RUNS_KEPT)):
             ended = [j for j, r in self.records.items() if bool(r.facts) == is_run and r.job.ended]
-            self.forget(ended[:-kept])
+            self.forget([job for job in ended[:-kept] if not self.records[job].uncollected])
         name, job = run.name, self.machine.jobs[attempt.job]
         if facts and not run.search:
-            self._begun[request.kind] += 1
-            name = name or f"{request.kind}-{self._begun[request.kind]}"
+            numbered = self._next_name(request.kind)
+            name = name or numbered
         shown = JobStatus(job.id, request.kind, name=name, search=run.search, started=time.time())
-        self.records[job.id] = JobRecord(job, shown, cluster, facts)
+        self.records[job.id] = JobRecord(job, replace(shown, kernel=kernel), cluster, facts)
         self._supervisor.log("job-started", job=job.id, kind=request.kind, nodes=list(job.nodes))
         return name
 
@@ -205,8 +215,6 @@ class Jobs:
         )
         if rows is not None:
             record.rows_then = None if note else self.rows_of(record)
-        if record.shown.epoch and record.paced_from is None:
-            record.paced_from = time.time(), record.shown.progress
         return record.job.state == "resizing"
 
     @handles(AwaitEnd)

@@ -1,14 +1,20 @@
 import dataclasses
 import json
+import os
 import re
 import time
 from types import SimpleNamespace
 from urllib.request import urlopen
 
 import dask
+import keras
+import numpy as np
 import pytest
 from bokeh.document import Document
+from bokeh.embed import file_html
+from bokeh.resources import INLINE
 from distributed import Client
+from playwright.sync_api import expect
 
 import dtf_lab
 from dtf_lab import DtfError
@@ -109,7 +115,7 @@ def test_the_verdict_names_the_bottleneck(cluster, mode, layer, transform, verdi
     options = {"label": "y", "epochs": 999, "shuffle": False, "transform": transform}
     job = cluster.fit(model, data, mode=mode, wait=False, **options)
     until(lambda: cluster.status().job.rows > 7500)
-    until(lambda: cluster.status().verdict.text.startswith(verdict), 10)
+    until(lambda: cluster.status().verdict.text.startswith(verdict), 20)
     job.cancel()
 
 
@@ -133,7 +139,7 @@ def test_moved_internals_cost_only_the_page(monkeypatch):
         assert link.call(Status()).state == "stopped"
 
 
-def test_with_64_nodes_legends_and_labels_give_way_to_hovering():
+def test_with_64_nodes_legends_and_labels_give_way_to_hovering(page, tmp_path):
     nodes = tuple(NodeStatus(f"worker/{n}", "worker", n, "running") for n in range(64))
     status = ClusterStatus("id", "running", nodes=nodes)
 
@@ -148,6 +154,58 @@ def test_with_64_nodes_legends_and_labels_give_way_to_hovering():
     assert len(doc.get_model_by_name("states").data["name"]) == 64
     rows, *_ = doc.roots[0].children[1].children
     assert not rows.legend[0].visible
+    page.set_content(file_html(doc, INLINE))
+    page.get_by_role("cell", name="worker/63").wait_for(state="attached")
+    page.screenshot(path=tmp_path / "64.png")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_one_long_epoch_keeps_its_curve_in_every_view(cluster, page, tmp_path):
+    def places():
+        return page.evaluate("[...Bokeh.documents[0].get_model_by_name('loss').data.xs[0]]")
+
+    options = {"label": "y", "batch_size": 8, "workers": 1, "mode": "sync"}
+    trained = cluster.fit(small_model(sleeper(0.03)), learnable(3200), **options)
+    cluster.evaluate(trained, learnable(20))
+    visit(page, cluster.dashboard_link)
+    assert len(places()) > 6 and min(places()) < 0.3 and max(places()) > 0.8
+    expect(page.locator(".bk-Figure:visible")).to_have_count(6)  # The model has no metrics.
+    page.screenshot(path=tmp_path / "long.png")
+    for shown in (trained, cluster.runs[-1:]):
+        page.set_content(shown._repr_html_())
+        assert len(page.locator("polyline").get_attribute("points").split()) > 6
+
+
+def test_the_best_trial_is_marked_and_told_from_the_others_on_a_log_axis(cluster, page, tmp_path):
+    def model(trial):
+        built = keras.Sequential([keras.layers.Dense(1)])
+        built.compile(keras.optimizers.SGD([1e-5, 0.01, 0.003][trial.number]), "mse")
+        return built
+
+    frame = learnable().assign(y=lambda f: 9 * f.a + np.sin(9 * f.b))
+    found = cluster.search(model, frame, label="y", trials=3, epochs=6, validation_split=0.2)
+    visit(page, cluster.dashboard_link)
+    best = found.runs[found.study.best_trial.number].name
+    expect(page.locator("tr", has_text="★ best").first).to_contain_text(best)
+    assert page.evaluate("[...Bokeh.documents[0].all_models].some(m => m.type == 'LogScale')")
+    page.screenshot(path=tmp_path / "search.png")
+    assert "loss (log)" in found._repr_html_()
+
+
+def test_a_killed_node_shows_as_lost_and_a_choice_ends_with_its_cluster(page):
+    with dask_client(1) as client:
+        with dtf_lab.start(client, worker=1) as dtf:
+            dtf.fit(small_model(), learnable(50), label="y", name="old")
+            visit(page, dtf.dashboard_link)
+            page.locator("input.choices__input").press_sequentially("old")
+            page.locator(".choices__item--choice").get_by_text("old", exact=True).click()
+            os.kill(dtf.status().nodes[0].pid, 9)
+            states = "Bokeh.documents[0].get_model_by_name('states').data.state"
+            until(lambda: "lost" in page.evaluate(states))
+            assert dtf.logs().count("SIGKILL") == 1
+        with dtf_lab.start(client, worker=1) as dtf:
+            last = dtf.fit(small_model(), learnable(50), label="y", epochs=3).history.loss[3]
+            until(lambda: page.evaluate(LAST, "loss").get("loss") == pytest.approx(last))
 
 
 def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):

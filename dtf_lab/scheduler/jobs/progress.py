@@ -1,0 +1,61 @@
+"""What follows from a job's progress, as seen once a second: its curve, and the time left."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+MOST_POINTS = 200
+_LEAST_SAMPLES, _LEAST_SECONDS, _SURE_SECONDS = 5, 10.0, 120.0
+_AGREEMENT = 1.3
+
+
+class Trail:
+    """The training metrics within epochs, by the epochs done. They are thinned evenly."""
+
+    def __init__(self) -> None:
+        self.points: dict[float, dict[str, float]] = {}
+        self._seen, self._stride = 0, 1
+
+    def note(self, epochs: float, metrics: Mapping[str, float]) -> None:
+        if not (own := {k: v for k, v in metrics.items() if not k.startswith("val_")}):
+            return
+        if self._seen % self._stride:
+            self.points.popitem()  # It was kept only for being the newest.
+        self._seen += 1
+        # After a recovery, some of the way is gone again.
+        self.points = {at: row for at, row in self.points.items() if at < epochs} | {epochs: own}
+        if len(self.points) >= MOST_POINTS and not self._seen % self._stride:
+            self.points = dict(list(self.points.items())[::-2][::-1])
+            self._seen, self._stride = 0, 2 * self._stride
+
+
+class TimeLeft:
+    """The pace is that of the later half of the time. It is trusted once both halves agree."""
+
+    def __init__(self) -> None:
+        self._samples: list[tuple[float, float]] = []
+        self._last: float | None = None
+        self._pace: float | None = None
+
+    def note(self, now: float, progress: float) -> None:
+        last, self._last = self._last, max(progress, self._last or 0)
+        if last is None or progress <= last:
+            return  # The wait for the first step is no part of the pace.
+        samples = self._samples = [*self._samples[:: 1 + (len(self._samples) >= MOST_POINTS)]]
+        samples.append((now, progress))
+        if len(samples) < _LEAST_SAMPLES or (span := now - samples[0][0]) < _LEAST_SECONDS:
+            return
+        first, middle = samples[0], min(samples[1:-1], key=lambda one: abs(now - span / 2 - one[0]))
+        early = (middle[0] - first[0]) / (middle[1] - first[1])
+        late = (now - middle[0]) / (progress - middle[1])
+        steady = any(
+            1 / _AGREEMENT < late / (pace or math.inf) < _AGREEMENT for pace in (early, self._pace)
+        )
+        self._pace = late if steady or span > _SURE_SECONDS else None
+
+    def at(self, now: float) -> float | None:
+        if self._pace is None:
+            return None
+        (before, _), (then, progress) = self._samples[-2:]
+        return max(self._pace * (1 - progress) - min(now - then, then - before), 0)

@@ -1,0 +1,48 @@
+import { Dialog, showDialog } from '@jupyterlab/apputils';
+
+import { IDaskCluster, IStatus } from './api';
+
+export function liveFeeds(status: IStatus | null): string[] {
+  return (status?.feeds ?? [])
+    .filter(feed => ['preparing', 'streaming', 'queued'].includes(feed.state))
+    .map(feed => feed.name);
+}
+
+/** In words, the work that `kernel` did not start. `only` limits it to one job. */
+export function othersWork(
+  cluster: IDaskCluster,
+  status: IStatus,
+  kernel: string,
+  notebookOf: (kernel: string) => string | undefined,
+  only = ''
+): string[] {
+  const all = status.jobs ?? [];
+  const jobs = all
+    .filter(job => (only ? job.id === only : !job.search))
+    .map(job => ({
+      ...job,
+      kernel: (all.find(one => one.id === job.search) ?? job).kernel
+    }))
+    .filter(job => !kernel || job.kernel !== kernel)
+    .map(job => {
+      const notebook = notebookOf(job.kernel) ?? 'a script or a closed notebook';
+      return `${job.name || job.kind}, started by ${notebook}`;
+    });
+  const alone = cluster.kernels.length === 1 && cluster.kernels[0] === kernel;
+  const feeds = only || alone ? [] : liveFeeds(status);
+  return [...jobs, ...feeds.map(name => `the feed ${name}`)];
+}
+
+/** Enter declines, so that a habit cannot end anything. */
+export async function agrees(
+  title: string,
+  body: string,
+  label: string
+): Promise<boolean> {
+  const buttons = [
+    Dialog.cancelButton({ label: 'Leave it' }),
+    Dialog.warnButton({ label })
+  ];
+  return (await showDialog({ title, body, buttons, defaultButton: 0 })).button
+    .accept;
+}
