@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -44,6 +45,17 @@ def set_paused(scheduler: Any, address: str, paused: bool) -> None:
     old, new = ("running", "paused") if paused else ("paused", "running")
     if address in scheduler.workers and scheduler.workers[address].status.name == old:
         scheduler.handle_worker_status_change(new, address, f"dtf-{new}-{uuid.uuid4().hex}")
+
+
+def note_activity(scheduler: Any) -> None:
+    """Dask's idle timeout counts only tasks, and an epoch on kept rows makes none."""
+    scheduler._idle_transition_counter, scheduler.idle_since = -1, None
+
+
+def queue_job(worker: Any) -> str:
+    """dask-jobqueue names a job's processes `CLUSTER-JOB-PROCESS`, and cancels them together."""
+    named = re.fullmatch(r"(.+-\d+)-\d+", str(worker.name))
+    return named[1] if named else str(worker.address)
 
 
 def drop_idle_connections(pool: Any, address: str) -> None:

@@ -116,6 +116,8 @@ class Controller(SchedulerPlugin):
                     self._read_reports()
                     self._blockages.check()
                     self._silence.check(time.time() - before > 2, self.runs.loading())
+                if self._jobs.running():
+                    dask_internals.note_activity(self._scheduler)
                 self.runs.release_ended_drivers()
                 self._scaler.spread()
                 for work in self._silence.readmit():
@@ -172,7 +174,8 @@ class Controller(SchedulerPlugin):
     def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
         nodes = self.supervisor.nodes.values()
         hosting = {node.dask_worker for node in nodes if node.state != "stopped"}
-        return [worker for worker in workers if worker.address not in hosting]
+        needed = {dask_internals.queue_job(w) for a, w in scheduler.workers.items() if a in hosting}
+        return [worker for worker in workers if dask_internals.queue_job(worker) not in needed]
 
     @handles(Status)
     def status(self) -> ClusterStatus:

@@ -161,7 +161,7 @@ class Blueprint:
                     f"not {type(model).__name__}."
                 )
             return cls(function=model)
-        require_compiled(model)
+        require_trainable(model)
         kind = type(model)
         own_compile = kind.compile is not keras.Model.compile
         if own_compile and kind.compile_from_config is keras.Model.compile_from_config:
@@ -210,7 +210,7 @@ class Blueprint:
                 raise ArgumentError(
                     f"The model function returned {type(model).__name__}, not a Keras 3 model."
                 )
-            require_compiled(model)
+            require_trainable(model)
             keras_internals.undo_automatic_xla(model)
             self.fill(model)
             return model
@@ -277,6 +277,11 @@ def require_tensorflow() -> None:
         )
 
 
-def require_compiled(model: Any) -> None:
+def require_trainable(model: Any) -> None:
+    if type(model).fit is not keras.Model.fit and getattr(model, "preprocessor", None) is not None:
+        raise ArgumentError(
+            f"{type(model).__name__} applies its preprocessor in its own fit, which is not called "
+            "here. Build it with preprocessor=None, and give it rows that are preprocessed."
+        )
     if not model.compiled:
         raise ArgumentError("The model is not compiled. Call model.compile(optimizer, loss) first.")

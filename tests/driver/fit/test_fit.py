@@ -317,3 +317,18 @@ def test_a_model_too_large_to_relay_at_once_reaches_the_nodes_in_turns(cluster, 
     monkeypatch.setattr(remote.RemoteJob, "perform_packed", noting)
     assert visits(cluster.fit(visit_counter(99), numbered(99), mode=mode, **COUNTED)) == {1}
     assert set(widths) == {1}
+
+
+def test_a_model_whose_own_fit_would_preprocess_is_refused(cluster):
+    def model():
+        class Classifier(keras.Sequential):
+            def fit(self, x, y):
+                return super().fit(self.preprocessor(x), y)
+
+        built = Classifier([keras.layers.Dense(1)])
+        object.__setattr__(built, "preprocessor", keras.layers.Rescaling(1 / 255))
+        built.compile("sgd", "mse")
+        return built
+
+    with pytest.raises(ValueError, match="Classifier applies its preprocessor in its own fit"):
+        cluster.fit(model, learnable(9), label="y")
