@@ -37,6 +37,7 @@ def main() -> None:
             ids=["dest", "tailnum"],
             calendar=["time_hour"],
             epochs="auto",
+            time_limit="40s",
             mode="local",
         )
         seconds = time.perf_counter() - started

@@ -26,11 +26,12 @@ export function othersWork(
     .filter(job => !kernel || job.kernel !== kernel)
     .map(job => {
       const notebook = notebookOf(job.kernel) ?? 'a script or a closed notebook';
-      return `${job.name || job.kind}, started by ${notebook}`;
+      const what = job.name ? `the run "${job.name}"` : `a call of ${job.kind}`;
+      return `${what}, started by ${notebook}`;
     });
   const alone = cluster.kernels.length === 1 && cluster.kernels[0] === kernel;
   const feeds = only || alone ? [] : liveFeeds(status);
-  return [...jobs, ...feeds.map(name => `the feed ${name}`)];
+  return [...jobs, ...feeds.map(name => `the feed "${name}"`)];
 }
 
 /** Enter declines, so that a habit cannot end anything. */

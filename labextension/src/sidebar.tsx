@@ -200,7 +200,7 @@ function Body(props: IProps): JSX.Element {
       )}
       {model.uncollected.map(name => (
         <section key={name} className="dtf-muted">
-          The result of {name} waits to be collected.
+          The result of &quot;{name}&quot; waits to be collected.
         </section>
       ))}
       {model.status && model.steerable && model.active && !model.offline && (

@@ -257,6 +257,7 @@ def test_data_larger_than_the_clusters_memory_streams():
 
 
 @pytest.mark.parametrize("budget", ["1MiB", "0B"])
+@pytest.mark.slow
 def test_later_epochs_read_no_partition_again_while_the_blocks_fit(cluster, tmp_path, budget):
     def counted(partition):
         (tmp_path / uuid.uuid4().hex).touch()

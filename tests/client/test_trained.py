@@ -42,6 +42,7 @@ def test_a_fresh_process_without_dask_predicts_the_same(trained, tmp_path):
     pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet"), trained.predict(RAW))
 
 
+@pytest.mark.slow
 def test_a_model_saved_to_s3_loads_and_trains_on(cluster, trained, s3):
     for _ in range(2):
         trained.save("s3://lab/model", storage_options=s3)

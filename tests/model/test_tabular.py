@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -137,3 +138,10 @@ def test_a_format_3_checkpoint_of_tabular_resumes_with_its_own_network(cluster, 
             dtf_lab.tabular(width=4), frame, validation_split=0.2, checkpoint_dir=folder, **options
         )
     assert trained.history.val_loss.tolist() == pytest.approx([2.52307, 2.49284], abs=2e-3)
+
+
+def test_format_3_with_text_robust_numbers_and_folds_opens_whole():
+    loaded = dtf_lab.load(sample := ROOT / "tests/samples/model-3")
+    expected = json.loads(sample.with_name("model-3-predictions.json").read_text())
+    assert json.loads((sample / "dtf.json").read_text())["format"] == 3
+    np.testing.assert_allclose(loaded.predict(reviews(12, seed=4)).prediction, expected, rtol=1e-4)

@@ -73,11 +73,11 @@ print("states", *seen)"""
     expect(count).to_be_focused()
     for name in ("Restart", "Cancel job", "Cancel long", "Stop"):
         button(sidebar, name).click()
-        dialog.get_by_text("This ends long, started by team/b.ipynb.").wait_for()
+        dialog.get_by_text('This ends the run "long", started by team/b.ipynb.').wait_for()
         page.screenshot(path=lab.folder / "asking.png")
         assert lab.ask("GET", path).json()["job"]["state"] == "running"
         button(dialog, "Stop" if name == "Stop" else "Leave it").click()
-    sidebar.get_by_text("The result of night waits to be collected.").wait_for()
+    sidebar.get_by_text('The result of "night" waits to be collected.').wait_for()
     expect(sidebar.get_by_role("status")).to_have_text("stopped")
     button(sidebar, "Close Dask").click()
     dialog.get_by_text("Not yet collected: night.").wait_for()
