@@ -22,6 +22,7 @@ from dtf_lab.protocol.records import Allocation
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
 
 _LIKELY_EPOCHS, _XLA_PAYS_SECONDS = 40, 20
+_UNHARMED_BY_LAG = 3  # In ps mode, more workers than this need a lower rate.
 
 
 class Planner:
@@ -46,6 +47,8 @@ class Planner:
         self.schedule = schedule = Schedule(
             request.fit, options.epochs, options.batch_size, rows, sharing, pace, started
         )
+        if self._mode == "ps":
+            schedule.highest = min(_UNHARMED_BY_LAG / workers, 1)
         training = self._inputs.training
         training.options = replace(training.options, batch_size=schedule.batch_size)
         steps = math.ceil(rows / schedule.batch_size / workers)

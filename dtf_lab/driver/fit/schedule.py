@@ -65,7 +65,7 @@ class Schedule:
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / max(updates, 4)))
         self._patience = (1 if updates >= _LONG_EPOCH_STEPS else patience) * (1 if pace else 2)
         self._scores = [f"val_{name}" for name in pace.scores] if pace else []
-        self._spare = 0.0
+        self._spare, self.highest = 0.0, 1.0
 
     def reserve(self, seconds: float) -> None:
         """Leave this much of the time for ending an epoch."""
@@ -95,8 +95,10 @@ class Schedule:
         return found.drops > _DROPS * self.sets_rate
 
     def rate(self, epochs_done: float, found: Review) -> float:
-        """As a share of the highest. It falls with the epochs or the time, whichever ends first."""
+        """As a share of the model's. It falls with the epochs or the time, whichever ends first."""
         done = max(
             epochs_done / self.epochs, 1 - self.seconds_left / self._limit if self._limit else 0
         )
-        return min(_DROP**found.drops, max(0.5 + 0.5 * math.cos(math.pi * min(done, 1)), 0.01))
+        return self.highest * min(
+            _DROP**found.drops, max(0.5 + 0.5 * math.cos(math.pi * min(done, 1)), 0.01)
+        )
