@@ -19,9 +19,11 @@ if TYPE_CHECKING:
     from dtf_lab.client.compat import start_tensorflow
     from dtf_lab.client.datasets import to_dataset
     from dtf_lab.client.job import Job
+    from dtf_lab.client.prepared import Prepared
     from dtf_lab.client.runs import Run, Search
     from dtf_lab.client.startup import connect, start
     from dtf_lab.client.trained import TrainedModel, load
+    from dtf_lab.model.sharded_embedding import ShardedEmbedding
     from dtf_lab.model.tabular.spec import tabular
     from dtf_lab.readers import read
 
@@ -32,8 +34,10 @@ __all__ = [
     "Cluster",
     "DtfError",
     "Job",
+    "Prepared",
     "Run",
     "Search",
+    "ShardedEmbedding",
     "TrainedModel",
     "connect",
     "load",
@@ -48,8 +52,10 @@ __all__ = [
 _HOMES = {
     "Cluster": "client.cluster",
     "Job": "client.job",
+    "Prepared": "client.prepared",
     "Run": "client.runs",
     "Search": "client.runs",
+    "ShardedEmbedding": "model.sharded_embedding",
     "TrainedModel": "client.trained",
     "connect": "client.startup",
     "load": "client.trained",

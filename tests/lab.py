@@ -10,7 +10,8 @@ import nbformat
 import requests
 from playwright.sync_api import expect
 
-from tests.support import BIN, free_port, running, until
+from benchmarks.hosts import free_port
+from tests.support import BIN, running, until
 
 TOKEN = "dummy-token"
 QUIET = [

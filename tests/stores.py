@@ -1,48 +1,20 @@
 """Remote stores on loopback: a real S3 server, and a stand-in for WebHDFS."""
 
-import contextlib
 import json
-import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 import pytest
 
-from tests.support import free_port, program, running, until
-
-SECRET = "dummy-secret-key"
+from benchmarks.s3 import s3_server
+from tests.support import program
 
 
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """The `storage_options` of a SeaweedFS server that has the bucket `lab`."""
-    import s3fs
-
-    weed, folder = program("weed"), tmp_path_factory.mktemp("s3")
-    keys = {"accessKey": "dummy", "secretKey": SECRET}
-    user = {"name": "test", "credentials": [keys], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
-    usage = subprocess.run([weed, "server", "-h"], capture_output=True, text=True).stderr
-    parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
-    unused = {name: 0 for name in ("s3.port.iceberg", "s3.port.lance") if f"-{name}" in usage}
-    flags = {"ip": "127.0.0.1", "ip.bind": "127.0.0.1", "dir": folder, **ports, **unused}
-    flags |= {"master.telemetry": "false", "s3.config": folder / "users.json"}
-    flags |= {"master.volumeSizeLimitMB": 16, "volume.max": 40, "master.raftHashicorp": "true"}
-    options = {"key": "dummy", "secret": SECRET}
-    options["endpoint_url"] = f"http://127.0.0.1:{ports['s3.port']}"
-    command = [weed, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]
-    with running(*command, cwd=folder, stderr=subprocess.DEVNULL, stdout=subprocess.DEVNULL):
-        store = s3fs.S3FileSystem(**options)
-
-        def writable():
-            with contextlib.suppress(Exception):
-                store.makedirs("lab", exist_ok=True)
-                store.pipe("lab/ready", b"yes")
-                return True
-
-        until(writable, 90)
+    with s3_server(program("weed"), tmp_path_factory.mktemp("s3")) as options:
         yield options
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import dask
@@ -17,8 +18,13 @@ import psutil
 import pytest
 from distributed import Client
 
+from benchmarks.hosts import free_port
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+sync_first = pytest.mark.parametrize(
+    "mode", ["sync", *(pytest.param(mode, marks=pytest.mark.extra) for mode in ("ps", "local"))]
+)
 
 
 def until(condition, timeout=30):
@@ -36,7 +42,13 @@ def missing(reason):
 
 
 def program(*names):
-    path = os.pathsep.join([os.environ["PATH"], str(ROOT / "build/tools/bin")])
+    path = os.pathsep.join(
+        [
+            os.environ["PATH"],
+            *(str(ROOT / "build" / one) for one in ("tools/bin", "proxy/node_modules/.bin")),
+            "/usr/sbin",
+        ]
+    )
     found = next(filter(None, (shutil.which(name, path=path) for name in names)), None)
     return found or missing(f"{names[0]} is not installed")
 
@@ -46,11 +58,6 @@ def public_data(name):
     if not path.exists():
         missing(f"{name} is absent: point DTF_TEST_DATA at the public test data")
     return path.resolve()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def listening(port):
@@ -123,6 +130,25 @@ def partitioned(frame, sizes):
         return dd.from_delayed(parts, meta=frame.iloc[:0])
 
 
+def logged(data, folder):
+    """The same frame, and a function that says how many partitions have been computed."""
+    (folder := folder / "reads").mkdir()
+
+    def noted(partition):
+        (folder / uuid.uuid4().hex).touch()
+        return partition
+
+    return data.map_partitions(noted, meta=data._meta), lambda: len(list(folder.iterdir()))
+
+
+def stored(cluster):
+    """The bytes in memory and on disk, as the Dask workers have them now."""
+    found = cluster.client.run(
+        lambda dask_worker: dask_worker.extensions["dtf-store"].store.usage()
+    )
+    return tuple(map(sum, zip(*found.values(), strict=True)))
+
+
 def numbered(rows):
     return pd.DataFrame({"id": np.arange(rows), "v": np.arange(rows) / 2})
 
@@ -163,7 +189,7 @@ def sleeper(seconds, only_on=None):
     return Sleeper()
 
 
-def visit_counter(rows, nap=0.0):
+def visit_counter(rows, nap=0.0, table=None):
     """A model whose weight number i goes up by exactly one for each visit to row i."""
     import keras
 
@@ -172,7 +198,7 @@ def visit_counter(rows, nap=0.0):
             return -y_pred
 
     ids = keras.Input((), dtype="int64", name="id")
-    visits = keras.layers.Embedding(rows, 1, "zeros")(ids)
+    visits = (table or keras.layers.Embedding)(rows, 1, "zeros")(ids)
     model = keras.Model({"id": ids}, sleeper(nap)(visits) if nap else visits)
     model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
     return model

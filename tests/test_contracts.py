@@ -3,6 +3,7 @@
 import ast
 import re
 
+import dask
 import keras
 import numpy as np
 import pytest
@@ -55,6 +56,15 @@ def test_keras_shows_an_optimizers_insides(model):
     assert optimizer.iterations.numpy() == 1
 
 
+def test_keras_lets_a_table_be_set_and_gives_the_rate_at_any_step():
+    layer = keras.layers.Embedding(9, 2)
+    inside.set_table(layer, layer.add_weight((1, 2)))
+    layer.built = True
+    assert layer.embeddings.shape == (1, 2)
+    halving = keras.optimizers.SGD(keras.optimizers.schedules.ExponentialDecay(1.0, 1, 0.5))
+    assert float(inside.rate_at(halving, 3)) == 0.125
+
+
 def test_keras_shows_lookups_and_profiling(tmp_path):
     assert inside.learns_vocabulary(keras.layers.StringLookup())
     assert not inside.learns_vocabulary(keras.layers.StringLookup(vocabulary=["a"]))
@@ -78,6 +88,9 @@ def test_dask_runs_named_graphs_functions_and_pauses():
     with dask_client(1, processes=False) as client:
         graph = dask_internals.named_graph({"k": dask_internals.Task("k", abs, -1)})
         assert client.get(graph, ["k"]) == [1]
+        with dask_internals.as_current(client):
+            assert dask.base.get_scheduler() == client.get
+            assert dask.config.get("scheduler", None) is None
         assert client.sync(dask_internals.run_on_scheduler, client, abs, -2) == 2
         ((address, answer),) = client.sync(dask_internals.run_on_workers, client, abs, -3).items()
 

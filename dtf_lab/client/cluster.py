@@ -3,41 +3,43 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
 import dask.dataframe as dd
 from distributed import Client
 
-from dtf_lab.client import datasets, discovery, scoring
+from dtf_lab.client import datasets, discovery, prepared, scoring
+from dtf_lab.client.addresses import (
+    NETWORK_TRUSTED,
+    SERVERS_OPEN,
+    dask_spec_of,
+    tf_spec_of,
+    trusts_network,
+)
 from dtf_lab.client.importances import Importances
 from dtf_lab.client.job import Job
+from dtf_lab.client.prepared import Prepared
 from dtf_lab.client.runs import Run, Runs, Search, collect_detached, listed
 from dtf_lab.client.trained import TrainedModel
-from dtf_lab.common import pickling
-from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled
+from dtf_lab.common import pickling, settings
+from dtf_lab.common.checks import whole_number
+from dtf_lab.common.errors import ArgumentError, ClusterError, listing
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.common.quiet import import_tensorflow
 from dtf_lab.common.signatures import spelled_out
-from dtf_lab.data.feed.cache import Cache
-from dtf_lab.data.feed.pipeline import Pipeline
-from dtf_lab.data.feed.plan import Position
-from dtf_lab.data.feed.survey import Survey
-from dtf_lab.data.options import FeedKeywords, FeedOptions, Name, ScoreKeywords
-from dtf_lab.data.sources.collections import as_source
-from dtf_lab.data.sources.engines import DaskEngine
-from dtf_lab.driver.feed.producer import Producer
+from dtf_lab.data.options import EncodingKeywords, FeedKeywords, FeedOptions, Name, ScoreKeywords
 from dtf_lab.driver.fit.options import FitKeywords, FitOptions
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.protocol.job_names import count_warnings
+from dtf_lab.protocol.job_names import checked_counts, count_warnings
 from dtf_lab.protocol.messages import Step
 from dtf_lab.protocol.records import NodeRequest
-from dtf_lab.protocol.status import ClusterStatus, FeedStatus
+from dtf_lab.protocol.status import WORKER, FeedStatus
 from dtf_lab.protocol.to_hosts import RunFunction
 from dtf_lab.protocol.to_scheduler import (
+    Adapt,
     CancelAll,
     DashboardPage,
     IdleGpus,
@@ -48,7 +50,6 @@ from dtf_lab.protocol.to_scheduler import (
     Status,
     StopCluster,
 )
-from dtf_lab.protocol.transport import network
 from dtf_lab.views import links
 from dtf_lab.views.status_table import ShownStatus
 
@@ -56,30 +57,6 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
 T = TypeVar("T")
-SERVERS_OPEN = (
-    "TensorFlow's own servers are now open. They do not use the cluster's TLS, and any peer that "
-    "reaches one can run code on it."
-)
-NETWORK_TRUSTED = (
-    "The nodes span several hosts. TensorFlow's servers have no authentication, so the network "
-    "between the hosts must be trusted, or the Dask cluster must use TLS."
-)
-
-
-def trusts_network(client: Client, status: ClusterStatus) -> bool:
-    secured = network.is_encrypted(client.scheduler.address)
-    return not secured and any(node.host != network.LOOPBACK for node in status.nodes)
-
-
-def tf_spec_of(status: ClusterStatus) -> dict[str, list[str]]:
-    return {
-        job: [network.address(node.host, node.port) for node in status.nodes if node.job == job]
-        for job in status.counts
-    }
-
-
-def dask_spec_of(status: ClusterStatus) -> dict[str, list[str]]:
-    return {job: [n.dask_worker for n in status.nodes if n.job == job] for job in status.counts}
 
 
 class Cluster:
@@ -173,12 +150,27 @@ class Cluster:
         if trusts_network(self.client, status) and not warned:
             warn(NETWORK_TRUSTED)
 
+    def adapt(self, minimum: int = 1, maximum: int | None = None) -> None:
+        """Keep one worker on each Dask worker as those come and go, until `scale` is called.
+
+        While there is no Dask worker at all, a fit waits for one.
+        """
+        limit, least = settings.count("max-nodes", 1), max(whole_number("minimum", minimum, 0), 1)
+        most = limit if maximum is None else whole_number("maximum", maximum, least)
+        checked_counts({WORKER: most}, limit)
+        self._link.call(Adapt(self._link.cluster, least, most))
+
     def restart(self) -> None:
         """Give every node a new process. Running jobs and feeds are cancelled."""
         self._link.long_call(RestartCluster(self._link.cluster))
 
     def stop(self) -> None:
         """End all nodes. The Dask cluster is closed only if `start` made it."""
+        if unsaved := self.status().unsaved:
+            warn(
+                f"The sharded tables of {listing(unsaved)} exist only on this cluster, and end "
+                "with it. To keep such a model, save it before you stop."
+            )
         with tolerating("stop the nodes", ClusterError):
             self._link.long_call(StopCluster(self._link.cluster))
         if self._owned:
@@ -209,20 +201,30 @@ class Cluster:
             name: What consumers ask for.
             broadcast: Whether every worker gets all rows. Otherwise they are divided.
         """
-        if not isinstance(name, str) or not name:
-            raise ArgumentError(f"A feed's name must be text, not {name!r}.")
-        options, stop = FeedOptions.parse(feed_options), threading.Event()
-        survey = Survey(as_source(data), options, DaskEngine(self.client))
-        pipeline = Pipeline(survey, stop, cache=Cache.on(self.client, options.epochs))
-        producer = Producer(self._link, name, broadcast=broadcast)
+        return datasets.named_feed(self._link, data, name, broadcast, feed_options)
 
-        def produce() -> int:
-            with producer.reporting(), contextlib.closing(pipeline):
-                pipeline.prepare(producer.group_bytes)
-                return producer.produce(pipeline, Position(), options.epochs, stop)
+    @spelled_out(FeedOptions, but=prepared.OF_EACH_FIT)
+    def prepare(
+        self,
+        data: Any,
+        *,
+        name: str | None = None,
+        model: Any = None,
+        **feed_options: Unpack[EncodingKeywords],
+    ) -> Prepared:
+        """Read, count and encode `data` once, and keep its rows until `release` or `stop`.
 
-        cancelled = JobCancelled(f"The feed {name!r} was cancelled.")
-        return Job("feed", produce, stop, lambda: producer.end(cancelled))._start()
+        Args:
+            data: Anything that `fit` takes.
+            name: What `prepared` calls it. It replaces an earlier one of that name.
+            model: `tabular()` or a `TrainedModel`, to encode the rows as that needs them.
+        """
+        return prepared.prepare(self._link, data, name, model, feed_options)
+
+    @property
+    def prepared(self) -> Mapping[str, Prepared]:
+        """What `prepare` has left on this cluster, from any client, by name."""
+        return prepared.PreparedByName(self._link)
 
     def feeds(self) -> dict[str, FeedStatus]:
         """The named feeds. Each has `.state`, `.ready`, `.rows_queued` and `.consumers`."""
@@ -327,7 +329,9 @@ class Cluster:
         import_tensorflow()
         from dtf_lab.client import fitting
 
-        request = replace(fitting.request_for(model, data, options), detached=bool(detach))
+        request = replace(
+            fitting.request_for(self._link, model, data, options), detached=bool(detach)
+        )
         run = fitting.start_fit(self._link, request, self.status().counts, wait)
         return (
             run
@@ -390,7 +394,9 @@ class Cluster:
         import_tensorflow()
         from dtf_lab.client import fitting
 
-        request = fitting.search_request(model, data, trials, metric, study, direction, fit_options)
+        request = fitting.search_request(
+            self._link, model, data, trials, metric, study, direction, fit_options
+        )
         request = replace(request, fit=replace(request.fit, detached=bool(detach)))
         return fitting.search(self._link, request, self.status)
 
@@ -416,7 +422,11 @@ class Cluster:
         return scoring.explain(self._link, trained, data)
 
     def predict(
-        self, trained: TrainedModel, data: Any, keep: Name | Sequence[Name] | None = None
+        self,
+        trained: TrainedModel,
+        data: Any,
+        keep: Name | Sequence[Name] | None = None,
+        transform: Callable[..., Any] | None = None,
     ) -> dd.DataFrame:
         """A lazy Dask DataFrame with the index of `data` and a column per output unit.
 
@@ -425,5 +435,6 @@ class Cluster:
             data: Anything that `fit` takes, with the same feature columns.
             keep: Columns to copy beside the prediction. This is safer than a join, since a Dask
                 DataFrame's index often repeats.
+            transform: A function from partition to partition to apply first, as in `fit`.
         """
-        return scoring.predict(self._link, trained, data, keep)
+        return scoring.predict(self._link, trained, data, keep, transform)

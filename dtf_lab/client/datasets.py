@@ -1,4 +1,4 @@
-"""Feeds as `tf.data.Dataset`s in the caller's own process."""
+"""Named feeds, and feeds as `tf.data.Dataset`s in the caller's own process."""
 
 from __future__ import annotations
 
@@ -8,25 +8,32 @@ import threading
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
-from dtf_lab.common.errors import DtfError
+from dtf_lab.client.job import Job
+from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.quiet import import_tensorflow
 from dtf_lab.common.settings import size
 from dtf_lab.common.signatures import spelled_out
 from dtf_lab.dask_worker.transfer import RowFetcher
-from dtf_lab.data.feed.blocks import Cursor, Mixture, Tensors, chunks
+from dtf_lab.data.blocks import Cursor, Mixture, Tensors, chunks
 from dtf_lab.data.feed.messages import Attach, Detach
 from dtf_lab.data.feed.pipeline import Group, Pipeline
+from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.streams import Stream
 from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.options import FeedKeywords, FeedOptions
 from dtf_lab.data.sources import engines
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.collections import MemorySource, as_source
+from dtf_lab.data.store.files import RowStore
+from dtf_lab.data.store.service import StoreService
+from dtf_lab.driver.feed.pipelines import pipeline_for
+from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link, current_client
+from dtf_lab.protocol.messages import ToScheduler, dispatch
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -43,18 +50,20 @@ def _engine(source: Source) -> engines.Engine:
 
 def _mixtures(pipeline: Pipeline, epoch: int) -> Iterator[Mixture]:
     waiting = deque(enumerate(pipeline.plan(epoch)))
-    running: deque[Group] = deque()
+    running: deque[tuple[int, Group]] = deque()
 
     def start_more(limit: int) -> None:
         while waiting and len(running) < limit:
-            running.append(pipeline.start(epoch, *waiting.popleft()))
+            number, indices = waiting.popleft()
+            running.append((number, pipeline.start(epoch, indices)))
 
     while waiting or running:
         start_more(pipeline.lookahead - 1)
-        group, _ = pipeline.finish(running.popleft())
+        number, group = running.popleft()
+        group, _ = pipeline.finish(group)
         start_more(pipeline.lookahead - 1)
         blocks = [engines.wait(future, pipeline.stop).block for future in group.blocks]
-        mixture = Mixture(blocks, pipeline.mix_seed(epoch, group.number, 0))
+        mixture = Mixture(blocks, pipeline.mix_seed(epoch, number, 0))
         del group, blocks
         yield mixture
         del mixture
@@ -114,8 +123,14 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
 
     client = link.client
     fetcher = RowFetcher(client.scheduler, client.rpc)
+    stores = StoreService(client.scheduler, client.rpc, RowStore("", "", 0))
     consumer = f"{client.id}/{uuid.uuid4().hex}"
     layout = link.long_call(Attach(name, consumer, timeout))
+
+    def ask(message: Any) -> Any:
+        if isinstance(message, ToScheduler):
+            return link.long_call(message)
+        return link.wait(dispatch(message, fetcher, stores))
 
     def detach() -> None:
         with tolerating("leave a feed", DtfError):
@@ -123,9 +138,7 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
 
     @contextlib.contextmanager
     def reader() -> Iterator[Reader]:
-        stream = Stream(
-            layout, lambda hungry: link.wait(fetcher.take(layout.feed, consumer, hungry))
-        )
+        stream = Stream(layout, consumer, ask)
         try:
             yield Cursor(stream.all_epochs()).read
         finally:
@@ -133,3 +146,32 @@ def shared_dataset(link: Link, name: str, timeout: float | None) -> Any:
             detach()
 
     return tensors.dataset(reader, layout.encoding, layout.batch_size)
+
+
+def named_feed(
+    link: Link, data: Any, name: str, broadcast: bool, given: Mapping[str, Any]
+) -> Job[int]:
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"A feed's name must be text, not {name!r}.")
+    options, stop = FeedOptions.parse(given), threading.Event()
+    pipeline = pipeline_for(link.client, as_source(data), options, stop)
+    producer = Producer(link, name, broadcast=broadcast)
+
+    def close_when_read(mending: threading.Thread) -> None:
+        mending.join()
+        pipeline.close()
+
+    def produce() -> int:
+        try:
+            with producer.reporting():
+                pipeline.prepare(producer.group_bytes)
+                return producer.produce(pipeline, Position(), options.epochs, stop)
+        finally:
+            (pipeline.forget if producer.mending else pipeline.close)()
+            if producer.mending:
+                threading.Thread(
+                    target=close_when_read, args=[producer.mending], daemon=True
+                ).start()
+
+    cancelled = JobCancelled(f"The feed {name!r} was cancelled.")
+    return Job("feed", produce, stop, lambda: producer.end(cancelled))._start()

@@ -24,7 +24,12 @@ from dtf_lab.common.logs import tolerating
 from dtf_lab.protocol.transport.network import is_encrypted
 from dtf_lab.views.links import scheduler_host
 
-_TLS_FIELDS = ("tls_ca_file", "tls_client_cert", "tls_client_key")
+# Each with its name in Dask Gateway.
+_TLS_FIELDS = {
+    "tls_ca_file": "tls_cert",
+    "tls_client_cert": "tls_cert",
+    "tls_client_key": "tls_key",
+}
 _written: set[Path] = set()
 _clients: dict[str, weakref.WeakSet[Any]] = {}  # Those announced, by their cluster's id.
 
@@ -39,6 +44,7 @@ class Entry:
     started: float
     kernel: str = ""
     tls: dict[str, str] = field(default_factory=dict)
+    dashboard: str = ""  # The link to Dask's dashboard, as its cluster manager gives it.
 
     @property
     def id(self) -> str:
@@ -76,10 +82,11 @@ def announce(client: Any) -> None:
         return
     with tolerating("announce the cluster to the sidebar", ImportError, OSError):
         started = psutil.Process().create_time()
-        entry = Entry(address, scheduler_host(client), os.getpid(), started, kernel_id())
+        link = getattr(client.cluster, "dashboard_link", None) or ""
+        entry = Entry(address, scheduler_host(client), os.getpid(), started, kernel_id(), {}, link)
         stem = folder() / f"{entry.id}-{entry.pid}"
-        for name in _TLS_FIELDS if is_encrypted(address) else ():
-            value = getattr(client.security, name)
+        for name, alias in _TLS_FIELDS.items() if is_encrypted(address) else ():
+            value = getattr(client.security, alias, None) or getattr(client.security, name)
             if value and "\n" in value:  # A temporary certificate exists only in memory.
                 _write_private(path := stem.with_suffix(f".{name}"), value)
                 value = str(path)

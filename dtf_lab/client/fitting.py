@@ -10,6 +10,7 @@ from typing import Any
 import keras
 from distributed import LocalCluster
 
+from dtf_lab.client import prepared
 from dtf_lab.client.job import Job
 from dtf_lab.client.progress import Progress
 from dtf_lab.client.runs import Run, Search, listed, with_whereabouts
@@ -33,14 +34,19 @@ from dtf_lab.protocol.runs import RunFacts, RunStatus
 from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
 
-def request_for(model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
+def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
     fit, options = FitOptions.parse(given)
-    if not isinstance(model, TrainedModel):
-        return FitRequest.checked(Blueprint.of(model), None, data, fit, options)
-    earlier = Earlier(model._encoding, model.history.to_dict("records"))
-    return FitRequest.checked(
-        Blueprint.of(model.model, model._function), earlier, data, fit, options
+    if isinstance(model, TrainedModel):
+        earlier = Earlier(model._encoding, model.history.to_dict("records"))
+        blueprint = Blueprint.of(model.model, model._function)
+    else:
+        earlier, blueprint = None, Blueprint.of(model)
+    source = prepared.source_of(link, data)
+    validation = (
+        None if fit.validation_data is None else prepared.source_of(link, fit.validation_data)
     )
+    options = prepared.options_for(source, prepared.with_raw_text(model, source, options), given)
+    return FitRequest.checked(blueprint, earlier, source, validation, fit, options)
 
 
 def _unstarted(remote: RemoteJob, kind: str) -> RunStatus:
@@ -106,6 +112,7 @@ def wait_for(
 
 
 def search_request(
+    link: Link,
     model: Any,
     data: Any,
     trials: int,
@@ -129,7 +136,7 @@ def search_request(
         raise ArgumentError(
             "search has no folds. Fit the best trial's model with folds afterwards."
         )
-    request = request_for(model, data, given)
+    request = request_for(link, model, data, given)
     if not isinstance(metric, str):
         raise ArgumentError(f"metric must be the name of a metric, not {metric!r}.")
     if metric.startswith("val_") and not (request.validation or request.holdout.shares(1)):

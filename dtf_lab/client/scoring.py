@@ -21,21 +21,20 @@ from distributed import get_worker
 
 from dtf_lab.client.importances import Importances
 from dtf_lab.client.job import Job
+from dtf_lab.client.prepared import source_of
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, NodeLost
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.dask_worker.agent import Agent, agent_of
-from dtf_lab.data.encoding import drift
-from dtf_lab.data.encoding.columns import Table, as_table
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.encoding.columns import Table
 from dtf_lab.data.encoding.infer import require_columns
-from dtf_lab.data.feed.blocks import Block
 from dtf_lab.data.feed.messages import Predict
 from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.survey import Survey
-from dtf_lab.data.feed.tasks import to_block
-from dtf_lab.data.options import FeedOptions, Name, ScoreKeywords
-from dtf_lab.data.predictions import kept_columns, prediction_frame
+from dtf_lab.data.options import FeedOptions, ScoreKeywords
+from dtf_lab.data.predictions import Predicting, kept_columns, prediction_frame
 from dtf_lab.data.sources.collections import as_source
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver import evaluation
@@ -58,21 +57,32 @@ def _blueprint(trained: TrainedModel) -> Any:
     return replace(Blueprint.of(trained.model, trained._function), optimizer_values=[])
 
 
+def _batch_size(trained: TrainedModel) -> int:
+    from dtf_lab.model import hub
+
+    images = any(field.form == "image" for field in trained._encoding.fields)
+    return 32 if images or hub.preprocesses(trained.model) else 1024
+
+
 def evaluate(
     link: Link, trained: TrainedModel, data: Any, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     from dtf_lab.driver.fit.request import require_same_columns
 
     blueprint, allowed = _blueprint(trained), tuple(ScoreKeywords.__annotations__)
-    options = replace(FeedOptions.parse({"batch_size": 1024, **given}, allowed), shuffle=False)
+    options = replace(
+        FeedOptions.parse({"batch_size": _batch_size(trained), **given}, allowed), shuffle=False
+    )
     require_same_columns(options, trained._encoding)
-    return _scored(link, blueprint, trained._encoding, as_source(data), options, evaluation.score)
+    return _scored(
+        link, blueprint, trained._encoding, source_of(link, data), options, evaluation.score
+    )
 
 
 def explain(link: Link, trained: TrainedModel, data: Any) -> Importances:
-    blueprint, options = _blueprint(trained), FeedOptions(batch_size=1024, seed=0)
+    blueprint, options = _blueprint(trained), FeedOptions(batch_size=_batch_size(trained), seed=0)
     rises = _scored(
-        link, blueprint, trained._encoding, as_source(data), options, evaluation.permute
+        link, blueprint, trained._encoding, source_of(link, data), options, evaluation.permute
     )
     return Importances(rises)
 
@@ -85,13 +95,17 @@ def _scored(link: Link, *arguments: Any) -> dict[Any, Any]:
 class _Packed:
     """Keeps the model whole and opaque as Dask builds the graph."""
 
-    def __init__(self, link: Link, trained: TrainedModel) -> None:
+    def __init__(
+        self, link: Link, trained: TrainedModel, keep: Any, transform: Any, meta: Any
+    ) -> None:
         self.id, self.cluster = uuid.uuid4().hex, link.cluster
         _LINKS[link.cluster] = link
-        blueprint, self.encoding = _blueprint(trained), trained._encoding.only("x")
-        self.content = pickling.pack((blueprint, self.encoding.bare()))
-        self.columns: list[str] = trained._predictor().columns
-        self.keep: list[Name] = []
+        blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
+        self.content = pickling.pack((blueprint, encoding.bare()))
+        columns = trained._predictor().columns
+        self.predicting = Predicting(
+            encoding, columns, kept_columns(keep, columns, meta), transform
+        )
 
     def __dask_tokenize__(self) -> str:
         return self.id
@@ -114,23 +128,21 @@ def _ask_node(model: _Packed, turn: int, content: Pickled | None, block: Block) 
 
 
 def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
-    encoded = to_block(table := as_table(partition), model.encoding, past)
-    if text := drift.warning([drift.measure(model.encoding, table)]):
-        notice = WarnOnce(model.id, text)
+    def warn(text: str) -> None:
+        notice = WarnOnce(model.id + text * ("left out" in text), text)
         _ask(model, notice, lambda agent: agent.tell_scheduler(notice))
-    block = encoded.block
-    values = np.empty((0, len(model.columns)), np.float32)
-    for attempt in range(_ATTEMPTS if block.rows else 0):
+
+    def on_a_node(block: Block, attempt: int = 1) -> Any:
         try:
             values = _ask_node(model, number, None, block)
-            if values is None:
-                values = _ask_node(model, number, model.content, block)
-            break
+            return _ask_node(model, number, model.content, block) if values is None else values
         except NodeLost:
-            if attempt == _ATTEMPTS - 1:
+            if attempt == _ATTEMPTS:
                 raise
-            time.sleep(1 + attempt)
-    return prediction_frame(values, model.columns, partition, encoded.whole, model.keep)
+            time.sleep(attempt)
+            return on_a_node(block, attempt + 1)
+
+    return model.predicting.frame(partition, number, past, on_a_node, warn)
 
 
 def _predict_frame(partition: Any, model: _Packed, partition_info: Any = None) -> pd.DataFrame:
@@ -145,23 +157,30 @@ def _rows(partition: Any) -> int:
     return len(partition[0] if isinstance(partition, tuple) else partition)
 
 
-def predict(link: Link, trained: TrainedModel, data: Any, keep: Any) -> dd.DataFrame:
+def predict(
+    link: Link, trained: TrainedModel, data: Any, keep: Any, transform: Any
+) -> dd.DataFrame:
     link.long_call(Settled(link.cluster))
-    packed, source = _Packed(link, trained), as_source(data)
-    encoding, columns = packed.encoding, packed.columns
-    packed.keep = kept_columns(keep, columns, source.meta)
+    source, options = as_source(data), FeedOptions.parse({"shuffle": False, "transform": transform})
+    packed = _Packed(link, trained, keep, transform, source.meta)
+    encoding, columns, keep = (how := packed.predicting).encoding, how.columns, how.keep
     model = dask.delayed(packed, name=f"dtf-model-{packed.id}")
-    template = pd.DataFrame(columns=packed.keep)
+    template = pd.DataFrame(columns=keep)
     if isinstance(source.meta, pd.DataFrame):
-        require_columns(encoding.column_names, (template := source.meta).columns)
+        template = source.meta
+        require_columns([] if transform else encoding.column_names, template.columns)
     nothing = np.empty((0, len(columns)), np.float32)
-    meta = prediction_frame(nothing, columns, template.iloc[:0], None, packed.keep)
+    meta = prediction_frame(nothing, columns, template.iloc[:0], None, keep)
     if source.frame is not None and not encoding.window:
-        inputs = source.frame[list(dict.fromkeys([*encoding.column_names, *packed.keep]))]
+        inputs = (
+            source.frame
+            if transform
+            else source.frame[list(dict.fromkeys([*encoding.column_names, *keep]))]
+        )
         return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
 
     engine = DaskEngine(link.client)
-    survey = Survey(source, FeedOptions(shuffle=False), engine, encoding, also=packed.keep)
+    survey = Survey(source, options, engine, encoding, also=keep, regroups=False)
     with contextlib.closing(Pipeline(survey, threading.Event())) as pipeline:
         pipeline.prepare(0)
         count = pipeline.source.partitions

@@ -12,8 +12,9 @@ from typing import Any
 import dask.config
 from distributed import Client
 
-from dtf_lab.client import discovery
-from dtf_lab.client.cluster import NETWORK_TRUSTED, Cluster, trusts_network
+from dtf_lab.client import discovery, queued
+from dtf_lab.client.addresses import NETWORK_TRUSTED, trusts_network
+from dtf_lab.client.cluster import Cluster
 from dtf_lab.common import settings
 from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, listing
@@ -75,8 +76,8 @@ async def launch(
     counts = checked_counts(jobs, chosen.max_nodes)
     await prepare_scheduler(client, check_workers=True)
     request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
-    cluster, exposed = await rpc.call(client.scheduler, request)
-    to_tell = count_warnings(counts) + await rpc.call(client.scheduler, IdleGpus())
+    cluster, exposed, to_tell = await rpc.call(client.scheduler, request)
+    to_tell += count_warnings(counts) + await rpc.call(client.scheduler, IdleGpus())
     if exposed:
         to_tell.append(
             f"The server of {exposed[0]} listens on every interface, because this system cannot "
@@ -137,7 +138,7 @@ def start(client: Any = None, **jobs: int) -> Cluster:
 
     `client` is a Dask client, cluster or scheduler address. Without one, the current client is
     used, or else a local Dask cluster is made, which `stop` then closes. Without jobs, there is
-    one `worker` node per Dask worker.
+    one `worker` node per Dask worker. If a cluster's Dask workers are still queued, it waits.
     """
     checked_counts(jobs, ClusterSettings.current().max_nodes)
     client, made = _client_for(client)
@@ -147,6 +148,7 @@ def start(client: Any = None, **jobs: int) -> Cluster:
 def start_on(client: Client, owned: bool, jobs: Mapping[str, int]) -> Cluster:
     link = Link(client)
     try:
+        queued.wait_for_workers(client, sum(jobs.values()))
         link.cluster, to_tell = link.wait(launch(client, jobs))
     except BaseException as error:
         if isinstance(error, KeyboardInterrupt):

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common.errors import ArgumentError, type_name
-from dtf_lab.common.logs import warn
+from dtf_lab.common.errors import ArgumentError, DtfError, type_name
+from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.common.quiet import import_tensorflow
-from dtf_lab.data.encoding import drift
-from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.tasks import to_block
-from dtf_lab.data.options import Name
-from dtf_lab.data.predictions import kept_columns, prediction_frame
+from dtf_lab.data.options import FeedOptions, Name
+from dtf_lab.data.predictions import Predicting, kept_columns
+from dtf_lab.data.tables.messages import TablesSaved
+from dtf_lab.data.tables.reading import ROUTES
+from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.model.report import Report
 from dtf_lab.readers import tables
@@ -87,12 +88,18 @@ class TrainedModel:
             self._traced = self.model, Predictor(self.model, self._encoding)
         return self._traced[1]
 
-    def predict(self, df: Any, keep: Name | Sequence[Name] | None = None) -> pd.DataFrame:
+    def predict(
+        self,
+        df: Any,
+        keep: Name | Sequence[Name] | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> pd.DataFrame:
         """Predict in this process, from raw columns in any order. The index is kept.
 
         Args:
             df: A DataFrame, or arrays like those that the model was trained on.
             keep: Columns to copy beside the prediction, such as the rows' keys.
+            transform: A function from DataFrame to DataFrame to apply first, as in `fit`.
         """
         if hasattr(df, "dask"):
             df = df.compute()
@@ -102,11 +109,9 @@ class TrainedModel:
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
         predictor = self._predictor()
         kept = kept_columns(keep, predictor.columns, df)
-        encoded = to_block(table := as_table(df), self._encoding.only("x"), [])
-        if text := drift.warning([drift.measure(self._encoding, table)]):
-            warn(text)
-        values = predictor(encoded.block)
-        return prediction_frame(values, predictor.columns, df, encoded.whole, kept)
+        function = FeedOptions.parse({"transform": transform}).transform
+        predicting = Predicting(self._encoding.only("x"), predictor.columns, kept, function)
+        return predicting.frame(df, 0, [], predictor, warn)
 
     def export(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a SavedModel that takes the raw columns, and needs only TensorFlow to run.
@@ -120,8 +125,19 @@ class TrainedModel:
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
         from dtf_lab.model.export import saving
+        from dtf_lab.model.sharded_embedding import tables_of
 
         saving.save(self.model, self._encoding, self.history, self._report, path, storage_options)
+        for table in tables_of(self.model):
+            if isinstance(link := ROUTES.get(table.cluster), Link) and table.datasets:
+                with tolerating("note that tables are saved", DtfError):
+                    link.call(TablesSaved(list(table.datasets)))
+
+    def embeddings(self, column: Name) -> dd.DataFrame:
+        """The vectors of an id column, beside its ids or, if those are hashed, the `row`."""
+        from dtf_lab.client import embeddings
+
+        return embeddings.frame(self.model, self._encoding, column)
 
 
 def trained_from(outcome: Outcome, model: Any = None) -> TrainedModel:

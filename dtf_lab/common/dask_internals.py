@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from dask._expr import LLGExpr
-from dask._task_spec import DataNode, Task, TaskRef, convert_legacy_graph
+from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_graph
+from distributed.client import _current_client
 from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
 
-__all__ = ["DataNode", "Task", "TaskRef", "convert_legacy_graph"]
+__all__ = ["DataNode", "GraphNode", "Task", "TaskRef", "convert_legacy_graph"]
 
 
 def named_graph(graph: dict[Any, Any]) -> Any:
     """Left to name a graph itself, Dask would pickle and hash every task twice."""
     return LLGExpr(graph, _determ_token=uuid.uuid4().hex)
+
+
+@contextlib.contextmanager
+def as_current(client: Any) -> Iterator[None]:
+    """Dask's own also sets a global option, which two threads at once can leave set for good."""
+    token = _current_client.set(client)
+    try:
+        yield
+    finally:
+        _current_client.reset(token)
 
 
 def opened_frame(serialized: Any) -> Any:
@@ -67,6 +80,20 @@ def drop_idle_connections(pool: Any, address: str) -> None:
 def is_retirement(stimulus_id: str) -> bool:
     """Whether the event that removed a Dask worker was somebody's plan."""
     return stimulus_id.startswith(("retire-workers", "worker-close-gracefully"))
+
+
+def before_retirement(scheduler: Any, prepare: Callable[[str], Awaitable[None]]) -> None:
+    """Dask tells its plugins of a retirement only once the Dask worker is gone."""
+    track = scheduler._track_retire_worker
+
+    async def tracked(worker: Any, policy: Any, **options: Any) -> Any:
+        while not policy.done():
+            await asyncio.sleep(0.01)
+        if not policy.no_recipients:
+            await prepare(worker.address)
+        return await track(worker, policy, **options)
+
+    scheduler._track_retire_worker = tracked
 
 
 def page_variables(dashboard: Any) -> dict[str, Any]:

@@ -15,11 +15,16 @@ dtf:
     connect-timeout: 10s
   feed:
     queue-bytes: 128MiB
-    cache-bytes: 512MiB
+    cache-bytes: null
     max-categories: 1000
     max-ids: 10000000
   read:
     max-record-bytes: 16MiB
+  images:
+    max-pixels: 50000000
+    skip-unreadable: false
+  tables:
+    local-bytes: 64MiB
   recovery:
     max-restarts: 3
     checkpoint-interval: 30s

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,14 @@ def relieve(limit: float) -> None:
     if psutil.Process().memory_info().rss > limit:
         pa.default_memory_pool().release_unused()
         give_back()
+
+
+def peak(pid: int | None = None) -> int:
+    """The most that a process has had resident. Only Linux keeps that apart from a parent's."""
+    with contextlib.suppress(OSError):
+        status = Path(f"/proc/{pid or 'self'}/status").read_text()
+        return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    return int(psutil.Process(pid).memory_info().rss)
 
 
 def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:

@@ -22,13 +22,22 @@ from dtf_lab.common.errors import ArgumentError
 # An array, because pickle passes those on without a copy, and one may hold a whole model.
 Pickled = NDArray[np.uint8]
 
-_SOURCES_AT = struct.Struct("!Q")
+_PLACE = struct.Struct("!Q")
+_APART_BYTES, _ALIGNMENT = 2**16, 64
 
 
 class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file, protocol=5)
+        buffers: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            if not (small := buffer.raw().nbytes < _APART_BYTES):
+                buffers.append(buffer.raw())
+            return small
+
+        super().__init__(file, protocol=5, buffer_callback=stays_inside)
         self.files: set[str] = set()
+        self.buffers = buffers
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, types.CodeType):
@@ -48,17 +57,26 @@ def pack(value: Any) -> Pickled:
             f"Cannot send this to another process: {error}. Create such objects inside the "
             "function instead of capturing them."
         ) from error
-    sources_at = buffer.tell()
-    pickle.dump({name: linecache.getlines(name) for name in pickler.files}, buffer)
-    buffer.write(_SOURCES_AT.pack(sources_at))
-    return np.frombuffer(buffer.getvalue(), np.uint8)
+    # Large arrays follow as they are, so that they are copied once here and not at all in `unpack`.
+    parts, places, size = [buffer.getbuffer(), *pickler.buffers], [], 0
+    for part in parts:
+        places.append((size, size + len(part)))
+        size += len(part) + -len(part) % _ALIGNMENT
+    sources = {name: linecache.getlines(name) for name in pickler.files}
+    footer = pickle.dumps((places, sources)) + _PLACE.pack(size)
+    pickled = np.zeros(size + len(footer), np.uint8)
+    for (start, stop), part in zip(places, parts, strict=True):
+        pickled.data[start:stop] = part
+    pickled.data[size:] = footer
+    return pickled
 
 
 def unpack(pickled: Pickled) -> Any:
-    content = pickled.data
-    (sources_at,) = _SOURCES_AT.unpack(content[-_SOURCES_AT.size :])
-    value = pickle.loads(content[:sources_at])
-    for name, lines in pickle.loads(content[sources_at:]).items():
+    content = (pickled if pickled.flags.writeable else pickled.copy()).data
+    places, sources = pickle.loads(content[_PLACE.unpack(content[-_PLACE.size :])[0] :])
+    head, *buffers = (content[start:stop] for start, stop in places)
+    value = pickle.loads(head, buffers=buffers)
+    for name, lines in sources.items():
         if lines:
             linecache.cache[name] = (len(lines), None, lines, name)
     return value

@@ -11,6 +11,7 @@ import dask.config
 import yaml
 from dask.utils import parse_bytes, parse_timedelta
 
+from dtf_lab.common import versions
 from dtf_lab.common.errors import ArgumentError
 
 T = TypeVar("T")
@@ -75,6 +76,7 @@ class ClusterSettings:
     connect_timeout: float
     node_timeout: float
     queue_bytes: int
+    versions: dict[str, str]
 
     @classmethod
     def current(cls) -> ClusterSettings:
@@ -89,4 +91,5 @@ class ClusterSettings:
             connect_timeout=seconds("network.connect-timeout"),
             node_timeout=seconds("recovery.node-timeout"),
             queue_bytes=size("feed.queue-bytes"),
+            versions=versions.current(),
         )

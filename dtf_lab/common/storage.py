@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import shutil
+import socket
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
@@ -17,6 +20,7 @@ from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.common.logs import tolerating
 
 PARTIAL = ".partial"
+_CONNECT_SECONDS = 10
 
 
 def redacted(url: object) -> str:
@@ -34,20 +38,40 @@ def _missing_hdfs(error: Exception) -> DtfError:
     unset = f" Not set here: {', '.join(needs)}." if needs else ""
     return ArgumentError(
         f"hdfs:// needs Hadoop's libhdfs and a Java runtime on every host that reads ({error})."
-        f"{unset} Without them, use webhdfs://namenode:9870/path."
+        f"{unset} Without them, pip install 'dtf_lab[hdfs]', or use webhdfs://namenode:9870/path."
     )
+
+
+@functools.cache
+def _require_name_node(host: str | None, port: int | None) -> None:
+    """hdfs-native would try for many minutes. A name without a port may stand for several."""
+    try:
+        if host and port:
+            socket.create_connection((host, port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ArgumentError(f"No HDFS NameNode answers at {host}:{port}: {error}") from None
 
 
 def filesystem(url: Any, options: Mapping[str, Any] | None) -> tuple[Any, str]:
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str):
         raise ArgumentError(f"Expected a path or URL, not {type(url).__name__}.")
+    if text.startswith("hdfs://") and os.environ.keys() & {"HADOOP_HOME", "ARROW_LIBHDFS_DIR"}:
+        # Once hdfs-native is installed, it takes the protocol over from Hadoop's own library.
+        with tolerating("use libhdfs", ArgumentError):
+            return filesystem(f"arrow_{text}", options)
     try:
         store, path = fsspec.core.url_to_fs(text, **(options or {}))
     except (ImportError, ValueError, OSError) as error:
         if text.startswith("hdfs://"):
             raise _missing_hdfs(error) from None
         raise ArgumentError(f"Cannot open {redacted(text)}: {error}") from None
+    if text.startswith("hdfs://"):
+        _require_name_node(urlsplit(text).hostname, urlsplit(text).port)
+    if text.lower().startswith("webhdfs://"):
+        from dtf_lab.common.webhdfs import LastingWebHdfs
+
+        store = LastingWebHdfs(*store.storage_args, **store.storage_options)
     return store, path.rstrip("/") or "/"
 
 

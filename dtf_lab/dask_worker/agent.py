@@ -16,36 +16,54 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+import dask.config
 import pyarrow as pa
 from distributed import WorkerPlugin
 
 from dtf_lab.common import memory
-from dtf_lab.common.errors import ClusterError, NodeLost
+from dtf_lab.common.errors import ClusterError, DtfError, NodeLost
 from dtf_lab.common.logs import is_news, tolerating
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.dask_worker import hosts, processes, transfer
 from dtf_lab.dask_worker.legacy import Legacy
 from dtf_lab.dask_worker.monitor import Monitor
-from dtf_lab.protocol.messages import Message, ToNode, ToScheduler, dispatch, handles
-from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+from dtf_lab.dask_worker.parcels import Parcels
+from dtf_lab.data.store.files import RowStore
+from dtf_lab.data.store.service import EXTENSION, StoreService
+from dtf_lab.data.tables.holder import SegmentHolder
+from dtf_lab.protocol.messages import (
+    Attempt,
+    Message,
+    ToAgent,
+    ToNode,
+    ToScheduler,
+    dispatch,
+    handles,
+)
+from dtf_lab.protocol.records import PARCEL_BYTES, Beat, Host, NodeReport, NodeSpec, Parcel
 from dtf_lab.protocol.to_hosts import (
     CallAndReport,
     CallNode,
     Describe,
     Dismiss,
+    DoStep,
+    End,
     Heartbeat,
     KeepOnly,
     ReadLog,
+    RelayStep,
     Reserve,
     Serve,
     Spawn,
 )
-from dtf_lab.protocol.to_scheduler import NodeExited, PickWorker
+from dtf_lab.protocol.to_scheduler import Leaving, NodeExited, PickWorker
 from dtf_lab.protocol.transport import rpc
 from dtf_lab.protocol.transport.channel import Channel, ChannelClosed
 from dtf_lab.protocol.transport.network import is_encrypted
 
 T = TypeVar("T")
 _SMALL_WORKER_BYTES = 2**30
+_HANDOVER_SECONDS = 25.0
 
 
 @dataclasses.dataclass
@@ -69,26 +87,57 @@ class Agent(WorkerPlugin):
         self._nodes: dict[str, _Node] = {}
         self._logs: dict[str, processes.Log] = defaultdict(processes.Log)
         self._fetcher = transfer.RowFetcher(worker.scheduler, worker.rpc, worker)
+        store = RowStore(worker.address, worker.local_directory, hosts.store_bytes(worker))
+        self._rows = StoreService(worker.scheduler, worker.rpc, store, worker.address)
+        worker.extensions[EXTENSION], self._segments = self._rows, SegmentHolder(self._rows)
+        worker.metrics[rpc.STORED] = lambda _: list(store.usage())
         self._tasks: set[asyncio.Future[Any]] = set()
-        self._legacy = Legacy(worker)
-        self._interrupt: Any = None
-        worker.handlers[rpc.HANDLER] = rpc.handler(self, self._legacy)
+        self._legacy, self._parcels = Legacy(worker), Parcels(worker.address)
+        self._handlers: dict[signal.Signals, Any] = {}
+        worker.handlers[rpc.HANDLER] = rpc.handler(
+            self, self._legacy, self._rows, self._segments, self._parcels
+        )
         worker.handlers[transfer.HANDLER] = transfer.rows_handler(worker)
         worker.metrics[rpc.PLUGIN] = self._metrics
         logging.getLogger("distributed.worker").addFilter(is_news)
         self._background(self._watch())
         if 0 < (worker.memory_manager.memory_limit or 0) < _SMALL_WORKER_BYTES and worker.nanny:
             pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own takes twice what it is asked.
-        if worker.nanny and threading.current_thread() is threading.main_thread():
+        if threading.current_thread() is not threading.main_thread():
+            return
+        # A queue gives notice with SIGTERM. Closing in good order lets the nodes hand over.
+        self._handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._given_notice)
+        if worker.nanny:
             # Jupyter interrupts the kernel's whole process group, which would kill this Dask
             # worker and its nodes. The nanny still stops it when asked.
-            self._interrupt = signal.signal(signal.SIGINT, lambda *_: None)
+            self._handlers[signal.SIGINT] = signal.signal(signal.SIGINT, lambda *_: None)
+
+    def _given_notice(self, *_: object) -> None:
+        limit = self._worker.memory_manager.memory_limit if self._worker.nanny else 0
+        if (
+            0
+            < (limit or 0) * dask.config.get("distributed.worker.memory.terminate")
+            < memory.peak()
+        ):
+            # This is the nanny, which ends a worker that is past its memory limit.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
+        # The nanny has had the signal too, and a word to it would wait for an answer in vain.
+        closing = self._worker.close(nanny=False, reason="signal-15")
+        asyncio.run_coroutine_threadsafe(closing, self._loop)
 
     async def teardown(self, worker: Any) -> None:
+        if worker.status.name == "closing" and self._nodes:
+            with tolerating("hand the nodes' work over", OSError, DtfError):
+                leaving = rpc.call(worker.scheduler, Leaving(worker.address))
+                await asyncio.wait_for(leaving, _HANDOVER_SECONDS)
         worker.metrics.pop(rpc.PLUGIN, None)
+        worker.metrics.pop(rpc.STORED, None)
+        worker.extensions.pop(EXTENSION, None)
+        self._rows.store.release()
         self._legacy.close()
-        if self._interrupt is not None:
-            signal.signal(signal.SIGINT, self._interrupt)
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
         self._nodes.clear()
         for task in list(self._tasks):
             task.cancel()
@@ -209,11 +258,27 @@ class Agent(WorkerPlugin):
     async def call_and_report(
         self, name: str, message: ToNode[tuple[T, Beat]]
     ) -> tuple[T, NodeReport]:
+        if isinstance(message, End):
+            self._parcels.end(message.ending)
         node = self._nodes.get(name)
         result, beat = await self.call_node(name, message)
         assert node is not None
         node.monitor.heard(beat)
         return result, node.monitor.report()
+
+    @handles(RelayStep)
+    async def relay_step(
+        self,
+        name: str,
+        attempt: Attempt,
+        pickled: Pickled | Parcel,
+        host: str,
+        spares: dict[str, str],
+    ) -> tuple[Pickled | Parcel, NodeReport]:
+        content = self._parcels.collect(pickled.id) if isinstance(pickled, Parcel) else pickled
+        result, report = await self.call_and_report(name, DoStep(attempt, content, host, spares))
+        large = len(result) >= PARCEL_BYTES
+        return self._parcels.hold(attempt, result) if large else result, report
 
     @handles(ReadLog)
     def log(self, name: str, seen: int) -> tuple[list[str], int]:
@@ -229,9 +294,14 @@ class Agent(WorkerPlugin):
         try:
             if isinstance(message, ToScheduler):
                 return await rpc.call(self._worker.scheduler, message)
-            return await dispatch(message, self._fetcher)
+            return await dispatch(message, self._fetcher, self._rows, self._segments)
         except OSError as error:
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
+
+    def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
+        """From a Dask task's thread."""
+        asking = self._rows.ask(dask_worker, message)
+        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
 
     def tell_scheduler(self, message: ToScheduler[None]) -> None:
         """From a Dask task's thread."""

@@ -84,6 +84,7 @@ class Monitor:
             batches=last.batches,
             rows_per_second=(last.rows - first.rows) * per_second,
             batches_per_second=(last.batches - first.batches) * per_second,
+            lookups_per_second=(last.lookups - first.lookups) * per_second,
             wait_share=waiting * per_working,
             compute_share=computing * per_working,
             seconds_per_row=self._seconds_per_row,

@@ -1,18 +1,16 @@
-"""Bring a ticket's rows from the Dask workers that hold them to the consumer."""
+"""Bring streamed rows from the Dask workers that hold them to the consumer."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from distributed.protocol import to_serialize
 
-from dtf_lab.data.feed.blocks import Block
-from dtf_lab.data.feed.messages import Fetched, FindHolders, TakeRows, TakeTicket
-from dtf_lab.data.feed.plan import Part, Ticket
-from dtf_lab.data.feed.streams import Delivery, NoTicket
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.feed.messages import FetchBlocks, FindHolders, Part
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.transport import rpc
 
@@ -49,21 +47,10 @@ class RowFetcher:
     def __init__(self, scheduler: Any, pool: Any, dask_worker: Any = None) -> None:
         self._scheduler, self._pool, self._dask_worker = scheduler, pool, dask_worker
 
-    @handles(TakeRows)
-    async def take(self, feed: str, consumer: str, hungry: bool) -> Delivery | NoTicket:
-        answer = await rpc.call(self._scheduler, TakeTicket(feed, consumer, hungry))
-        if isinstance(answer, NoTicket):
-            return answer
-        ticket: Ticket = answer[0]
-        blocks = await self._fetch(feed, ticket.wanted, answer[1])
-        if blocks:
-            await rpc.call(self._scheduler, Fetched(feed, ticket))
-        return Delivery(ticket, blocks)
-
-    async def _fetch(
-        self, feed: str, parts: Sequence[Part], holders: dict[str, str | None]
-    ) -> list[Block]:
+    @handles(FetchBlocks)
+    async def fetch(self, feed: str, parts: list[Part]) -> list[Block]:
         """Dask computes a block again if its holder dies, so this asks until the feed is over."""
+        holders = await rpc.call(self._scheduler, FindHolders(feed, [part.key for part in parts]))
         found: dict[Part, Block] = {}
         while True:
             # One request per holder: one per part would exhaust Dask's pool of connections.

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.images import Opening
 from dtf_lab.common.signatures import option, require_known
 
 Name = str | int
@@ -18,6 +19,7 @@ Normalize = bool | Literal["robust"]
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
 
 KIND_OPTIONS = ("ids", "categories", "calendar", "text")
+SIZED_OPTIONS = ("hash_ids", "images")  # These too give columns a kind, and each a size.
 
 
 def _selection(option: str, value: Any, nested: bool = False) -> Any:
@@ -60,6 +62,21 @@ def _lengths(value: Any) -> int | dict[Name, int]:
     return whole_number("max_length", value, 1)
 
 
+def _sizes(option: str, value: Any) -> dict[Name, Any]:
+    form = "rows" if option == "hash_ids" else "(height, width)"
+    if not isinstance(value, Mapping):
+        raise ArgumentError(f"{option} must be a dict of column → {form}, not {value!r:.80}.")
+    sizes: dict[Name, Any] = {}
+    for name, size in zip(column_list(option, list(value)), value.values(), strict=True):
+        if option == "hash_ids":
+            sizes[name] = whole_number(f"hash_ids[{name!r}]", size, 3)
+        elif isinstance(size, list | tuple) and len(size) == 2:
+            sizes[name] = tuple(whole_number(f"A side in images[{name!r}]", n, 1) for n in size)
+        else:
+            raise ArgumentError(f"images[{name!r}] must be {form}, not {size!r:.80}.")
+    return sizes
+
+
 @dataclass(frozen=True)
 class DataNeeds:
     """What a model asks of the encoding, beyond the feed options.
@@ -92,6 +109,8 @@ class EncodingKeywords(ScoreKeywords, total=False):
     calendar: Name | Sequence[Name] | None
     text: Name | Sequence[Name] | None
     max_length: int | Mapping[Any, int] | None
+    hash_ids: Mapping[Any, int] | None
+    images: Mapping[Any, tuple[int, int]] | None
 
 
 class FeedKeywords(EncodingKeywords, total=False):
@@ -135,18 +154,38 @@ class FeedOptions:
         None, "Lists of uneven length are cut or padded to this: a number, or a dict by column."
     )
 
+    hash_ids: dict[Name, int] | None = option(
+        None, "Columns of ids, each with a number of rows into which its ids are hashed."
+    )
+    images: dict[Name, tuple[int, int]] | None = option(
+        None, "Columns of encoded images or of their paths, each with a height and a width."
+    )
+    opening: Opening = field(default_factory=Opening.current, compare=False, repr=False)
+
+    def _named(self, key: str) -> list[Name]:
+        return (
+            list(getattr(self, key) or ()) if key in SIZED_OPTIONS else names_in(getattr(self, key))
+        )
+
+    def size_of(self, name: Name) -> Any:
+        return {**(self.hash_ids or {}), **(self.images or {})}.get(name)
+
     @functools.cached_property
     def kinds(self) -> dict[Name, str]:
         """The columns whose kind an option states, each with that option."""
-        return {name: key for key in KIND_OPTIONS for name in names_in(getattr(self, key))}
+        return {name: key for key in KIND_OPTIONS + SIZED_OPTIONS for name in self._named(key)}
 
     def length_of(self, name: Name) -> int | None:
         return self.max_length.get(name) if isinstance(self.max_length, dict) else self.max_length
 
     @classmethod
+    def names(cls) -> list[str]:
+        return [one.name for one in fields(cls) if one.metadata]
+
+    @classmethod
     def parse(cls, given: Mapping[str, Any], allowed: tuple[str, ...] = ()) -> FeedOptions:
         """Check `given`; `allowed` narrows the options to those that the caller can honour."""
-        require_known(given, allowed or [field.name for field in fields(cls)])
+        require_known(given, allowed or cls.names())
         values = dict(given)
         for key, value in given.items():
             if key in ("batch_size", "epochs") or (key == "window" and value is not None):
@@ -163,6 +202,8 @@ class FeedOptions:
                 values[key] = _selection(key, value)
             elif key in KIND_OPTIONS:
                 values[key] = column_list(key, value) or None
+            elif key in SIZED_OPTIONS:
+                values[key] = _sizes(key, value) or None
             elif key == "max_length":
                 values[key] = _lengths(value)
             elif key == "transform" and not callable(value):
@@ -177,6 +218,6 @@ class FeedOptions:
                 raise ArgumentError(f"{key} must be the name of one column.")
         if self.window_by is not None and self.window is None:
             raise ArgumentError("window_by needs window, the number of rows in each window.")
-        for first, second in itertools.combinations(KIND_OPTIONS, 2):
-            for name in {*names_in(getattr(self, first))} & {*names_in(getattr(self, second))}:
+        for first, second in itertools.combinations(KIND_OPTIONS + SIZED_OPTIONS, 2):
+            for name in {*self._named(first)} & {*self._named(second)}:
                 raise ArgumentError(f"Column {name!r} is in both {first} and {second}. Choose one.")

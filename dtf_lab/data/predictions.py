@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.data.encoding.columns import Array
+from dtf_lab.common.images import Opening
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.encoding import drift
+from dtf_lab.data.encoding.columns import Array, Table, as_table, row_count, rows_of
 from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed import tasks
 from dtf_lab.data.options import Name, column_list
+
+_IMAGE_BYTES = 2**25  # Images are opened so many bytes at a time.
 
 
 def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]:
@@ -29,7 +37,7 @@ def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]
 def prediction_frame(
     values: Array, columns: list[str], partition: Any, whole: Array | None, keep: list[Name]
 ) -> pd.DataFrame:
-    """One row per row of `partition`. Those without a `whole` sliding window get NaN."""
+    """One row per row of `partition`. Those without a `whole` window or image get NaN."""
     first = partition[0] if isinstance(partition, tuple) else partition
     index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
     if whole is not None:
@@ -39,3 +47,58 @@ def prediction_frame(
     for place, name in enumerate(keep):
         frame.insert(place, name, partition[name].array)  # By place: the index may repeat.
     return frame
+
+
+@dataclass(frozen=True)
+class Predicting:
+    """From a partition of raw rows to its predictions, wherever the model runs."""
+
+    encoding: Encoding
+    columns: list[str]
+    keep: list[Name]
+    transform: Callable[..., Any] | None
+    opening: Opening = field(default_factory=Opening.current)
+
+    def frame(
+        self,
+        raw: Any,
+        number: int,
+        past: list[Table],
+        predict: Callable[[Block], Array],
+        warn: Callable[[str], None],
+    ) -> pd.DataFrame:
+        partition = tasks.Recipe(self.transform).apply(raw, 0, number)
+        table, encoding = as_table(partition), self.encoding
+        images = sum(column.width for column in encoding.columns if column.FORM == "image")
+        step = max(_IMAGE_BYTES // images if images else row_count(table), 1)
+        values, wholes, skipped = (
+            [np.empty((0, len(self.columns)), np.float32)],
+            [np.ones(0, bool)],
+            list[str](),
+        )
+        for start in range(0, row_count(table), step):
+            some = rows_of(table, slice(start, start + step)) if images else table
+            encoded = tasks.to_block(some, encoding, past, opening=self.opening)
+            values += [predict(encoded.block)] if encoded.block.rows else []
+            wholes.append(
+                np.ones(row_count(some), bool) if encoded.whole is None else encoded.whole
+            )
+            skipped += encoded.skipped
+        texts = (
+            drift.warning([drift.measure(encoding, table)]),
+            skipped and tasks.skipped_warning(skipped),
+        )
+        for text in filter(None, texts):
+            warn(str(text))
+        if self.transform and (dropped := [name for name in self.keep if name not in table]):
+            if row_count(table) != len(raw):
+                require_columns(dropped, table)
+            partition = partition.assign(**{str(name): raw[name].array for name in dropped})
+        whole = np.concatenate(wholes)
+        return prediction_frame(
+            np.concatenate(values),
+            self.columns,
+            partition,
+            None if whole.all() else whole,
+            self.keep,
+        )

@@ -11,12 +11,10 @@ import numpy as np
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import limits
-from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.plan import Position
-from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.base import Source
-from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.driver.feed.pipelines import pipeline_for
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.training.messages import OpenScorer, Permute, Score, ScoreResults
 from dtf_lab.model.training.state import Tally
@@ -53,13 +51,12 @@ def evaluate(
     measure: Callable[[RemoteJob, str, str], dict[Any, Any]],
 ) -> dict[Any, Any]:
     with remote:
-        survey = Survey(source, options, DaskEngine(remote.link.client), encoding)
-        pipeline = Pipeline(survey, remote.stop)
+        pipeline = pipeline_for(remote.link.client, source, options, remote.stop, given=encoding)
         with contextlib.closing(pipeline):
             producer = remote.producer("evaluate")
             pipeline.prepare(producer.group_bytes)
             remote.feed(producer, pipeline, Position(), 1)
-            remote.hand_out(remote.allocation.workers, OpenScorer(blueprint, encoding.bare()))
+            remote.perform(remote.allocation.workers, OpenScorer(blueprint, encoding.bare()))
             figures = UpdateJob(
                 remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
             )

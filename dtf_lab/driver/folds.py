@@ -58,14 +58,14 @@ class Folds:
         return self._outcome
 
     def run(self) -> None:
-        inputs, started = Inputs(self._link.client, self._request, shared=True), time.monotonic()
+        inputs, started = Inputs(self._request, shared=True), time.monotonic()
         with contextlib.closing(inputs), self.remote:
             attempt, workers = self.remote.attempt, self._link.call(Status()).workers
             self._link.call(
                 UpdateJob(attempt, "preparing the data", epochs=self._folds, mode=FOLDS)
             )
             each = self._request.fit.workers or max(len(workers) // self._folds, 1)
-            inputs.prepare_for(workers, each, self.remote.stop)
+            inputs.prepare_for(workers, each, self.remote)
             self._require_enough_rows(inputs)
             limit, turns = (
                 self._request.fit.time_limit,

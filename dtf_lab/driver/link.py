@@ -7,18 +7,24 @@ import concurrent.futures
 import contextlib
 import threading
 import weakref
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from distributed import Client, default_client
 
-from dtf_lab.common.errors import ClusterError, DeadlineExceeded, JobCancelled
-from dtf_lab.protocol.messages import ToScheduler
+from dtf_lab.common import dask_internals, settings
+from dtf_lab.common.errors import ClusterError, DeadlineExceeded, DtfError, JobCancelled, NodeLost
+from dtf_lab.data.store.messages import ListHolders
+from dtf_lab.data.store.service import departure
+from dtf_lab.data.tables.reading import ROUTES
+from dtf_lab.protocol.messages import ToAgent, ToScheduler
+from dtf_lab.protocol.to_hosts import Identify
+from dtf_lab.protocol.to_scheduler import CallAgent
 from dtf_lab.protocol.transport import rpc
 
 T = TypeVar("T")
 
-_QUICK_SECONDS = 30.0
+_QUICK_SECONDS, _REACH_SECONDS, _ALIVE_SECONDS = 30.0, 3.0, 2.0
 
 
 def current_client() -> Client | None:
@@ -34,7 +40,22 @@ class Link:
         # The runs that this process drives. The newest is held, so that its model is never lost.
         self.runs: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self.newest_run: Any = None
+        self._direct: bool | None = None
+        self.prepared: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         self._stream, self._failed = client.scheduler_comm, False
+
+    @property
+    def cluster(self) -> str:
+        return self._cluster
+
+    @cluster.setter
+    def cluster(self, cluster: str) -> None:
+        self._cluster = cluster
+        if cluster and not getattr(ROUTES.get(cluster), "open", False):
+            ROUTES[cluster] = self
+
+    def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
+        return self.call_agents([(dask_worker, message)])[0]
 
     @property
     def open(self) -> bool:
@@ -89,3 +110,51 @@ class Link:
     def long_call(self, message: ToScheduler[T], stop: threading.Event | None = None) -> T:
         """Send a message whose answer takes as long as the work that it asks for."""
         return self.wait(rpc.call(self.client.scheduler, message), None, stop)
+
+    def reaches(self, dask_worker: str) -> bool:
+        """Whether this process can call that Dask worker itself. Through a gateway it cannot."""
+
+        async def answers() -> bool | None:
+            with contextlib.suppress(OSError, DtfError):
+                asking = rpc.call(self.client.rpc(dask_worker), Identify())
+                return await asyncio.wait_for(asking, _REACH_SECONDS) == dask_worker
+            # One that has left says nothing of the others.
+            holders = await rpc.call(self.client.scheduler, ListHolders())
+            return False if dask_worker in holders else None
+
+        if self._direct is None:
+            self._direct = self.wait(answers())
+        return bool(self._direct)
+
+    def call_agents(
+        self, calls: Sequence[tuple[str, ToAgent[T]]], stop: threading.Event | None = None
+    ) -> list[T]:
+        """Call Dask workers side by side: directly if that can be done, else by the scheduler."""
+
+        async def falls_silent(address: str) -> NoReturn:
+            """A call to a host that is cut off would hang, but such a host answers nothing."""
+            while True:
+                await asyncio.sleep(_ALIVE_SECONDS)
+                asking = rpc.call(self.client.rpc(address), Identify())
+                await asyncio.wait_for(asking, settings.seconds("recovery.node-timeout"))
+
+        async def direct(address: str, message: ToAgent[T]) -> T:
+            calling = rpc.call(self.client.rpc(address), message)
+            try:
+                return await rpc.first_of(
+                    calling, departure(self.client.scheduler, address), falls_silent(address)
+                )
+            except OSError as error:
+                self._direct = None
+                dask_internals.drop_idle_connections(self.client.rpc, address)
+                raise NodeLost(f"The Dask worker {address} is out of reach: {error!r}") from None
+
+        def relayed(address: str, message: ToAgent[T]) -> Awaitable[T]:
+            return rpc.call(self.client.scheduler, CallAgent(address, message))
+
+        async def all_of(call: Callable[[str, ToAgent[T]], Awaitable[T]]) -> list[T]:
+            return await rpc.all_or_first_error([call(*one) for one in calls])
+
+        return self.wait(
+            all_of(direct if calls and self.reaches(calls[0][0]) else relayed), None, stop
+        )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.model.frozen import assign
 from dtf_lab.model.report import Report
 from dtf_lab.model.training.state import Values
 
@@ -22,7 +23,7 @@ class Outcome:
     @property
     def nbytes(self) -> int:
         ids = sum(one.values.nbytes for one in self.encoding.vocabularies.values())
-        return ids + self.blueprint.spec.nbytes + sum(value.nbytes for value in self.state)
+        return ids + self.blueprint.nbytes + sum(value.nbytes for value in self.state)
 
     def model(self) -> Any:
         from dtf_lab.model.building import tracing
@@ -32,7 +33,6 @@ class Outcome:
                 self.blueprint.build_optimizer(model := self.blueprint.instantiate(self.encoding))
         else:
             model = tracing.build(self.blueprint, self.encoding, 0).model
-        variables = tracing.state_variables(model) if self.state else []  # Or the spec holds it.
-        for variable, value in zip(variables, self.state, strict=True):
-            variable.assign(value)
+        if self.state:  # Or else the spec holds it.
+            assign(tracing.state_variables(model), self.state)
         return model

@@ -3,35 +3,40 @@
 from __future__ import annotations
 
 import threading
+import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
 from dtf_lab.common.kernel import kernel_id
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.data.feed.cache import Allowance
 from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.protocol.messages import Attempt, Step
-from dtf_lab.protocol.records import Allocation, NodeRequest
+from dtf_lab.protocol.records import PARCEL_BYTES, Allocation, NodeRequest, Parcel
 from dtf_lab.protocol.runs import KeepModel, RunFacts, TakeOver
+from dtf_lab.protocol.to_hosts import Collect, Deliver
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
     AwaitNodes,
     BeginJob,
+    FindHomes,
     FinishJob,
     Perform,
     RetryJob,
+    UpdateJob,
 )
 
-_RELAYED_BYTES = 512 * 2**20
+_SENT_BYTES = 512 * 2**20
+_SHOW_SECONDS = 0.25
 
 
 T = TypeVar("T")
@@ -49,7 +54,7 @@ class RemoteJob:
         self._ended_by: DtfError | None = None
         self._aside: list[tuple[threading.Event, threading.Thread]] = []
         self._feed_error: BaseException | None = None
-        self._finished = threading.Event()
+        self._finished, self._shown_at = threading.Event(), 0.0
         self._driver: int | None = None  # The attempt at which this one took over.
 
     def begin(self) -> None:
@@ -79,12 +84,12 @@ class RemoteJob:
             raise
         return self
 
-    def retry(self, loss: str | None) -> None:
+    def retry(self, loss: str | None, groups: tuple[str, ...] = ()) -> None:
         """End this attempt, and wait until the next one can begin."""
         for stop, _ in self._aside:
             stop.set()
         # This also answers the calls that those threads are waiting for.
-        self.link.long_call(RetryJob(self.attempt, loss), self.stop)
+        self.link.long_call(RetryJob(self.attempt, loss, groups), self.stop)
         self.stop_feeding()
         self.attempt = self.attempt.next()
         self.allocation = self.link.long_call(AwaitNodes(self.attempt), self.stop)
@@ -134,23 +139,33 @@ class RemoteJob:
     def perform_packed(
         self, nodes: Sequence[str], pickled: Pickled, own_code: bool = False
     ) -> list[Any]:
-        answers = self.link.long_call(
-            Perform(self.attempt, list(nodes), pickled, own_code), self.stop
-        )
-        return [pickling.unpack(answer) for answer in answers]
+        link, step = self.link, cast(Pickled | Parcel, pickled)
+        if len(pickled) >= PARCEL_BYTES:
+            homes, step = link.call(FindHomes()), Parcel(uuid.uuid4().hex)
+            counts = list(Counter(homes[name] for name in nodes).items())
+            at_once = max(_SENT_BYTES // len(pickled), 1)
+            for start in range(0, len(counts), at_once):
+                turn = counts[start : start + at_once]
+                link.call_agents(
+                    [(at, Deliver(self.attempt, step.id, pickled, n)) for at, n in turn], self.stop
+                )
+        answers = link.long_call(Perform(self.attempt, list(nodes), step, own_code), self.stop)
+        waiting = [(one.holder, Collect(one.id)) for one in answers if isinstance(one, Parcel)]
+        collected = iter(link.call_agents(waiting, self.stop) if waiting else ())
+        return [
+            pickling.unpack(next(collected) if isinstance(one, Parcel) else one) for one in answers
+        ]
 
     def perform(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
-        return self.perform_packed(nodes, pickling.pack(step))
+        """What is large, such as weights, goes straight to and from the nodes' Dask workers."""
+        return self.perform_packed(nodes, pickling.pack(step)) if nodes else []
 
-    def hand_out(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
-        """As `perform`, for steps that carry a model and do not wait for each other.
-
-        The scheduler holds a copy per call under way, so large ones go to a few nodes at a time.
-        """
-        pickled = pickling.pack(step)
-        at_once = max(_RELAYED_BYTES // len(pickled), 1)
-        turns = (nodes[start : start + at_once] for start in range(0, len(nodes), at_once))
-        return [answer for turn in turns for answer in self.perform_packed(turn, pickled)]
+    def show_reading(self, doing: str, done: int, partitions: int) -> None:
+        """Tell the views how far a pass over the data has come."""
+        if not done or time.monotonic() > self._shown_at + _SHOW_SECONDS:
+            self._shown_at = time.monotonic()
+            note = f"{doing}: {done:,} of {partitions:,} partitions"
+            self.link.call(UpdateJob(self.attempt, note, read_share=done / partitions))
 
     def producer(self, purpose: str) -> Producer:
         return Producer(self.link, f"{purpose}-{self.attempt.job[:8]}", self.attempt)
@@ -161,7 +176,7 @@ class RemoteJob:
         pipeline: Pipeline,
         start: Position,
         epochs: int,
-        allowance: Allowance | None = None,
+        flexible: bool = False,
     ) -> None:
         """Produce in the background. A failure reaches the driver by way of the nodes that read."""
         pipeline.stop = threading.Event()
@@ -169,7 +184,7 @@ class RemoteJob:
         def produce(stop: threading.Event) -> None:
             try:
                 with producer.reporting():
-                    producer.produce(pipeline, start, epochs, stop, allowance)
+                    producer.produce(pipeline, start, epochs, stop, flexible)
             except JobCancelled:
                 pass
             except Exception as error:

@@ -48,6 +48,11 @@ async def _startup() -> Any:
 
 
 def _security(entry: Entry) -> Security:
+    if entry.address.startswith("gateway://"):
+        try:
+            importlib.import_module("dask_gateway")  # It teaches Dask that kind of address.
+        except ImportError:
+            raise Unreachable("Install dask-gateway beside the Jupyter server.") from None
     return Security(require_encryption=True, **entry.tls) if entry.tls else Security()
 
 

@@ -11,6 +11,7 @@ import importlib.util
 import json
 from collections.abc import Awaitable
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from jupyter_server.auth.decorator import authorized
 from jupyter_server.base.handlers import APIHandler
@@ -85,10 +86,24 @@ class Clusters(_Handler):
 
 class Cluster(_Handler):
     def _dashboard(self, entry: Entry, page: Any) -> str | None:
-        from dtf_lab.views.links import link_at
+        from dtf_lab.views.links import beside, link_at
 
+        # Where the manager's link is not the scheduler's own port, only that link leads there.
+        given = urlsplit(entry.dashboard)
+        whole = given.hostname or (entry.dashboard and entry.address.startswith("gateway://"))
+        managed = whole and not page.problem and given.port != page.port
         extensions = self.serverapp.extension_manager.extensions if self.serverapp else {}
         proxy = extensions.get("jupyter_server_proxy")
+        if managed:
+            link = beside(entry.dashboard, page)
+            forwarded = (
+                given.hostname in (LOOPBACK, "localhost") and given.port and proxy and proxy.enabled
+            )
+            return (
+                url_path_join(self.base_url, f"proxy/{given.port}", urlsplit(link).path)
+                if forwarded
+                else link
+            )
         if not page.problem and proxy and proxy.enabled:
             local = entry.host in (LOOPBACK, "localhost")
             route = f"proxy/{page.port}" if local else f"dtf/dashboards/{entry.id}"

@@ -9,16 +9,18 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.blocks import Block, Mixture, Tensors, batches, chunks
-from dtf_lab.model import tensors
+from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import id_reads
 
 _BATCH_BYTES = 1024 * 1024
 
 
 def named_outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> dict[str, Any]:
-    outputs = model.predict_step(tensors.for_model(model, inputs, list(batch)))
+    outputs = model.predict_step(
+        hub.preprocessed(model, tensors.for_model(model, inputs, list(batch)))
+    )
     if isinstance(outputs, dict):
         return outputs
     flat = tf.nest.flatten(outputs)
@@ -38,6 +40,7 @@ class Predictor:
     def __init__(self, model: Any, encoding: Encoding) -> None:
         self._encoding = encoding.only("x")
         self.columns: list[str] = []
+        self._most = 32 if hub.preprocesses(model) else 4096  # It may make rows far larger.
 
         def step(*batch: Any) -> Any:
             outputs = named_outputs(model, self._encoding, batch)
@@ -60,7 +63,7 @@ class Predictor:
         return self._function(*map(tf.constant, batch)).numpy()
 
     def __call__(self, block: Block) -> NDArray[np.float32]:
-        size = int(np.clip(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32, 4096))
+        size = int(np.clip(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32, self._most))
         runs = chunks([Mixture([block], None)], self._encoding, size)
         outputs = [self._predict(batch) for batch in batches(runs, size)]
         return np.concatenate([np.empty((0, len(self.columns)), np.float32), *outputs])

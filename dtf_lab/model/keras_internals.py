@@ -105,3 +105,13 @@ def undo_automatic_xla(model: Any) -> None:
 
 def asks_for_xla(model: Any) -> bool:
     return bool(model.jit_compile and not model._resolve_auto_jit_compile())
+
+
+def set_table(embedding: Any, variable: Any) -> None:
+    embedding._embeddings = variable
+
+
+def rate_at(optimizer: Any, step: Any) -> Any:
+    """The learning rate after so many steps, whatever the optimizer's own count says."""
+    rate = optimizer._learning_rate
+    return rate(step) if hasattr(rate, "get_config") else optimizer.learning_rate

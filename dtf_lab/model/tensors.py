@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.blocks import Tensors
-from dtf_lab.model import keras_internals, tf_internals
+from dtf_lab.model import hub, keras_internals, tf_internals
 
 _SECONDS_PER_HANDOVER = 0.05
 
@@ -42,6 +43,14 @@ def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
     batch = encoding.pack(tensors)
     x, *rest = batch if isinstance(batch, tuple) else (batch,)
     inputs = keras_internals.input_structure(model)
+    fields, preprocessor = encoding.role("x"), hub.preprocesses(model)
+    takes_one = isinstance(inputs, keras.KerasTensor) or isinstance(model, keras.Sequential)
+    if (
+        len(fields) == 1
+        and fields[0].name
+        and (preprocessor or (takes_one and fields[0].form == "image"))
+    ):
+        x = x[fields[0].name]
     if isinstance(x, dict) and inputs is not None and not isinstance(inputs, dict):
         names = [tensor.name for tensor in model.inputs]
         if set(names) == set(x):

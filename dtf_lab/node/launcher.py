@@ -18,6 +18,7 @@ import sys
 import traceback
 from typing import NoReturn
 
+from dtf_lab.node import notice
 from dtf_lab.protocol.records import LAUNCH_REQUEST_BYTES
 
 _PR_SET_PDEATHSIG = 1
@@ -51,6 +52,7 @@ def _become_node(fork: bool, environment: dict[str, str], channel: int, log: int
 
 def main(descriptor: int, parent: int, fork: bool) -> None:
     _die_with(parent)
+    notice.outlast_sigterm()
     control = socket.socket(fileno=descriptor)
     control.set_inheritable(False)
 

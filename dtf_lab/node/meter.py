@@ -12,7 +12,7 @@ IDLE, WAITING, COMPUTING, EXCHANGING = range(4)
 class Meter:
     def __init__(self) -> None:
         self.rows = 0
-        self.batches = 0
+        self.batches = self.lookups = 0
         self.metrics: dict[str, float] = {}
         self._seconds = [0.0] * 4
         self._phase = IDLE
@@ -35,6 +35,7 @@ class Meter:
             busy=busy,
             rows=self.rows,
             batches=self.batches,
+            lookups=self.lookups,
             waiting=seconds[WAITING],
             computing=seconds[COMPUTING],
             exchanging=seconds[EXCHANGING],

@@ -7,16 +7,19 @@ from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.messages import FillQueue
+from dtf_lab.data.tables.table import Table
 from dtf_lab.model.building import id_reads, tracing
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.training.messages import OpenScorer, OpenServer, OpenTrainer
 from dtf_lab.model.training.sharding import ShardPlan
 from dtf_lab.model.training.state import FitPlan, Opened
+from dtf_lab.model.training.tables import OpenTables, Rule
 from dtf_lab.node.exchange.ps_server import ParameterServer
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.own_code import cell, remote_queues
 from dtf_lab.node.own_code.handle import Node
 from dtf_lab.node.own_code.strategies import Strategies
+from dtf_lab.node.tables.server import TableServer
 from dtf_lab.node.trainer import Trainer
 from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
@@ -74,6 +77,15 @@ class Opener:
         if not (isinstance(work.session, ParameterServer) and work.session.suits(plan)):
             work.session = ParameterServer(work, plan)
         return work.session.join(work, plan)
+
+    @handles(OpenTables)
+    def open_tables(
+        self, tables: tuple[Table, ...], rule: Rule, servers: list[str], token: bytes
+    ) -> tuple[str, int, bool]:
+        work = self._work
+        if not (work.tables and work.tables.servers == servers):
+            work.tables = TableServer(work.spec.name, tables, rule, servers)
+        return work.tables.join(work, token)
 
     @handles(OpenScorer)
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:

@@ -20,17 +20,27 @@ from numpy.typing import NDArray
 from dtf_lab.common import memory, pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, NodeError
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.blocks import Block
 from dtf_lab.data.feed.messages import Predict
+from dtf_lab.data.tables import reading
+from dtf_lab.data.tables.messages import AskPeer
 from dtf_lab.model.inference import Predictor
-from dtf_lab.node import server
+from dtf_lab.node import notice, server
 from dtf_lab.node.meter import IDLE, Meter
 from dtf_lab.node.opener import Opener
 from dtf_lab.node.own_code import strategies
 from dtf_lab.node.work import Work
-from dtf_lab.protocol.messages import Attempt, Attempts, Message, dispatch, handles
+from dtf_lab.protocol.messages import (
+    Attempt,
+    Attempts,
+    Message,
+    T,
+    ToAgent,
+    dispatch,
+    handles,
+)
 from dtf_lab.protocol.records import Beat, NodeSpec
-from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Pause, Reach, Reserve, Serve
+from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Listen, Pause, Reach, Reserve, Serve
 from dtf_lab.protocol.transport import network
 from dtf_lab.protocol.transport.channel import Channel
 from dtf_lab.protocol.transport.network import Tls
@@ -49,6 +59,7 @@ class Runtime:
         self._predictors: OrderedDict[str, Predictor] = OrderedDict()
         self._loading = threading.Lock()
         self._name = "A node"
+        self._probed: socket.socket | None = None
 
     def _handle(self, message: Message[Any]) -> Future[Any]:
         answer: Future[Any] = Future()
@@ -85,7 +96,8 @@ class Runtime:
         """Leave the traced model and its state to the next attempt."""
         work = self._works.get(ending)
         if work and not work.calls and self._attempts.is_open(ending.next()):
-            self._work(ending.next()).session = work.session
+            following = self._work(ending.next())
+            following.session, following.tables = work.session, work.tables
 
     def _portable(self, error: BaseException) -> DtfError:
         if isinstance(error, DtfError) and type(error).__module__ == DtfError.__module__:
@@ -100,6 +112,9 @@ class Runtime:
         if last.endswith(":"):  # TensorFlow opens with "Graph execution error:" and a stack.
             last += next((f" {line}" for line in reversed(rest) if line[:1].isalnum()), "")
         return NodeError(f"{self._name} raised {last}\n\n{text}")
+
+    def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
+        return self.channel.call(AskPeer(dask_worker, message)).result()
 
     def beat(self) -> Beat:
         works = list(self._works.values())
@@ -135,6 +150,13 @@ class Runtime:
         if work := self._works.get(attempt):
             work.pausing = True
 
+    @handles(Listen)
+    def listen(self, wanted: bool) -> int:
+        if self._probed:
+            self._probed.close()
+        self._probed = network.bind(self._spec.host, self._spec.settings.ports) if wanted else None
+        return self._probed.getsockname()[1] if self._probed else 0
+
     @handles(Reach)
     def reach(self, name: str, host: str, port: int) -> None:
         try:
@@ -155,7 +177,7 @@ class Runtime:
         work.host, self._strategies.spare_addresses = host, spares
         opener, session = Opener(work, self._server, self._tf_spec, self._strategies), work.session
         try:
-            result = dispatch(pickling.unpack(pickled), session, opener)
+            result = dispatch(pickling.unpack(pickled), session, work.tables, opener)
             if work.session is not session:
                 memory.give_back()  # Tracing, and TensorFlow's first op, leave megabytes of holes.
         finally:
@@ -202,10 +224,11 @@ def _predictor(blueprint: Any, encoding: Any) -> Predictor:
 
 def main(descriptor: int) -> None:
     # Forked nodes would otherwise all draw the launcher's random numbers.
+    notice.outlast_sigterm()
     random.seed()
     np.random.seed()
     os.set_inheritable(descriptor, False)
-    runtime = Runtime(descriptor)
+    runtime = reading.ROUTES[""] = Runtime(descriptor)
     runtime.channel.start()
     while True:
         runtime.channel.notify(Heartbeat(runtime.beat()))

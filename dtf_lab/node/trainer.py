@@ -5,14 +5,19 @@ from __future__ import annotations
 import math
 import random
 import time
+import zlib
+from dataclasses import replace
 from typing import Any
 
 import keras
 import numpy as np
+from numpy.typing import NDArray
 
-from dtf_lab.model import keras_internals, tensors
+from dtf_lab.model import hub, keras_internals, tensors
 from dtf_lab.model.building import fingerprint, id_reads, optimizers, tracing
 from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.frozen import AS_BUILT
+from dtf_lab.model.sharded_embedding import layers_apart, tables_of
 from dtf_lab.model.training.messages import (
     Connect,
     Export,
@@ -22,17 +27,27 @@ from dtf_lab.model.training.messages import (
     Results,
     Score,
     ScoreResults,
+    ShareState,
     Train,
     WarmUp,
 )
 from dtf_lab.model.training.sharding import ShardPlan
-from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
+from dtf_lab.model.training.state import (
+    FitPlan,
+    Opened,
+    Patch,
+    Round,
+    RoundResult,
+    Tally,
+)
+from dtf_lab.model.training.tables import ConnectTables, DescribeTables, TablesWanted
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Exchange
 from dtf_lab.node.exchange.local import Local
 from dtf_lab.node.exchange.ps_worker import PsWorker
 from dtf_lab.node.exchange.sync import Sync
 from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.tables.lookups import Lookups, rule_of
 from dtf_lab.node.training import steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.training.scorer import Scorer
@@ -40,13 +55,23 @@ from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
 
 _REPORT_SECONDS = 0.5
-_EXCHANGES: dict[str, type[Exchange]] = {"sync": Sync, "ps": PsWorker, "local": Local}
+_LEAST_FROZEN = 4096
+_EXCHANGES: dict[str, type[Exchange]] = {"sync": Sync, "local": Local}
 
 
 def _layout(plan: FitPlan) -> tuple[type[Exchange], int]:
     """What an exchange's traced steps depend on. The number of workers is no part of it."""
-    kind = Alone if len(plan.allocation.nodes) == 1 else _EXCHANGES[plan.mode]
-    return kind, len(plan.allocation.servers)
+    if plan.mode == "ps":
+        return PsWorker, len(plan.allocation.servers)
+    return Alone if len(plan.allocation.workers) == 1 else _EXCHANGES[plan.mode], 0
+
+
+def _light(plan: FitPlan) -> FitPlan:
+    return replace(plan, blueprint=plan.blueprint.without_weights())
+
+
+def _bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
+    return values.reshape(-1).view(np.uint8)
 
 
 class Trainer:
@@ -57,13 +82,30 @@ class Trainer:
         keras.utils.set_random_seed(
             int(np.random.default_rng([plan.seed, self._rank]).integers(2**31))
         )
+        self._lookups = Lookups()
         self._trace = tracing.build(
-            plan.blueprint, plan.encoding, plan.seed, True, plan.class_weight, Lookup()
+            plan.blueprint,
+            plan.encoding,
+            plan.seed,
+            True,
+            plan.class_weight,
+            Lookup(remote=self._lookups.tracing),
         )
-        self._model = self._trace.model
+        self._model, plan = self._trace.model, _light(plan)
         self._reads = id_reads.find(self._model, plan.encoding)
         self._seeds = keras_internals.seed_generators(self._model)
         self._exchange, self._loaded = self._new_exchange(plan), False
+        state, changing = self._exchange.state, self._exchange.changing()
+        self._frozen = tuple(
+            n
+            for n, v in enumerate(state)
+            if n not in changing and steps.size_of(v) >= _LEAST_FROZEN
+        )
+        digests = [0, 0]
+        for number, variable in enumerate(state):
+            part = number not in self._frozen
+            digests[part] = zlib.crc32(_bytes_of(tensors.current(variable)).data, digests[part])
+        self._digests = digests[0], digests[1]
         rate = self._model.optimizer.learning_rate
         places = [n for n, variable in enumerate(self._exchange.state) if variable is rate]
         self._rate = (places[0], float(rate.numpy())) if places else None
@@ -78,22 +120,32 @@ class Trainer:
         return plan.allocation.rank(self._name) == self._rank
 
     def join(self, work: Work, plan: FitPlan) -> Opened:
+        plan = _light(plan)
         if _layout(plan) != _layout(self._exchange.plan):
             self._exchange = self._new_exchange(plan)
         self._work, self._plan, self._epoch = work, plan, -1
         self._scorer: Scorer | None = None
         model, exchange = self._model, self._exchange
         exchange.join(work, plan)
+        apart = layers_apart(model)
         return Opened(
             work.host,
             exchange.port,
             fingerprint.signature(model, exchange.state),
             model.steps_per_execution,
             fingerprint.settings_of(model),
-            id_reads.untrained_rows(self._reads, exchange.state),
+            id_reads.untrained_rows(
+                [r for r in self._reads if r.layer not in apart], exchange.state
+            ),
             optimizers.finalizes(model.optimizer),
             self._rate,
             self._loaded,
+            self._frozen,
+            self._digests,
+            tuple(exchange.changing()),
+            hub.preprocesses(model),
+            bool(apart),
+            len(model.weights),
         )
 
     @handles(WarmUp)
@@ -111,14 +163,37 @@ class Trainer:
     def connect(self, places: dict[str, Opened]) -> None:
         self._exchange.connect(places)
 
+    @handles(DescribeTables)
+    def describe_tables(self) -> TablesWanted:
+        stand_ins = [layer.embeddings for layer in layers_apart(self._model)]
+        averaged = id_reads.untrained_rows(self._reads, stand_ins)
+        return TablesWanted(tables_of(self._model), rule_of(self._model.optimizer), averaged)
+
+    @handles(ConnectTables)
+    def connect_tables(self, places: dict[str, tuple[str, int]]) -> None:
+        self._lookups.connect(self._work, self._model, places, self._plan.token)
+
     @handles(InitialState)
-    def initial_state(self) -> Values:
-        return [tensors.current(variable) for variable in self._exchange.state]
+    def initial_state(self, left_out: tuple[int, ...]) -> list[NDArray[Any] | tuple[Any, ...]]:
+        state = map(tensors.current, self._exchange.state)
+        return [
+            AS_BUILT if n in left_out else v if _bytes_of(v).any() else (v.shape, v.dtype)
+            for n, v in enumerate(state)
+        ]
+
+    @handles(ShareState)
+    def share_state(self, source: str, blank: list[str], left_out: tuple[int, ...]) -> None:
+        """Bytes that are summed with zeros stay as they are."""
+        for number, variable in enumerate(self._exchange.state):
+            if number not in left_out and (own := tensors.current(variable)).size:
+                values = np.array(own) if self._name == source else np.zeros_like(own)
+                self._exchange.circle.sum(_bytes_of(values))
+                if self._name in blank:
+                    variable.assign(values)
 
     @handles(Load)
     def load(self, patches: list[Patch]) -> None:
         steps.assign(self._exchange.state, patches)
-        self._loaded = True
 
     @handles(Export)
     def export(self) -> list[Patch]:
@@ -133,9 +208,13 @@ class Trainer:
 
     @handles(Train)
     def train(self, round_: Round) -> RoundResult:
+        self._loaded = True
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
-            self._epoch, self._batches = round_.epoch, Batches(self._work, round_.feed, self._reads)
+            self._epoch, self._batches = (
+                round_.epoch,
+                Batches(self._work, round_.feed, self._reads, self._lookups),
+            )
             self._reseed(round_.epoch)
         batches, tallier = self._batches, exchange.tallier
         batches.rows = made = 0
@@ -148,6 +227,7 @@ class Trainer:
             round_.steps or math.inf,
         )
         exchange.begin(new_epoch)
+        self._lookups.begin(round_.step, *exchange.table_steps)
         while True:
             turn = exchange.turn(batches, limit - made, now > deadline or self._work.pausing)
             made, now = made + turn.steps, time.monotonic()
@@ -158,6 +238,7 @@ class Trainer:
                 results = tallier.results(batches.rows)
                 meter.metrics = {k: v for k, v in results.items() if isinstance(v, float)}
         exchange.settle()
+        self._lookups.settle()
         self._work.pausing = False
         if not turn.steps:
             meter.metrics = {}  # They would hide the figures of later epochs too short to report.
@@ -176,7 +257,7 @@ class Trainer:
                     self._model, self._plan.encoding, False, None, self._exchange.lookup
                 )
             trace.written = [v for v in trace.written if not self._exchange.is_table(v)]
-            self._scorer = Scorer(self._work, trace, self._reads)
+            self._scorer = Scorer(self._work, trace, self._reads, self._lookups)
         return self._scorer
 
     @handles(Score)

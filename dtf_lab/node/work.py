@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from dtf_lab.common.errors import JobCancelled
 from dtf_lab.common.logs import tolerating
-from dtf_lab.data.feed.messages import Attach, TakeRows
+from dtf_lab.data.feed.messages import Attach
 from dtf_lab.data.feed.streams import Stream
 from dtf_lab.node.meter import COMPUTING, WAITING, Meter
 from dtf_lab.protocol.messages import Attempt, ToAgent, ToScheduler
@@ -30,6 +30,7 @@ class Work:
         self.calls: set[threading.Thread] = set()
         self.streams: dict[str, Stream] = {}
         self.session: Any = None
+        self.tables: Any = None
         self._channel = channel
         self._closers: list[Callable[[], None]] = []
 
@@ -53,7 +54,8 @@ class Work:
             layout = self.ask(Attach(name, self.spec.name, timeout))
             stream = self.streams[name] = Stream(
                 layout,
-                lambda hungry: self.ask(TakeRows(layout.feed, self.spec.name, hungry)),
+                self.spec.name,
+                self.ask,
                 lambda waiting: self.meter.enter(WAITING if waiting else COMPUTING),
             )
             self.on_end(stream.close)
@@ -70,4 +72,4 @@ class Work:
             with tolerating("close a part of a job", Exception):
                 self._closers.pop()()
         self.streams.clear()
-        self.session = None
+        self.session = self.tables = None

@@ -43,7 +43,7 @@ def offers(session: Session, keys: Mapping[str, Sequence[str]], line: str) -> tu
         found = _values(session, "node", typed)
     elif typed == ["fit"]:
         found = [*session.models(), "tabular"]
-    elif (typed[0], len(typed)) in (("feed", 1), ("fit", 2)):
+    elif (typed[0], len(typed)) in (("feed", 1), ("prepare", 1), ("fit", 2)):
         found = session.frames()
     else:
         found = [f"{key}=" for key in (("job",) if cell else keys.get(typed[0], ()))]

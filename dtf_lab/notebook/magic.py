@@ -10,6 +10,7 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from dtf_lab.client.prepared import OF_EACH_FIT
 from dtf_lab.common.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.driver.fit.options import FitOptions
@@ -22,6 +23,7 @@ _FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
 _FIT_KEYS = (*(field.name for field in fields(FitOptions) if field.metadata), "into", "detach")
 _JOBS = ("ps", "worker", "chief", "evaluator")
 _NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
+_PREPARE_KEYS = (*(key for key in _FEED_KEYS if key not in OF_EACH_FIT), "name", "model", "into")
 
 
 @dataclass(frozen=True)
@@ -46,8 +48,15 @@ COMMANDS = {
     "fit": Command(
         "MODEL DATA label=y [into=trained ...]", "Train", (*_FEED_KEYS, *_FIT_KEYS), range(2, 3)
     ),
+    "prepare": Command(
+        "DATA label=y [into=rows ...]",
+        "Keep encoded rows on the cluster",
+        _PREPARE_KEYS,
+        range(1, 2),
+    ),
     "runs": Command("", "Show every fit and trial, with curves"),
     "scale": Command("worker=8", "Change the number of nodes", _JOBS),
+    "adapt": Command("[minimum=1] [maximum=64]", "Follow the Dask workers", ("minimum", "maximum")),
     "logs": Command("[NODE]", "Print what the nodes printed", ("node",), range(2)),
     "dashboard": Command("", "Link to the dashboard page"),
     "cancel": Command("", "Cancel running jobs and feeds"),
@@ -94,6 +103,8 @@ class Magic:
         return getattr(self, f"_{name}")(*rest, *([] if cell is None else [cell]), **options)
 
     def _value(self, key: str, text: str) -> Any:
+        if key == "into" and not str(into := words.value(text)).isidentifier():
+            raise ArgumentError(f"into must be a variable's name, not {into!r}.")
         if key in _NAME_VARIABLES and text.isidentifier() and text not in ("None", NEW_LOCAL):
             return self._session.variable(text)
         return text if key == "name" and not words.is_quoted(text) else words.value(text)
@@ -118,12 +129,17 @@ class Magic:
         return self._session.require().feed(self._data(data), **options)
 
     def _fit(self, model: str, data: str, /, into: Any = None, **options: Any) -> Any:
-        if into is not None and not str(into).isidentifier():
-            raise ArgumentError(f"into must be a variable's name, not {into!r}.")
         session = self._session
         trained = session.require().fit(session.model(model), self._data(data), **options)
         print(session.keep(trained, into or ("run" if options.get("detach") else "trained")))
         return trained
+
+    def _prepare(self, data: str, /, model: Any = None, into: Any = None, **options: Any) -> Any:
+        session = self._session
+        model = model and session.model(model)
+        rows = session.require().prepare(self._data(data), model=model, **options)
+        print(session.keep(rows, into or "rows"))
+        return rows
 
     def _runs(self) -> Any:
         return (self._session.running() or self._session.cluster or self._session.require()).runs
@@ -131,6 +147,10 @@ class Magic:
     def _scale(self, **jobs: Any) -> None:
         (cluster := self._session.require()).scale(**jobs)
         print(f"Scaled to {status_table.shape(cluster.status().counts)}.")
+
+    def _adapt(self, **bounds: Any) -> None:
+        self._session.require().adapt(**bounds)
+        print("The workers now follow the Dask workers, until you scale.")
 
     def _logs(self, node: str | None = None) -> None:
         print(self._session.require().logs(node) or "The nodes have printed nothing.")

@@ -13,6 +13,7 @@ import pandas as pd
 
 from dtf_lab.client import discovery, startup
 from dtf_lab.client.cluster import Cluster
+from dtf_lab.client.prepared import Prepared
 from dtf_lab.client.trained import TrainedModel
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, suggestion
 from dtf_lab.common.logs import tolerating
@@ -103,9 +104,9 @@ class Session:
             self.cluster.stop()
         return "Stopped." if running else "No cluster is running."
 
-    def keep(self, trained: object, name: str = "trained") -> str:
-        what = "trained model" if isinstance(trained, TrainedModel) else "run"
-        return f"The {what} is in `{self.bind(name, trained)}`."
+    def keep(self, result: object, name: str = "trained") -> str:
+        known: dict[type, str] = {TrainedModel: "trained model is", Prepared: "prepared rows are"}
+        return f"The {known.get(type(result), 'run is')} in `{self.bind(name, result)}`."
 
     def variable(self, name: str, *built_in: str) -> Any:
         if name not in self.namespace:

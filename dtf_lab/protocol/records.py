@@ -24,6 +24,8 @@ class Host:
     gpus: tuple[str, ...] = ()
     cgroup: str = ""
     cpus: tuple[int, ...] = ()
+    loopback: str = ""  # The same for those that share one. Behind a NAT, an address does not tell.
+    versions: dict[str, str] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Beat:
     busy: bool = False
     rows: int = 0
     batches: int = 0
+    lookups: int = 0
     waiting: float = 0.0
     computing: float = 0.0
     exchanging: float = 0.0
@@ -72,6 +75,7 @@ class NodeReport:
     batches: int = 0
     rows_per_second: float = 0.0
     batches_per_second: float = 0.0
+    lookups_per_second: float = 0.0
     wait_share: float = 0.0
     compute_share: float = 0.0
     seconds_per_row: float = 0.0
@@ -120,6 +124,14 @@ class NodeRequest:
 
 
 @dataclass(frozen=True)
+class Parcel:
+    """Stands for a large pickle that waits at a Dask worker, so that the scheduler never has it."""
+
+    id: str
+    holder: str = ""
+
+
+@dataclass(frozen=True)
 class Page:
     """Where the dashboard page is served, or else why it is not."""
 
@@ -128,5 +140,6 @@ class Page:
     problem: str = ""
 
 
+PARCEL_BYTES = 2**18
 # A request to the launcher is JSON, padded to this size.
 LAUNCH_REQUEST_BYTES = 4096

@@ -97,6 +97,17 @@ class KeepModel(ToScheduler[None]):
     driver: int | None = None
 
 
+class KeepProgress(ToScheduler[None]):
+    """Hold what another driver would need to go on with a search."""
+
+    attempt: Attempt
+    pickled: Pickled
+
+
+class GetProgress(ToScheduler[Pickled | None]):
+    job: str
+
+
 class GetModel(ToScheduler[Pickled | None]):
     job: str
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dask.utils import format_bytes
+
 from dtf_lab.common.formatting import clock
 
 ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
@@ -48,6 +50,7 @@ class NodeStatus:
     error: str = ""
     metrics: Mapping[str, float] = field(default_factory=dict)
     run: str = ""
+    lookups_per_second: float = 0.0  # The rows of sharded tables that a ps node is asked for.
 
     @property
     def label(self) -> str:
@@ -59,11 +62,12 @@ class NodeStatus:
 
 @dataclass(frozen=True)
 class JobStatus:
-    """A call of `fit`, `search`, `evaluate` or `run`.
+    """A call of `fit`, `search`, `prepare`, `evaluate` or `run`.
 
     `epoch` counts from 1, and `rows` is within it. A search counts its trials as epochs, and each
     trial has the search's id in `search`. `started` is a Unix time; `seconds` count from it.
-    `kernel` is the Jupyter kernel that began it, if any did.
+    `kernel` is the Jupyter kernel that began it, if any did. Before the first epoch, `read_share`
+    says how far the present pass over the data has come.
     """
 
     id: str
@@ -85,6 +89,7 @@ class JobStatus:
     seconds: float = 0.0
     seconds_left: float | None = None
     kernel: str = ""
+    read_share: float = 0.0
 
     @property
     def ended(self) -> bool:
@@ -106,7 +111,7 @@ class JobStatus:
         if self.state == "finished":
             return 1.0
         if not self.epoch:
-            return 0.0
+            return self.read_share
         within = min(self.rows / self.epoch_rows, 1.0) if self.epoch_rows else 0.0
         return (self.epoch - 1 + within) / self.epochs
 
@@ -133,6 +138,19 @@ class FeedStatus:
     rows_delivered: int
     consumers: int
     error: str = ""
+
+
+@dataclass(frozen=True)
+class StoreStatus:
+    """The bytes of encoded rows that one host keeps."""
+
+    host: str
+    memory: int
+    disk: int
+
+    def __str__(self) -> str:
+        memory, disk = format_bytes(self.memory), format_bytes(self.disk)
+        return f"{self.host} holds {memory} of rows in memory and {disk} on disk"
 
 
 @dataclass(frozen=True)
@@ -163,6 +181,8 @@ class ClusterStatus:
     error: str = ""
     jobs: tuple[JobStatus, ...] = ()
     uncollected: tuple[str, ...] = ()
+    stores: tuple[StoreStatus, ...] = ()
+    unsaved: tuple[str, ...] = ()  # The runs whose sharded tables exist only on this cluster.
 
     @property
     def workers(self) -> tuple[NodeStatus, ...]:

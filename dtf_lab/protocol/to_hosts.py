@@ -7,7 +7,7 @@ from typing import Any
 
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, Step, T, ToAgent, ToNode
-from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec, Parcel
 
 
 class Describe(ToAgent[Host]):
@@ -41,6 +41,33 @@ class CallAndReport(ToAgent[tuple[T, NodeReport]]):
 
     name: str
     message: ToNode[tuple[T, Beat]]
+
+
+class RelayStep(ToAgent[tuple[Pickled | Parcel, NodeReport]]):
+    """As `CallAndReport` of a `DoStep`. A large answer waits to be collected."""
+
+    name: str
+    attempt: Attempt
+    pickled: Pickled | Parcel
+    host: str
+    spares: dict[str, str]
+
+
+class Identify(ToAgent[str]):
+    """Answered with the Dask worker's address."""
+
+
+class Deliver(ToAgent[None]):
+    """Hold a parcel for so many steps, or until the attempt ends."""
+
+    attempt: Attempt
+    parcel: str
+    pickled: Pickled
+    steps: int
+
+
+class Collect(ToAgent[Pickled]):
+    parcel: str
 
 
 class ReadLog(ToAgent[tuple[list[str], int]]):
@@ -79,6 +106,12 @@ class Pause(ToNode[None]):
     """End the present round of training, or else the next, after one more step."""
 
     attempt: Attempt
+
+
+class Listen(ToNode[int]):
+    """Open or close a port that admits nobody, for others to `Reach`. Answered with the port."""
+
+    wanted: bool
 
 
 class Reach(ToNode[None]):

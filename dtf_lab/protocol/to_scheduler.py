@@ -7,8 +7,8 @@ from typing import Any
 from dtf_lab.common.errors import DtfError
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.common.settings import ClusterSettings
-from dtf_lab.protocol.messages import Attempt, T, ToNode, ToScheduler
-from dtf_lab.protocol.records import Allocation, NodeRequest, Page
+from dtf_lab.protocol.messages import Attempt, T, ToAgent, ToNode, ToScheduler
+from dtf_lab.protocol.records import Allocation, NodeRequest, Page, Parcel
 from dtf_lab.protocol.runs import RunFacts
 from dtf_lab.protocol.status import ClusterStatus
 
@@ -27,8 +27,8 @@ class DashboardPage(ToScheduler[Page]):
     pass
 
 
-class StartCluster(ToScheduler[tuple[str, list[str]]]):
-    """Answered with the cluster's id and the nodes whose servers could not be confined.
+class StartCluster(ToScheduler[tuple[str, list[str], list[str]]]):
+    """Answered with its id, the nodes whose servers could not be confined, and other warnings.
 
     `agent` is the pickled plugin for the Dask workers.
     """
@@ -119,6 +119,18 @@ class Scale(ToScheduler[None]):
     jobs: dict[str, Any]
 
 
+class Adapt(ToScheduler[None]):
+    cluster: str
+    minimum: int
+    maximum: int
+
+
+class Leaving(ToScheduler[None]):
+    """From a Dask worker that is closing. Answered once its nodes' work is safe."""
+
+    dask_worker: str
+
+
 class OpenServers(ToScheduler[bool]):
     """Have TensorFlow's servers run, and know each other. Answered with whether they were shut."""
 
@@ -131,13 +143,24 @@ class AwaitNodes(ToScheduler[Allocation]):
     attempt: Attempt
 
 
-class Perform(ToScheduler[list[Pickled]]):
+class FindHomes(ToScheduler[dict[str, str]]):
+    """Each node's Dask worker."""
+
+
+class Perform(ToScheduler[list[Pickled | Parcel]]):
     """Have nodes do the `pickled` step. `own_code` says that it is the user's function."""
 
     attempt: Attempt
     names: list[str]
-    pickled: Pickled
+    pickled: Pickled | Parcel
     own_code: bool = False
+
+
+class CallAgent(ToScheduler[T]):
+    """For a client that cannot reach the Dask workers itself."""
+
+    dask_worker: str
+    message: ToAgent[T]
 
 
 class Fail(ToScheduler[None]):
@@ -158,6 +181,7 @@ class UpdateJob(ToScheduler[bool]):
     epoch_rows: int | None = None
     metrics: dict[str, float] | None = None
     mode: str | None = None
+    read_share: float = 0.0
 
 
 class ReserveNewNodes(ToScheduler[Allocation | None]):
@@ -173,10 +197,14 @@ class PauseJob(ToScheduler[None]):
 
 
 class RetryJob(ToScheduler[None]):
-    """Clear an attempt away: a failed one if there was a `loss`. `AwaitNodes` begins the next."""
+    """Clear an attempt away: a failed one if there was a `loss`. `AwaitNodes` begins the next.
+
+    That is also to have the nodes under the job names in `groups`.
+    """
 
     attempt: Attempt
     loss: str | None
+    groups: tuple[str, ...] = ()
 
 
 class AwaitEnd(ToScheduler[DtfError | None]):

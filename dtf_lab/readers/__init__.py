@@ -10,9 +10,10 @@ from typing import Any, Unpack
 
 import dask.dataframe as dd
 
+from dtf_lab.common import images
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.signatures import spelled_out
-from dtf_lab.readers import files, ipc, lakes, parquet, tfrecord
+from dtf_lab.readers import files, image_folders, ipc, lakes, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
 from dtf_lab.readers.text import delimited, jsonl
@@ -60,14 +61,21 @@ def read(
 ) -> dd.DataFrame:
     """Read CSV, TSV, Parquet, Delta Lake, Arrow, JSON Lines or TFRecord files as a Dask DataFrame.
 
-    The format and its dialect are worked out from the files, and the options overrule that.
+    The format and its dialect are worked out from the files, and the options overrule that. A
+    folder of images gives each a row, with its `path` and, from a folder per class, its `label`.
 
     Args:
         path: A file, folder, glob or fsspec URL, or a list of those.
-        format: "csv", "tsv", "parquet", "arrow", "jsonl" or "tfrecord".
+        format: "csv", "tsv", "parquet", "arrow", "jsonl", "tfrecord" or "images".
         storage_options: fsspec's options for the store, such as keys.
     """
     found = files.find(path, storage_options)
+    if format == "images" or (format is None and image_folders.is_mostly_images(found)):
+        for key in options:
+            raise ArgumentError(f"read has no option {key!r} for images.")
+        for root, store in {file.root: file.store for file in found if storage_options}.items():
+            images.note_access(store.unstrip_protocol(root), storage_options or {})
+        return image_folders.read(found)
     if lake := lakes.table_around(found):
         whole = isinstance(path, str | os.PathLike) and not glob.has_magic(os.fspath(path))
         whole = whole and len(found[0].root) <= len(lake[1])
@@ -81,6 +89,6 @@ def read(
         kind = next(iter(suffixes), None) or _by_content(found[0])
     elif (kind := format_named(format)) is None:
         raise ArgumentError(
-            f"format must be csv, tsv, parquet, arrow, jsonl or tfrecord, not {format!r}."
+            f"format must be csv, tsv, parquet, arrow, jsonl, tfrecord or images, not {format!r}."
         )
     return _READERS[kind].read(found, ReadOptions.parse(options, kind))

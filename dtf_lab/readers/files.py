@@ -23,6 +23,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from dtf_lab.common import storage
 from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.images import has_image_suffix
 from dtf_lab.readers import spool
 from dtf_lab.readers.framing import starts_a_record
 
@@ -244,4 +245,5 @@ def find(paths: Any, options: Mapping[str, Any] | None) -> list[File]:
         raise ArgumentError("read needs at least one path.")
     if not any(file.size != 0 for file in files):
         raise DataError(f"{files[0]} is empty.")
-    return [file for file in files if file.size != 0]
+    # An empty image is damaged, and is named when it is opened. An empty table just has no rows.
+    return [file for file in files if file.size != 0 or has_image_suffix(file.path)]

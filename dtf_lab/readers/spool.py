@@ -26,18 +26,17 @@ Opener = Callable[[], contextlib.AbstractContextManager[tuple[IO[bytes], bool]]]
 class _Spool:
     def __init__(self, folder: str) -> None:
         self.lock, self.used, self.size = threading.Lock(), time.monotonic(), 0
-        self._closing = contextlib.ExitStack()
-        self._copy = self._closing.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self._content: IO[bytes] | None = None
-        weakref.finalize(self, self._closing.close)
+        self._copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._copy.close)
 
     def between(self, opener: Opener, start: int, stop: int) -> bytes:
         self.used = time.monotonic()
-        if self._content is None:
-            self._content, _ = self._closing.enter_context(opener())
-        self._copy.seek(self.size)
-        while self.size < stop and (chunk := self._content.read(_CHUNK_BYTES)):
-            self.size += self._copy.write(chunk)
+        if not self.size:
+            # All at once, since each file that stayed open would hold megabytes of buffers.
+            self._copy.seek(0)
+            with opener() as (content, _):
+                shutil.copyfileobj(content, self._copy, _CHUNK_BYTES)
+            self.size = self._copy.tell()
         self._copy.seek(start)
         return self._copy.read(stop - start)
 
@@ -58,8 +57,4 @@ def between(key: str, opener: Opener, start: int, stop: int) -> bytes:
             del _SPOOLS[name]
         _SPOOLS[key] = spool
     with spool.lock:
-        try:
-            return spool.between(opener, start, stop)
-        except BaseException:
-            _SPOOLS.pop(key, None)  # Its place in the file is no longer known.
-            raise
+        return spool.between(opener, start, stop)

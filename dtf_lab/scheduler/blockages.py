@@ -70,7 +70,10 @@ class Blockages:
             if t.resource_restrictions or t.worker_restrictions or t.host_restrictions
         ]
         for worker in scheduler.workers.values():
-            if worker.status.name == "paused" and worker.address not in self._supervisor.excluded:
+            if (
+                worker.status.name == "paused"
+                and worker.address not in self._supervisor.hosts.silent
+            ):
                 held_up = [*(worker.processing - worker.long_running)]
                 if not scheduler.running:
                     held_up += [*scheduler.unrunnable, *scheduler.queued.peekn(_MOST_FOLLOWED // 4)]

@@ -25,11 +25,12 @@ from dtf_lab.common.errors import (
 from dtf_lab.common.logs import logger, warn_clients
 from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.protocol.job_names import checked_counts
-from dtf_lab.protocol.messages import ToNode, handles
+from dtf_lab.protocol.messages import ToAgent, ToNode, handles
 from dtf_lab.protocol.records import NodeReport, Page
 from dtf_lab.protocol.status import WORKER, ClusterStatus
 from dtf_lab.protocol.to_hosts import CallNode, LegacyInstall, ReadLog
 from dtf_lab.protocol.to_scheduler import (
+    CallAgent,
     CallWorker,
     CancelAll,
     DashboardPage,
@@ -55,6 +56,7 @@ from dtf_lab.scheduler.runs import Runs
 from dtf_lab.scheduler.scaling import Scaler
 from dtf_lab.scheduler.silence import Silence
 from dtf_lab.scheduler.snapshot import Snapshots
+from dtf_lab.scheduler.stores import Stores
 
 T = TypeVar("T")
 
@@ -77,7 +79,8 @@ class Controller(SchedulerPlugin):
         self.supervisor = Supervisor(scheduler, self._interrupt, in_fit)
         self._feeds = Feeds(scheduler, self.supervisor, allocations.of)
         self._jobs = Jobs(self.supervisor, self._feeds, machine)
-        self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs)
+        self._stores = Stores(scheduler, self.supervisor, self._feeds, self._jobs)
+        self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs, self._stores)
         self.runs = Runs(scheduler, self._jobs, self._snapshots)
         self._scaler = Scaler(self.supervisor, self._jobs, self._feeds)
         self.history: deque[ClusterStatus] = deque(maxlen=HISTORY_SECONDS)
@@ -94,9 +97,11 @@ class Controller(SchedulerPlugin):
             self._jobs,
             self.runs,
             self._scaler,
+            self._stores,
             Relay(self.supervisor, self._feeds, self._jobs),
             admit=self._jobs.admit,
         )
+        dask_internals.before_retirement(scheduler, self._scaler.hand_over)
         self._background(self._tick())
 
     def _background(self, work: Any) -> None:
@@ -120,7 +125,12 @@ class Controller(SchedulerPlugin):
                     dask_internals.note_activity(self._scheduler)
                 self.runs.release_ended_drivers()
                 self._scaler.spread()
-                for work in self._silence.readmit():
+                if self.supervisor.state == "running":
+                    for call in self.supervisor.hosts.greetings() + self._scaler.follow():
+                        self._background(call)
+                if self.supervisor.state in ("stopped", "failed"):
+                    self._stores.clear()
+                for work in self._silence.readmit() + self._stores.sweep():
                     self._background(work)
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
@@ -192,15 +202,22 @@ class Controller(SchedulerPlugin):
     @handles(StartCluster)
     async def start_cluster(
         self, jobs: dict[str, int], settings: ClusterSettings, exclusive: bool, agent: bytes
-    ) -> tuple[str, list[str]]:
+    ) -> tuple[str, list[str], list[str]]:
         counts = checked_counts(jobs, settings.max_nodes)
         if self.supervisor.state in ("stopped", "failed"):
             self._jobs.begin_cluster()
+            self._stores.clear()
             self._feeds.ledgers.clear()
             self._feeds.running.clear()
             self.history.clear()
         cluster = await self.supervisor.start(counts, settings, exclusive, agent)
-        return cluster, [name for name, node in self.supervisor.nodes.items() if not node.confined]
+        hosts = self.supervisor.hosts
+        warnings, hosts.warnings = hosts.warnings or [], None
+        return (
+            cluster,
+            [name for name, node in self.supervisor.nodes.items() if not node.confined],
+            warnings,
+        )
 
     @handles(StopCluster)
     async def stop_cluster(self, cluster: str) -> None:
@@ -261,6 +278,10 @@ class Controller(SchedulerPlugin):
     async def call_worker(self, cluster: str, turn: int, message: ToNode[T]) -> T:
         name, dask_worker = await self.pick_worker(turn, cluster)
         return await self.supervisor.ask(dask_worker, CallNode(name, message))
+
+    @handles(CallAgent)
+    async def call_agent(self, dask_worker: str, message: ToAgent[T]) -> T:
+        return await self.supervisor.ask(dask_worker, message)
 
     @handles(PickWorker)
     async def pick_worker(self, turn: int, cluster: str = "") -> tuple[str, str]:

@@ -13,8 +13,10 @@ from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, handles
 from dtf_lab.protocol.runs import (
     GetModel,
+    GetProgress,
     HandOver,
     KeepModel,
+    KeepProgress,
     ListRuns,
     NoteEpochs,
     RunStatus,
@@ -89,6 +91,14 @@ class Runs:
                 del self._models[gone]
             if job not in self._models:
                 return
+
+    @handles(KeepProgress)
+    def keep_progress(self, attempt: Attempt, pickled: Pickled) -> None:
+        self._jobs.open_record(attempt.job).progress = pickled
+
+    @handles(GetProgress)
+    def progress(self, job: str) -> Pickled | None:
+        return self._jobs.record(job).progress
 
     @handles(GetModel)
     def model(self, job: str) -> Pickled | None:

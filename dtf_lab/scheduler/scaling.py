@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import time
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Awaitable, Collection
 from typing import Any
 
-from dtf_lab.common.errors import ClusterError
+from dtf_lab.common.errors import ClusterError, DtfError, NodeRetired
+from dtf_lab.common.logs import tolerating
 from dtf_lab.protocol.job_names import checked_counts, job_of
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.status import WORKER
-from dtf_lab.protocol.to_scheduler import OpenServers, Scale
+from dtf_lab.protocol.to_scheduler import Adapt, Leaving, OpenServers, Scale
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs import events
 from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.nodes import placement
 from dtf_lab.scheduler.nodes.supervisor import Supervisor
+
+_FOLLOW_SECONDS = 1.0
 
 
 class Scaler:
@@ -24,6 +29,8 @@ class Scaler:
         self._supervisor, self._jobs, self._feeds = supervisor, jobs, feeds
         self._allocations = jobs.machine.allocations
         self._turn = asyncio.Lock()
+        self._bounds: tuple[str, int, int] | None = None  # With the cluster that they are for.
+        self._followed_at = 0.0
 
     def _own_code_runs(self) -> bool:
         """Such a job may use any node's server, whichever nodes it holds."""
@@ -45,6 +52,54 @@ class Scaler:
 
     @handles(Scale)
     async def scale(self, cluster: str, jobs: dict[str, Any]) -> None:
+        self._bounds, self._supervisor.patient = None, False
+        await self._scale(cluster, jobs)
+
+    @handles(Adapt)
+    def adapt(self, cluster: str, minimum: int, maximum: int) -> None:
+        self._supervisor.require(cluster)
+        self._bounds, self._supervisor.patient = (cluster, minimum, maximum), True
+
+    def follow(self) -> list[Awaitable[None]]:
+        """The call that gives each Dask worker one worker node, if that is wanted and not so."""
+        supervisor, now = self._supervisor, time.monotonic()
+        cluster, least, most = self._bounds or ("", 0, 0)
+        ready = supervisor.hosts.known.keys() & supervisor.hosts.eligible()
+        wanted = min(max(len(ready), least), most)
+        idle = supervisor.state == "running" and not self._turn.locked()
+        if (
+            cluster != supervisor.id
+            or not (ready and idle)
+            or now < self._followed_at + _FOLLOW_SECONDS
+        ):
+            return []
+
+        async def scale() -> None:
+            with tolerating("follow the Dask workers", DtfError):  # It is tried again.
+                await self._scale(cluster, {WORKER: wanted})
+
+        self._followed_at = now
+        return (
+            [] if wanted == sum(n.job == WORKER for n in supervisor.nodes.values()) else [scale()]
+        )
+
+    @handles(Leaving)
+    async def hand_over(self, dask_worker: str) -> None:
+        """Let each fit end its round in good order, and move the nodes off that Dask worker."""
+        supervisor, machine = self._supervisor, self._jobs.machine
+        if supervisor.state not in ("running", "recovering"):
+            return
+        supervisor.hosts.leaving.add(dask_worker)
+        names = {name for name, node in supervisor.nodes.items() if node.dask_worker == dask_worker}
+        self._jobs.handle(events.NodesLeaving(names))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(supervisor.settings.node_timeout):
+                await self._jobs.until(
+                    lambda: all(names.isdisjoint(j.moving) for j in machine.open_jobs())
+                )
+        supervisor.dask_worker_left(dask_worker, "was retired", NodeRetired)
+
+    async def _scale(self, cluster: str, jobs: dict[str, Any]) -> None:
         supervisor = self._supervisor
         async with self._turn:
             await supervisor.settled(cluster)
@@ -89,5 +144,5 @@ class Scaler:
             return
         homes = {name: node.dask_worker for name, node in supervisor.nodes.items()}
         displaced = [name for name, node in supervisor.nodes.items() if node.displaced]
-        if names := placement.crowded(homes, displaced, supervisor.eligible_workers()):
+        if names := placement.crowded(homes, displaced, supervisor.hosts.eligible()):
             self._jobs.handle(events.NodesCrowded(names))

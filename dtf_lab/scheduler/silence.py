@@ -51,15 +51,15 @@ class Silence:
         starting = supervisor.state == "recovering"
         awaited = {n.dask_worker for n in nodes if starting or self._allocations.holders(n.name)}
         for address in to_exclude(
-            quiet, awaited - supervisor.excluded, supervisor.settings.node_timeout
+            quiet, awaited - supervisor.hosts.silent, supervisor.settings.node_timeout
         ):
-            supervisor.excluded.add(address)
+            supervisor.hosts.silent.add(address)
             dask_internals.set_paused(self._scheduler, address, True)
             supervisor.dask_worker_left(address, f"fell silent for {quiet[address]:.0f} s")
 
     def readmit(self) -> list[Coroutine[Any, Any, None]]:
         """Undo `check` for those that speak again. Return the calls that end their old nodes."""
-        excluded, workers = self._supervisor.excluded, self._scheduler.workers
+        excluded, workers = self._supervisor.hosts.silent, self._scheduler.workers
         excluded &= workers.keys()
         back = [a for a in excluded if time.time() - workers[a].last_seen < _UNRESPONSIVE_SECONDS]
         for address in back:

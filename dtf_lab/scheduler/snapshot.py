@@ -14,10 +14,12 @@ from dtf_lab.scheduler.jobs.record import JobRecord
 from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.nodes.record import NodeRecord
 from dtf_lab.scheduler.nodes.supervisor import Supervisor
+from dtf_lab.scheduler.stores import Stores
 
 
 class Snapshots:
-    def __init__(self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
+    def __init__(self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs, stores: Stores) -> None:
+        self._stores = stores
         self._supervisor, self._feeds, self._jobs = supervisor, feeds, jobs
         self._progress, self._steady = (0, ""), verdict.Steady()
         self._progressed = time.monotonic()
@@ -29,8 +31,12 @@ class Snapshots:
             for ledger in self._feeds.ledgers.values()
             if ledger.layout and ledger.ended_at is None and node.name in ledger.queues
         ]
+        # A stored epoch is queued all at once. Only as much as a queue holds counts as waiting.
+        near = [min(capacity / 2 / max(queue.nbytes, 1), 1) for queue, _ in queues]
         depth = report.held_items + math.ceil(
-            sum(queue.rows / size for queue, size in queues)
+            sum(
+                queue.rows * share / size for (queue, size), share in zip(queues, near, strict=True)
+            )
             + report.held_rows / (queues[0][1] if queues else math.inf)
         )
         running = node.state == "running"
@@ -47,7 +53,8 @@ class Snapshots:
             threads=node.spec.threads if node.spec else 0,
             gpus=node.spec.gpus if node.spec else (),
             queue_depth=depth,
-            queue_bytes=report.held_bytes + sum(queue.nbytes for queue, _ in queues),
+            queue_bytes=report.held_bytes
+            + sum(min(queue.nbytes, capacity // 2) for queue, _ in queues),
             queue_capacity=capacity * max(len(queues), 1) if node.job == WORKER else 0,
             rows=report.rows,
             batches=report.batches,
@@ -61,6 +68,7 @@ class Snapshots:
             error=node.error,
             metrics=report.metrics,
             run=run,
+            lookups_per_second=report.lookups_per_second * running,
         )
 
     def job(self, record: JobRecord) -> JobStatus:
@@ -116,6 +124,7 @@ class Snapshots:
         )
         if not status.active:
             return status
+        status = replace(status, stores=self._stores.status(), unsaved=self._stores.unsaved())
         # Runs side by side train different models, so only one run's workers can be compared.
         judged = next((one for one in jobs if job and one.search == job.id), job)
         own = [

@@ -20,14 +20,14 @@ def page_link(client: Client, page: Page) -> str | None:
     if page.problem:
         return None
     known = getattr(client.cluster, "dashboard_link", None)
-    return _beside(known, page) if known else link_at(scheduler_host(client), page)
+    return beside(known, page) if known else link_at(scheduler_host(client), page)
 
 
 def link_at(host: str, page: Page) -> str | None:
-    return None if page.problem else _beside(format_dashboard_link(host, page.port), page)
+    return None if page.problem else beside(format_dashboard_link(host, page.port), page)
 
 
-def _beside(status_link: str, page: Page) -> str:
+def beside(status_link: str, page: Page) -> str:
     """Dask's link, with the page's path in place of `/status`."""
     link, mark, query = status_link.partition("?")
     base = link.removesuffix("/status").rstrip("/")

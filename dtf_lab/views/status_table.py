@@ -6,7 +6,7 @@ from html import escape
 
 from dask.utils import format_bytes
 
-from dtf_lab.protocol.status import ClusterStatus, NodeStatus
+from dtf_lab.protocol.status import ClusterStatus, NodeStatus, StoreStatus
 
 STATE_COLORS = {
     "starting": "#f2b134",
@@ -16,7 +16,7 @@ STATE_COLORS = {
     "lost": "#d1383d",
     "stopped": "#b0b0b0",
 }
-_JOBS_SHOWN = 6
+_JOBS_SHOWN, _HOSTS_SHOWN = 6, 8
 _HEADINGS = (
     "node",
     "state",
@@ -41,6 +41,15 @@ def headline(status: ClusterStatus) -> str:
     return f"TensorFlow cluster {status.state}{counts}{rate}"
 
 
+def stores(status: ClusterStatus) -> list[str]:
+    """What the hosts keep. Of many, only the fullest are named."""
+    fullest = sorted(status.stores, key=lambda one: -one.memory - one.disk)
+    rest = fullest[_HOSTS_SHOWN:]
+    memory, disk = sum(one.memory for one in rest), sum(one.disk for one in rest)
+    others = [StoreStatus(f"The rest of the cluster ({len(rest)} more)", memory, disk)] * bool(rest)
+    return [f"{one}." for one in fullest[:_HOSTS_SHOWN] + others]
+
+
 def notes(status: ClusterStatus) -> list[str]:
     """The lines that go under the headline."""
     lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
@@ -50,6 +59,8 @@ def notes(status: ClusterStatus) -> list[str]:
         for feed in status.feeds
         if feed.state not in ("finished", "cancelled")
     ]
+    lines += stores(status)
+    lines += [f"The tables of {name!r} exist only here. Save its model." for name in status.unsaved]
     lines += [f"The result of {name!r} waits to be collected." for name in status.uncollected]
     if status.verdict.kind != "idle":
         lines.append(status.verdict.text)
@@ -58,13 +69,14 @@ def notes(status: ClusterStatus) -> list[str]:
 
 def _cells(node: NodeStatus) -> list[str]:
     feeds = bool(node.queue_capacity)
+    lookups = f"{node.lookups_per_second:,.0f} lookups" if node.lookups_per_second else ""
     return [
         node.name,
         node.label,
         node.run,
         f"{node.host}:{node.port}" if node.port else "",
         f"{node.queue_depth:,}" if feeds else "",
-        f"{node.rows_per_second:,.0f}" if feeds or node.rows else "",
+        f"{node.rows_per_second:,.0f}" if feeds or node.rows else lookups,
         f"{node.cpu:.0f}%",
         format_bytes(node.memory),
         str(node.restarts),
@@ -113,7 +125,7 @@ def node_table(status: ClusterStatus) -> str:
 
 def as_html(status: ClusterStatus) -> str:
     lines = "".join(f"<div>{escape(line)}</div>" for line in notes(status))
-    if status.job and status.job.state == "running" and status.job.epochs:
+    if status.job and status.job.state == "running" and (status.job.epochs or status.job.progress):
         lines += bar(status.job.progress, "100%")
     return (
         f'<div class="dtf-status" style="line-height:1.6"><b>{escape(headline(status))}</b>'

@@ -21,6 +21,7 @@ export interface INode {
   run: string;
   queue_depth: number;
   rows_per_second: number;
+  lookups_per_second: number;
   rate_history: number[];
   depth_history: number[];
 }
@@ -45,6 +46,8 @@ export interface IStatus {
   jobs?: IJob[];
   feeds?: { name: string; state: string }[];
   uncollected?: string[];
+  unsaved?: string[];
+  stores?: { host: string; memory: number; disk: number }[];
   verdict?: { kind: string; text: string };
   rows_per_second?: number;
   dashboard?: string | null;

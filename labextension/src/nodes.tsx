@@ -7,6 +7,13 @@ export function compact(value: number): string {
   return new Intl.NumberFormat('en', { notation: 'compact' }).format(value);
 }
 
+export function size(bytes: number): string {
+  const mebibytes = bytes / 2 ** 20;
+  return mebibytes < 1024
+    ? `${Math.ceil(mebibytes)} MiB`
+    : `${(mebibytes / 1024).toFixed(1)} GiB`;
+}
+
 function Sparkline(props: { values: number[]; text: string }): JSX.Element {
   const top = Math.max(...props.values, 1);
   const step = 100 / Math.max(props.values.length - 1, 1);
@@ -48,10 +55,16 @@ export function NodeRow(props: { node: INode; model: Model }): JSX.Element {
         <span className="dtf-dot" data-state={node.label} />
         <b>{node.name}</b>
         <span className="dtf-muted">
-          {node.label} · {Math.round(node.memory / 2 ** 20)} MiB{restarts}
+          {node.label} · {size(node.memory)}
+          {restarts}
         </span>
       </button>
       {node.run && <div className="dtf-muted dtf-job">{node.run}</div>}
+      {node.lookups_per_second > 0 && (
+        <div className="dtf-muted dtf-job">
+          {compact(node.lookups_per_second)} lookups/s
+        </div>
+      )}
       {node.job === 'worker' && (
         <div className="dtf-sparks">
           <Sparkline

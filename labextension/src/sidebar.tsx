@@ -11,7 +11,7 @@ import { IJob, IStatus } from './api';
 import { Command } from './commands';
 import { dtfIcon } from './icon';
 import { Model } from './model';
-import { NodeRow } from './nodes';
+import { NodeRow, size } from './nodes';
 
 interface IProps {
   model: Model;
@@ -63,7 +63,7 @@ function JobRow({ job, model }: { job: IJob; model: Model }): JSX.Element {
   return (
     <div className="dtf-run">
       <div className="dtf-job">
-        {live && !!job.epochs && (
+        {live && !!(job.epochs || job.progress) && (
           <progress aria-label="Job progress" value={job.progress} />
         )}
         {job.text}
@@ -95,6 +95,11 @@ function Activity(props: { status: IStatus; model: Model }): JSX.Element {
       <div className="dtf-verdict" data-kind={status.verdict?.kind}>
         {status.verdict?.text}
       </div>
+      {status.stores?.map(({ host, memory, disk }) => (
+        <div className="dtf-muted dtf-store" key={host}>
+          {host} holds {size(memory)} of rows in memory and {size(disk)} on disk
+        </div>
+      ))}
     </section>
   );
 }

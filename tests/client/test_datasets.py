@@ -37,7 +37,7 @@ def test_an_abandoned_dataset_stops_its_work(tmp_path):
         return numbered(1000)
 
     with dask_client(1, processes=False, set_as_default=True) as client:
-        dataset = to_dataset(dd.from_map(make, range(200), meta=numbered(0)), shuffle=False)
+        dataset = to_dataset(dd.from_map(make, range(100), meta=numbered(0)), shuffle=False)
         next(iter(dataset))
         del dataset
         gc.collect()

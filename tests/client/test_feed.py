@@ -73,6 +73,7 @@ def test_a_seed_repeats_the_order_and_each_epoch_has_its_own(cluster):
     assert first[0][:30] != first[0][30:]
 
 
+@pytest.mark.slow
 def test_an_unread_feed_computes_only_what_its_queues_hold(cluster, tmp_path):
     log = tmp_path / "log"
     job = cluster.feed(logged_source(log, 60, 100_000), label="id", batch_size=4096)
@@ -168,6 +169,7 @@ def test_a_step_can_choose_between_feeds(cluster, tmp_path):
     assert computed(tmp_path / "log") < 40
 
 
+@pytest.mark.slow
 def test_a_failing_partition_reports_its_own_error(cluster):
     def make(index):
         return numbered(10) if index != 3 else {}["the third one"]
@@ -238,6 +240,7 @@ def test_bad_options_are_refused_at_once(cluster, options, message):
         cluster.feed(numbered(5), **options)
 
 
+@pytest.mark.slow
 def test_data_larger_than_the_clusters_memory_streams():
     def partition(number):
         return pd.DataFrame(np.full((50_000, 32), number, "float32"))
@@ -258,7 +261,7 @@ def test_data_larger_than_the_clusters_memory_streams():
 
 @pytest.mark.parametrize("budget", ["1MiB", "0B"])
 @pytest.mark.slow
-def test_later_epochs_read_no_partition_again_while_the_blocks_fit(cluster, tmp_path, budget):
+def test_later_epochs_read_no_partition_again_from_memory_or_from_disk(cluster, tmp_path, budget):
     def counted(partition):
         (tmp_path / uuid.uuid4().hex).touch()
         return partition
@@ -267,4 +270,4 @@ def test_later_epochs_read_no_partition_again_while_the_blocks_fit(cluster, tmp_
     with dask.config.set({"dtf.feed.cache-bytes": budget}):
         cluster.feed(data.map_partitions(counted, meta=data._meta), label="id", epochs=9)
     assert joined(cluster.run(read_labels)) == sorted(list(range(600)) * 9)
-    assert (len(list(tmp_path.iterdir())) == 6) == (budget == "1MiB")
+    assert len(list(tmp_path.iterdir())) == 6

@@ -109,6 +109,7 @@ def test_an_export_gives_what_predict_gives_without_dtf_lab(trained, tmp_path):
     assert [c.decode() for c in served["class"]] == [trained.classes[i] for i in expected.argmax(1)]
 
 
+@pytest.mark.slow
 def test_ids_are_saved_with_the_model_and_checked(trained, cluster, tmp_path):
     frame = with_gaps_and_strangers()
     trained.save(tmp_path)
@@ -171,6 +172,7 @@ def test_no_window_is_in_both_parts_and_predictions_keep_their_rows(cluster, tmp
     assert serve(id=windows)["prediction"].numpy().ravel().tolist() == counts[6:].tolist()
 
 
+@pytest.mark.slow
 def test_a_number_is_predicted_in_its_own_units_and_many_words_become_ids(cluster):
     frame = learnable(3000).assign(name=[f"n{number % 1500}" for number in range(3000)])
     frame["y"] = 5e6 + 1e5 * frame.a

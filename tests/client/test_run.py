@@ -146,6 +146,7 @@ def between_graphs(node):
                 return rows.device, session.run(rows)
 
 
+@pytest.mark.slow
 def test_tensorflows_own_strategies_run_one_after_another(cluster):
     cluster.run(lambda node: __import__("tensorflow").ones(1).numpy(), job=["chief", "worker"])
     addresses = cluster.tf_spec

@@ -63,6 +63,7 @@ def test_a_fit_of_very_short_rounds_is_cancelled_at_the_next(cluster):
     assert run.state == "cancelled" and len(seen) == 20
 
 
+@pytest.mark.slow
 def test_a_cancelled_run_keeps_its_model_and_says_so(cluster, mode):
     run = slow_fit(cluster, mode=mode)
     until(lambda: len(run.history) >= 2)
@@ -82,6 +83,7 @@ def test_the_time_left_comes_once_the_pace_is_steady(cluster):
     assert run.seconds_left > 2 * cluster.status().job.seconds
 
 
+@pytest.mark.slow
 def test_old_models_give_way_and_the_newest_is_never_lost(cluster):
     def found(name):
         return dtf_lab.connect(cluster.client).runs[name].trained
@@ -93,6 +95,7 @@ def test_old_models_give_way_and_the_newest_is_never_lost(cluster):
     assert visits(cluster.runs["large"].trained) == {0, 1}
 
 
+@pytest.mark.slow
 def test_runs_share_the_workers_and_wait_their_turn(cluster, mode):
     trained = cluster.fit(visit_counter(400), numbered(400), **COUNTED)
     first, second = slow_fit(cluster, workers=1, mode=mode), slow_fit(cluster, workers=1, mode=mode)
@@ -144,6 +147,7 @@ def test_a_long_first_epoch_does_not_hide_the_figures_of_short_later_ones(cluste
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:This Dask cluster was made")
+@pytest.mark.extra
 def test_results_outlive_a_stop_a_start_and_the_bound_on_kept_models():
     def finished(dtf, **options):
         run = dtf.fit(visit_counter(9), numbered(9), detach=True, **options, **COUNTED)

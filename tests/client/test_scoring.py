@@ -30,6 +30,18 @@ def test_a_gap_gets_the_training_mean_even_if_training_had_none(trained):
     assert first == pytest.approx(second, abs=1e-6)
 
 
+def test_a_transform_makes_the_columns_that_are_predicted_from(cluster, trained):
+    def restored(frame):
+        return frame.assign(a=frame.half * 2).drop(columns="half")
+
+    frame = learnable(40)
+    raw, expected = frame.assign(half=frame.a / 2).drop(columns="a"), trained.predict(frame)
+    there = cluster.predict(trained, partitioned(raw, [15, 25]), keep="half", transform=restored)
+    for found in (trained.predict(raw, keep="half", transform=restored), there.compute()):
+        np.testing.assert_allclose(found.prediction, expected.prediction, rtol=1e-5)
+        assert found.half.tolist() == raw.half.tolist()
+
+
 def test_a_missing_column_is_named_before_anything_runs(cluster, trained):
     with pytest.raises(ValueError, match="No column 'c'"):
         cluster.predict(trained, partitioned(learnable(9).drop(columns="c"), [9]))

@@ -26,6 +26,7 @@ def trained(shared_cluster):
     return shared_cluster.fit(model, frame, **options)
 
 
+@pytest.mark.slow
 def test_a_fresh_process_without_dask_predicts_the_same(trained, tmp_path):
     trained.save(tmp_path / "model")
     assert sorted(path.name for path in (tmp_path / "model").iterdir()) == [

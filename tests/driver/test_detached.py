@@ -22,6 +22,7 @@ from tests.support import (
     learnable,
     numbered,
     shell_dask,
+    sleeper,
     small_model,
     until,
     visit_counter,
@@ -118,6 +119,21 @@ def test_callbacks_run_with_the_driver_or_are_refused(dtf):
     with pytest.raises(DtfError, match="EarlyStopping cannot run in a detached fit"):
         dtf.fit(small_model(), learnable(), callbacks=[stopper], **options)
     assert len(dtf.runs) == before
+
+
+def test_a_search_outlives_its_driver(dtf):
+    def model(trial):
+        return small_model(
+            sleeper(0.1), optimizer=keras.optimizers.SGD(trial.suggest_float("rate", 0, 1))
+        )
+
+    run = dtf.search(model, learnable(), trials=7, metric="loss", label="y", epochs=2, detach=True)
+    until(lambda: run._status().job.epoch > 2, 90)
+    kill_the_driver(dtf)
+    found = run.result(120)
+    states = [trial.state.name for trial in found.study.trials]
+    assert run._status().job.restarts == 1 and 7 == len(states) - states.count("FAIL") < len(states)
+    assert found.best.history.loss[2] == found.study.best_value
 
 
 def test_a_search_is_detached_and_a_run_is_cancelled(dtf):

@@ -22,7 +22,11 @@ def held_out(model):
 def test_groups_are_never_cut_and_no_fold_is_empty(groups, folds):
     table = {"group": np.array([*groups, *range(folds)])}
     edges = Places.of(table, "group").edges(Holdout(folds=folds).shares(1), "group")
-    parts = pd.Series(Split(edges, by="group").parts(table, 0))
+    places = Split(by="group").places(table, 0)
+    parts = pd.concat(
+        pd.Series(fold, Split(edges, by="group", held=fold, held_out=True).chosen(places))
+        for fold in range(folds)
+    ).sort_index()
     assert {*parts} == {*range(folds)} and parts.groupby(table["group"]).nunique().max() == 1
 
 

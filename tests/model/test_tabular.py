@@ -1,13 +1,16 @@
 import json
 import shutil
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
+from keras import ops
 
 import dtf_lab
-from tests.support import ROOT, learnable, small_model
+from dtf_lab.model.tabular import large_tables, members
+from tests.support import ROOT, learnable, small_model, sync_first
 
 GOOD, BAD = ["great", "ВКУСНО", "美味しい"], ["awful", "ужасно", "まずい"]
 OTHER = ["the", "soup", "was", "сегодня", "料理は", "and", "bread", "really", "very", "so"]
@@ -100,8 +103,6 @@ def test_explain_ranks_raw_columns_and_draws_their_names_as_text(cluster, traine
 
 
 def test_explain_gives_the_rise_that_arithmetic_does(cluster):
-    import keras
-
     frame = learnable(6000).assign(y=lambda f: 2 * f.a + f.b)
     dense = keras.layers.Dense(1, kernel_initializer=keras.initializers.Constant([[2], [1], [0]]))
     model = keras.Sequential([keras.Input((3,)), dense])
@@ -111,6 +112,7 @@ def test_explain_gives_the_rise_that_arithmetic_does(cluster):
 
 
 @pytest.mark.filterwarnings("ignore:The model got only")
+@pytest.mark.slow
 def test_a_column_that_gives_the_label_away_is_named(cluster):
     frame = learnable(400).assign(refund=lambda f: f.y * (5 + f.c.abs()))
     with pytest.warns(UserWarning, match="'refund'") as caught:
@@ -119,6 +121,7 @@ def test_a_column_that_gives_the_label_away_is_named(cluster):
     assert trained._repr_html_().count("gives the label away") == 1
 
 
+@pytest.mark.slow
 def test_robust_scaling_is_not_flattened_by_a_placeholder(cluster):
     frame = learnable(1500)
     frame.loc[::100, "a"] = -999_999_999
@@ -140,8 +143,71 @@ def test_a_format_3_checkpoint_of_tabular_resumes_with_its_own_network(cluster, 
     assert trained.history.val_loss.tolist() == pytest.approx([2.52307, 2.49284], abs=2e-3)
 
 
+@pytest.mark.slow
+def test_a_format_4_checkpoint_of_tabular_ends_where_its_own_release_did(cluster, tmp_path):
+    folder = shutil.copytree(ROOT / "tests/samples/checkpoint-4-tabular", tmp_path / "saved")
+    frame = learnable(1200).assign(user=np.arange(1200) % 7)
+    frame["y"] ^= np.random.default_rng(0).random(1200) < 0.2
+    options = {"label": "y", "ids": "user", "epochs": "auto", "mode": "sync", "workers": 1}
+    with pytest.warns(UserWarning, match="Resuming.* after 26 of"):
+        trained = cluster.fit(dtf_lab.tabular(width=4), frame, checkpoint_dir=folder, **options)
+    losses = trained.history.val_log_loss
+    assert losses[26:30].tolist() == pytest.approx([0.51229, 0.50248, 0.50486, 0.504], abs=1e-4)
+
+
+@pytest.mark.parametrize(("classes", "units"), [(0, 2), (2, 1), (3, 3)])
+def test_each_member_is_charged_its_own_loss_but_only_in_training(classes, units):
+    hidden, shares = keras.Input((4, 5)), np.full(units, 1 / units, "float32")
+    each, guess = ops.unstack(hidden, axis=1), np.zeros(units, "float32")
+    model = keras.Model(hidden, members.mean_output(each, guess, None, classes, shares, 10**9))
+    random = np.random.default_rng(0)
+    kernel, x = random.normal(size=(4, 5, units)), random.normal(size=(9, 4, 5))
+    model.set_weights([part for own in kernel for part in (own, guess)])
+    y = random.integers(classes or 9, size=(9, 1 if classes else units))
+    loss = {
+        0: keras.losses.MeanSquaredError(),
+        2: keras.losses.BinaryCrossentropy(from_logits=True),
+        3: keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    }[classes]
+    own = [loss(y, x[:, member] @ kernel[member]) for member in range(4)]
+    charged = loss(y, model(x, training=True)) + sum(model.losses)
+    assert float(charged) == pytest.approx(np.mean(own), rel=1e-5)
+    assert float(loss(y, model(x))) < np.mean(own) and float(sum(model.losses)) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2))
+def test_the_price_of_inputs_shuts_none_out_before_a_small_table_is_learnt(cluster, seed):
+    frame = learnable(700).assign(z=lambda f: 3 * f.c)
+    options = {"epochs": 40, "batch_size": 16, "mode": "sync", "workers": 1, "seed": seed}
+    model, labels = dtf_lab.tabular(width=16), {"y": "y", "z": "z"}
+    predicted = cluster.fit(model, frame[:150], label=labels, **options).predict(frame[150:])
+    assert ((predicted.y > 0.5) == frame.y[150:]).mean() > 0.9
+    assert np.sqrt(np.mean((predicted.z - frame.z[150:]) ** 2)) < 1
+
+
 def test_format_3_with_text_robust_numbers_and_folds_opens_whole():
     loaded = dtf_lab.load(sample := ROOT / "tests/samples/model-3")
     expected = json.loads(sample.with_name("model-3-predictions.json").read_text())
     assert json.loads((sample / "dtf.json").read_text())["format"] == 3
     np.testing.assert_allclose(loaded.predict(reviews(12, seed=4)).prediction, expected, rtol=1e-4)
+
+
+@pytest.mark.slow
+@sync_first
+def test_a_large_table_counts_the_rows_of_its_ids_and_learns_the_frequent_ones(cluster, mode):
+    """Twenty ids have 100 rows each. The other rows have an id of their own, and a random label."""
+    place = np.arange(4000)
+    frequent = place < 2000
+    user, noise = np.where(frequent, place % 20, place), np.random.default_rng(0).normal(size=4000)
+    rows = pd.DataFrame({"user": user, "y": np.where(frequent, user % 3 - 1, noise)})
+    options = {"label": "y", "hash_ids": {"user": 2**16}, "epochs": 8, "batch_size": 64, "seed": 0}
+    trained = cluster.fit(dtf_lab.tabular("number"), rows, mode=mode, **options)
+    assert ((trained.predict(rows).prediction - rows.y)[frequent] ** 2).mean() < 0.05
+
+    weights = {weight.shape: weight for weight in trained.model.get_weights()}
+    table, clock = weights[2**16, 17], weights[1, 1]
+    visits = np.sort(table[:, -1] - np.median(table[:, -1]))[::-1]
+    counted = large_tables.rows_of_each(visits, clock[0], 4000 / (64 if mode == "ps" else 128))
+    least = 8 if mode == "local" else 30  # Averaging the workers slows the count.
+    assert least < counted[19] <= counted[0] < 400 and counted[200] < 2

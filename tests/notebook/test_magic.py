@@ -53,6 +53,14 @@ def test_scale_changes_only_the_counts_that_it_names(shell, cluster, capsys):
         cluster.scale(**before)
 
 
+def test_prepared_rows_are_bound_and_fit_takes_them(shell):
+    shell.run_cell("%dtf prepare df label=y model=tabular into=kept").raise_error()
+    shell.run_cell("%dtf fit tabular kept epochs=2 into=again").raise_error()
+    assert len(shell.user_ns["again"].history) == 2
+    shell.user_ns["kept"].release()
+    assert "maximum" in str(shell.run_cell("%dtf adapt minimum=3 maximum=2").error_in_exec)
+
+
 def test_fit_binds_its_result(shell):
     shell.user_ns.update(model=small_model(), columns=["a, b", "b", "c"])
     line = "%dtf fit model df label=y features={columns} epochs=2 validation_data=df into=best"

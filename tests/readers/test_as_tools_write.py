@@ -2,6 +2,7 @@
 
 import datetime as dt
 import gzip
+import tracemalloc
 
 import pandas as pd
 import pyarrow as pa
@@ -112,3 +113,17 @@ def test_brackets_in_a_folder_name_are_no_glob_on_s3(s3):
     store.pipe_file("lab/run1/t.csv", b"n\n2\n")
     for path in ("run[1]", "run[1]/t.csv", "run[1]/*.csv"):
         assert table(f"s3://lab/{path}", storage_options=s3).n.tolist() == [1]
+
+
+def test_many_compressed_files_leave_no_buffers_behind(tmp_path):
+    content = gzip.compress(b"a,b\n" + b"1,2\n" * 3000)
+    for number in range(20):
+        (tmp_path / f"{number}.csv.gz").write_bytes(content)
+    frame = dtf_lab.read(tmp_path, blocksize=4096)
+    tracemalloc.start()
+    try:
+        rows, held = len(frame.compute()), tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert rows == 60_000
+    assert held < 16 * 2**20

@@ -1,4 +1,5 @@
 import contextlib
+import importlib
 import struct
 
 import fsspec
@@ -9,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dtf_lab
+from benchmarks.s3 import SECRET
 from dtf_lab import DtfError, read
 from dtf_lab.readers.framing import checksum_of
-from tests.stores import SECRET
 from tests.support import numbered, read_labels
 
 
@@ -133,6 +134,10 @@ def test_each_file_on_webhdfs_is_read_once_however_many_workers(cluster, webhdfs
 def test_hdfs_says_what_is_missing(monkeypatch, tmp_path):
     monkeypatch.setenv("ARROW_LIBHDFS_DIR", str(tmp_path))
     monkeypatch.delenv("HADOOP_HOME", raising=False)
+    with pytest.raises(ValueError, match=r"No HDFS NameNode answers at 127\.0\.0\.1:1"):
+        read("hdfs://127.0.0.1:1/data")
+    without_the_extra = importlib.import_module("fsspec.registry")._registry
+    monkeypatch.setitem(without_the_extra, "hdfs", fsspec.get_filesystem_class("arrow_hdfs"))
     with pytest.raises(ValueError, match=r"(?s)needs Hadoop's libhdfs.*HADOOP_HOME.*webhdfs://"):
         read("hdfs://127.0.0.1:1/data")
 

@@ -13,8 +13,9 @@ import pytest
 import s3fs
 
 import dtf_lab
+from benchmarks.hosts import free_port
 from dtf_lab import DtfError
-from tests.support import free_port, numbered
+from tests.support import numbered
 
 WRITERS = {"csv": lambda f: f.to_csv(index=False).encode(), "parquet": lambda f: f.to_parquet()}
 

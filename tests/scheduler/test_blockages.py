@@ -40,6 +40,7 @@ def test_a_paused_dask_worker_is_named_at_once_and_then_ends_the_fit(capsys):
         assert len(cluster.fit(small_model(), learnable(), label="y").history) == 1
 
 
+@pytest.mark.extra
 def test_a_task_that_no_dask_worker_can_run_is_named_and_harms_no_other_job():
     with (
         dask.config.set({"dtf.start-timeout": "12s"}),
@@ -55,23 +56,24 @@ def test_a_task_that_no_dask_worker_can_run_is_named_and_harms_no_other_job():
             run.result(30)
 
 
-@pytest.mark.parametrize("limit", ["500MB", "300MB"])
-def test_partitions_of_50_mb_train_in_little_memory_or_name_it(tmp_path, limit):
+@pytest.mark.parametrize(("files", "rows"), [(5, 200_000), (1, 1_200_000)])
+@pytest.mark.extra
+def test_partitions_of_50_mb_train_in_little_memory_and_larger_ones_name_it(tmp_path, files, rows):
     import keras
 
-    for number in range(5):
-        frame = pd.DataFrame(np.random.default_rng(number).random((200_000, 32))).add_prefix("c")
+    for number in range(files):
+        frame = pd.DataFrame(np.random.default_rng(number).random((rows, 32))).add_prefix("c")
         frame.to_parquet(tmp_path / f"{number}.parquet")
     (model := keras.Sequential([keras.layers.Dense(1)])).compile("sgd", "mse")
     options = {"label": "c0", "batch_size": 4096, "normalize": True}
     with (
         dask.config.set({"dtf.recovery.node-timeout": "8s"}),
-        dask_client(2, memory_limit=limit, silence_logs=50) as client,
+        dask_client(2, memory_limit="500MB", silence_logs=50) as client,
         dtf_lab.start(client, worker=2) as cluster,
     ):
-        if limit == "500MB":
+        if files > 1:
             cluster.fit(model, tmp_path, **options)
             assert cluster.status().job.restarts == 0
         else:
-            with pytest.raises(DtfError, match=r"286\.10 MiB of memory"):
+            with pytest.raises(DtfError, match=r"476\.84 MiB of memory"):
                 cluster.fit(model, tmp_path, **options)

@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 
 from dtf_lab.common import memory
+from dtf_lab.common.images import Opening
+from dtf_lab.data.encoding.codecs.image import Image
 from dtf_lab.data.encoding.columns import (
     Array,
     Values,
     row_count,
 )
 from dtf_lab.data.encoding.infer import require_columns
-from dtf_lab.data.encoding.spec import Arrays, Encoding
+from dtf_lab.data.encoding.spec import OWN_INPUTS, Arrays, Encoding
 from dtf_lab.data.encoding.statistics import Moments
 from dtf_lab.data.options import Name
 
@@ -55,8 +57,20 @@ def encode(encoding: Encoding, table: dict[Name, Values]) -> tuple[Arrays, dict[
             if codes := [array for hot, array in encoded if hot]:
                 arrays[field.codes_key] = _matrix(codes, rows, np.int32)
         else:
-            as_it_is = field.form == "ids" or field.dtype == "string"
+            as_it_is = field.form in OWN_INPUTS or field.dtype == "string"
             arrays[field.key] = np.ascontiguousarray(
                 encoded[0][1], None if as_it_is else field.dtype
             )
     return arrays, seen
+
+
+def with_images_opened(
+    encoding: Encoding, table: dict[Name, Values], opening: Opening
+) -> tuple[dict[Name, Values], dict[int, str]]:
+    """The table with pixels in place of its images and, by row, why some could not be opened."""
+    require_columns(encoding.column_names, table)
+    table, skipped = dict(table), dict[int, str]()
+    for column in (column for column in encoding.columns if isinstance(column, Image)):
+        table[column.name], own = column.opened(table[column.name], opening)
+        skipped |= own
+    return table, skipped

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,10 @@ from dtf_lab.data.encoding.columns import Array, Kind, Values, changed
 from dtf_lab.data.options import Name
 
 PADDING, UNSEEN, FIRST = 0, 1, 2
+NO_ID = int(np.iinfo(np.int64).min)  # What stands for a gap among the whole numbers of an export.
 
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-_BYTE_MASKS = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
+BYTE_MASKS = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 # Past this length Arrow's own lookup serves: hashing in NumPy takes a pass for every 8 bytes.
 _HASHED_BYTES = 256
 
@@ -74,20 +75,25 @@ def read(name: Name, values: Values, length: int | None) -> tuple[Any, lists.Ite
     return canonical(name, flat), items
 
 
-def _hashes(text: Any) -> Array | None:
+def words_of(text: Any) -> tuple[Array, Array, Array]:
+    """The eight bytes that begin at each byte of some text ids, and the ids' starts and lengths."""
     offsets = np.frombuffer(text.buffers()[1], np.int64)[text.offset :][: len(text) + 1]
-    starts, lengths = offsets[:-1] - offsets[0], np.diff(offsets)
-    if (longest := int(lengths.max(initial=0))) > _HASHED_BYTES:
-        return None
-    content = np.zeros(offsets[-1] - offsets[0] + longest + 8, np.uint8)
-    if longest:
+    content = np.zeros(offsets[-1] - offsets[0] + _HASHED_BYTES + 8, np.uint8)
+    if offsets[-1] > offsets[0]:
         stored = np.frombuffer(text.buffers()[2], np.uint8)[offsets[0] : offsets[-1]]
         content[: len(stored)] = stored
     words = np.ndarray(len(content) - 7, np.uint64, content, strides=(1,))
+    return words, offsets[:-1] - offsets[0], np.diff(offsets)
+
+
+def _hashes(text: Any) -> Array | None:
+    words, starts, lengths = words_of(text)
+    if (longest := int(lengths.max(initial=0))) > _HASHED_BYTES:
+        return None
     hashes = lengths.astype(np.uint64) * _MULTIPLIER
     for at in range(0, longest, 8):
         mixed = (
-            hashes ^ (words[starts + at] & _BYTE_MASKS[np.clip(lengths - at, 0, 8)])
+            hashes ^ (words[starts + at] & BYTE_MASKS[np.clip(lengths - at, 0, 8)])
         ) * _MULTIPLIER
         hashes = np.where(lengths > at, mixed ^ (mixed >> np.uint64(32)), hashes)
     return hashes
@@ -142,26 +148,38 @@ class Vocabulary:
         return np.where(np.asarray(same), places, -1)
 
     def codes(self, name: Name, values: Values, shape: tuple[int, ...], cut: bool) -> Array:
-        """Number a column's ids. `cut` lets its lists be of another length than `shape`."""
-        ids, items = read(name, values, shape[0] if cut else None)
-        if ids.null_count == len(ids):
-            codes = np.full(len(ids), UNSEEN, np.int32)
-        elif kind_of(ids) != self.kind:
-            raise changed(name, self.kind, kind_of(ids))
-        else:
-            codes = (self._places(ids) + FIRST).astype(np.int32)
-        if shape and not (items and items.taken.size) and ids.null_count == len(ids):
-            return np.full((len(values), *shape), PADDING, np.int32)
-        codes = items.padded(codes, PADDING) if items else codes
-        if codes.shape[1:] != shape:
-            then, now = (
-                f"lists of {s[0]}" if s else "single ids" for s in (shape, codes.shape[1:])
-            )
-            raise DataError(
-                f"Column {name!r} held {then} in training, and here it holds {now}. For lists of "
-                "uneven length, train with max_length=."
-            )
-        return codes
+        def number(ids: Any) -> Array:
+            return (self._places(ids) + FIRST).astype(np.int32)
+
+        return numbered(name, values, shape, cut, self.kind, number)
+
+
+def numbered(
+    name: Name,
+    values: Values,
+    shape: tuple[int, ...],
+    cut: bool,
+    kind: Kind,
+    number: Callable[[Any], Array],
+) -> Array:
+    """Number a column's ids. `cut` lets its lists be of another length than `shape`."""
+    ids, items = read(name, values, shape[0] if cut else None)
+    if ids.null_count == len(ids):
+        codes = np.full(len(ids), UNSEEN, np.int32)
+    elif kind_of(ids) != kind:
+        raise changed(name, kind, kind_of(ids))
+    else:
+        codes = number(ids)
+    if shape and not (items and items.taken.size) and ids.null_count == len(ids):
+        return np.full((len(values), *shape), PADDING, np.int32)
+    codes = items.padded(codes, PADDING) if items else codes
+    if codes.shape[1:] != shape:
+        then, now = (f"lists of {s[0]}" if s else "single ids" for s in (shape, codes.shape[1:]))
+        raise DataError(
+            f"Column {name!r} held {then} in training, and here it holds {now}. For lists of "
+            "uneven length, train with max_length=."
+        )
+    return codes
 
 
 @dataclass(frozen=True)
@@ -188,6 +206,6 @@ class Gathered:
         if len(merged) > limit:
             raise DataError(
                 f"The id column {name!r} has more than {limit:,} distinct values. Leave it out, "
-                "hash it into fewer in transform=, or raise the setting dtf.feed.max-ids."
+                "name it in hash_ids=, or raise the setting dtf.feed.max-ids."
             )
         return Gathered(merged)

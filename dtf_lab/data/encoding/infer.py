@@ -37,7 +37,9 @@ def _fields(role: Role, selection: Selection | None) -> list[Field]:
     return fields
 
 
-def _with_own_inputs(fields: list[Field], names: dict[Name, Column]) -> list[Field]:
+def _with_own_inputs(
+    fields: list[Field], names: dict[Name, Column], form: Form = "ids"
+) -> list[Field]:
     """Give each of these columns an input. The other features become the input "features"."""
     if not names:
         return fields
@@ -48,10 +50,10 @@ def _with_own_inputs(fields: list[Field], names: dict[Name, Column]) -> list[Fie
             continue
         if field.form == "lone" and not rest:
             placed.add(field.columns[0].name)
-            result.append(replace(field, form="ids"))
+            result.append(replace(field, form=form))
         elif rest:
             result.append(replace(field, name=field.name or "features", columns=rest))
-    result += [Field("x", str(n), "ids", (c,)) for n, c in names.items() if n not in placed]
+    result += [Field("x", str(n), form, (c,)) for n, c in names.items() if n not in placed]
     for name, count in Counter(field.name for field in result).items():
         if count > 1:
             raise ArgumentError(f"Two inputs would be called {name!r}. Rename the id column.")
@@ -73,7 +75,10 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool, aside: list
     if weight is not None and label is None:
         raise ArgumentError("weight needs a label: batches are x, (x, y) or (x, y, w).")
     targets = names_in(label) + names_in(weight)
-    ids, widened = _named_for(options, "ids"), _named_for(options, "matrix")
+    images, widened = _named_for(options, "image"), _named_for(options, "matrix")
+    ids = [*_named_for(options, "ids"), *images]
+    if images and options.window:
+        raise ArgumentError("window cannot be used with images.")
     treated = [*widened, *(options.max_length if isinstance(options.max_length, dict) else ())]
     named = [*targets, *names_in(features), *ids, *treated, *names_in(options.window_by)]
     require_columns(named, columns)
@@ -95,9 +100,9 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool, aside: list
         replace(field, form="matrix") if field.columns[0].name in widened else field
         for field in _fields("x", features)
     ]
-    fields = _with_own_inputs(
-        inputs + _fields("y", label) + _fields("w", weight), {name: Column(name) for name in ids}
-    )
+    fields = inputs + _fields("y", label) + _fields("w", weight)
+    fields = _with_own_inputs(fields, {name: Column(name) for name in ids if name not in images})
+    fields = _with_own_inputs(fields, {name: Column(name) for name in images}, "image")
     return Encoding(tuple(fields), options.window, options.window_by, options.transform is not None)
 
 
@@ -118,7 +123,14 @@ def questions(
             length = None if option == "text" and not by_name else length
             most = limit if _needs_vocabulary(field) else None
             found[name] = Question(
-                field.role, field.form, option, most, length, normalize, needs.task
+                field.role,
+                field.form,
+                option,
+                most,
+                length,
+                normalize,
+                needs.task,
+                options.size_of(name),
             )
     return found
 

@@ -17,12 +17,13 @@ from dtf_lab.data.encoding.codecs.categories import ClassLabel
 from dtf_lab.data.encoding.statistics import Moments
 from dtf_lab.data.options import Name
 
+OWN_INPUTS = ("ids", "image")  # Their columns are stored narrower than they reach the model.
 Arrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Field:
-    """One tensor of a batch: a float32 matrix, a lone column, or numbered classes or ids."""
+    """One tensor of a batch: a float32 matrix, a lone column, class numbers, ids or images."""
 
     role: Role
     name: str | None
@@ -59,7 +60,7 @@ class Field:
         """Turn stored rows into this tensor. Text is stored as codes until here, to save memory."""
         stored = arrays[self.key]
         if self.form != "matrix":
-            return stored.astype(np.int64) if self.form == "ids" else stored
+            return stored.astype(self.dtype) if self.form in OWN_INPUTS else stored
         if self.codes_key not in arrays:
             return stored.reshape(stored.shape[:-1] + self.shape)
         lead = stored.shape[:-1]

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.images import has_image_suffix
 from dtf_lab.data.encoding.columns import (
     CONVERSIONS,
     Array,
@@ -135,7 +136,9 @@ def check_vocabulary(name: Name, distinct: Collection[Any], limit: int | None) -
         f"If they are ids, pass ids=[{name!r}]. Otherwise leave it out of features, or raise the "
         "setting dtf.feed.max-categories."
     )
-    if spelt := spelt_as(distinct):
+    if has_image_suffix(next(iter(distinct))):
+        remedy = f"If they are the paths of images, pass images={{{name!r}: (224, 224)}}."
+    elif spelt := spelt_as(distinct):
         remedy = f"They are {spelt}, held as text. {CONVERSIONS[spelt]} {remedy}"
     elif str(next(iter(distinct))).startswith(("[", "{")):
         remedy = (

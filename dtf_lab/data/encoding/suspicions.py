@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from dtf_lab.common.images import has_image_suffix
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.codecs.base import Column
 from dtf_lab.data.encoding.codecs.categories import Category
@@ -32,7 +33,12 @@ def _warn_of_text(column: Column, encoding: Encoding, named: bool, rows: int) ->
     else:
         return
     name = column.name
-    if not named and count > FEW and (spelt := spelt_as(some)):
+    if not named and count > FEW and all(has_image_suffix(plain_value(value)) for value in some):
+        warn(
+            f"Column {name!r} holds the names of images, and the model gets only those names. To "
+            f"give it the images, pass images={{{name!r}: (224, 224)}}."
+        )
+    elif not named and count > FEW and (spelt := spelt_as(some)):
         warn(
             f"Column {name!r} holds {spelt} as text, such as {plain_value(some[0])!r:.40}, so the "
             f"model cannot tell near values from far ones. {CONVERSIONS[spelt]} If they are codes, "

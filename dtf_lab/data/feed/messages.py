@@ -2,21 +2,57 @@
 
 from __future__ import annotations
 
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import DtfError
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.data.feed.blocks import Block
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.plan import Ticket
-from dtf_lab.data.feed.streams import Delivery, Layout, NoTicket
+from dtf_lab.data.feed.splits import Split
 from dtf_lab.protocol.messages import Attempt, Step, ToAgent, ToNode, ToScheduler
 
 Holders = dict[str, str | None]
 
 
-class OpenFeed(ToScheduler[tuple[str, list[str], int]]):
-    """Answered with the feed's id, the workers that it fills, and the bytes each may have queued.
+@dataclass(frozen=True)
+class Layout:
+    """What a consumer must know to turn a feed's tickets into batches.
+
+    Stored rows are those of `dataset`. In a `flexible` feed, no row belongs to a certain worker.
+    """
+
+    feed: str
+    encoding: Encoding
+    batch_size: int
+    epoch_rows: int = 0
+    split: Split = Split()  # noqa: RUF009 (it is frozen)
+    dataset: str = ""
+    memory: int | None = None
+    flexible: bool = False
+
+
+class NoTicket(enum.Enum):
+    AGAIN = "nothing yet: ask again"
+    WHEN_HUNGRY = "only other consumers' rows are left: ask again once out of rows"
+    END = "the feed is over"
+
+
+class Part(NamedTuple):
+    """A range of rows in the block that Dask holds under `key`."""
+
+    key: str
+    start: int
+    stop: int
+
+
+class OpenFeed(ToScheduler[tuple[str, dict[str, str], int]]):
+    """Answered with the feed's id, its workers with their Dask workers, and each queue's bytes.
 
     A feed with an `attempt` fills only that job's workers, and ends with the attempt.
     """
@@ -63,10 +99,25 @@ class Detach(ToScheduler[None]):
     consumer: str
 
 
-class TakeTicket(ToScheduler[NoTicket | tuple[Ticket, Holders]]):
+class TakeTickets(ToScheduler[NoTicket | list[Ticket]]):
+    """A worker that `helps` also takes the rows of those that lag behind it."""
+
     feed: str
     consumer: str
     hungry: bool
+    helps: bool
+
+
+class RowsLacking(ToScheduler[None]):
+    """From a consumer, which has found some stored rows on no host."""
+
+    feed: str
+
+
+class AwaitLack(ToScheduler[bool | None]):
+    """Answered with whether rows are lacking, or with None once the feed is over."""
+
+    feed: str
 
 
 class FindHolders(ToScheduler[Holders]):
@@ -78,7 +129,7 @@ class FindHolders(ToScheduler[Holders]):
 
 class Fetched(ToScheduler[None]):
     feed: str
-    ticket: Ticket
+    keys: list[str]
 
 
 class FillQueues(ToScheduler[Layout]):
@@ -93,10 +144,9 @@ class FillQueue(Step[None]):
     name: str
 
 
-class TakeRows(ToAgent[Delivery | NoTicket]):
+class FetchBlocks(ToAgent[list[Block]]):
     feed: str
-    consumer: str
-    hungry: bool
+    parts: list[Part]
 
 
 class Predict(ToNode[NDArray[np.float32] | None]):

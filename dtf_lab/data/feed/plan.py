@@ -5,72 +5,106 @@ every worker gets an equal share of every partition. All of it follows from the 
 what lets a job resume from a few numbers.
 
 With fixed shares, a slot gets the same rows of a partition in every epoch, but for a few odd ones.
-A node can then keep its share, and no rows travel after the first epoch.
+Its host can then store that share, and no rows travel after the first epoch. Once all are stored, a
+group need not be whole partitions: it takes one stripe of each of many more.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 MIN_GROUP = 4
 MAX_GROUP = 64
 _IN_ORDER_BYTES = 32 * 2**20
+_MOST_STRIPED = 128
+
+Numbers = NDArray[np.int64]
 
 
-@dataclass(frozen=True)
-class Share:
-    """The rows of a partition that a node keeps: all that its slot can ever get."""
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """How a group is divided. Dask holds the partitions in `keys`, and the stores the others.
 
-    partition: int
-    start: int
-    stop: int
-
-
-@dataclass(frozen=True)
-class Part:
-    """A range of rows in the block that Dask holds under `key`.
-
-    With a `share`, the node fetches that and keeps it. With no key, it has the share already.
+    Of a slot's range in partition number n, the group takes the stripe `offsets[n] + stripe`.
     """
 
-    key: str
-    start: int
-    stop: int
-    share: Share | None = None
+    partitions: Numbers
+    rows: Numbers
+    slots: int
+    first: int = 0
+    fixed: bool = True
+    keys: Mapping[int, str] = field(default_factory=dict)
+    stripes: int = 1
+    stripe: int = 0
+    offsets: Numbers | int = 0
+
+    def shares(self) -> Numbers:
+        """By slot and partition, the start and stop of the rows that recur in every epoch."""
+        start, stop = span(self.rows, self.slots, np.arange(self.slots)[:, None])
+        stripe = (self.offsets + self.stripe) % self.stripes
+        ends = [start + (stop - start) * (stripe + n) // self.stripes for n in (0, 1)]
+        return np.stack(ends, axis=-1)
+
+    def ranges(self) -> Numbers:
+        """By slot and partition, the start and stop of the group's rows."""
+        whole = split(self.rows, self.slots, self.first, self.fixed)
+        if self.stripes == 1:
+            return whole
+        shares = self.shares()
+        return np.clip(whole, shares[..., :1], shares[..., 1:])
 
 
 @dataclass(frozen=True)
 class Ticket:
-    """One slot of one group, or its rows from `skip` to `stop`. No slots marks an epoch's end."""
+    """One slot of one group, or its rows from `skip` to `stop`. No cut marks an epoch's end.
+
+    `size` is the slot's rows: an estimate, if some are held out as they are read. A worker that
+    gets a `borrowed` ticket will not get those rows again.
+    """
 
     epoch: int
     group: int = 0
     slot: int = 0
-    slots: int = 0
-    parts: tuple[Part, ...] = ()
-    nbytes: int = 0
-    skip: int = 0
+    cut: Cut | None = None
+    size: int = 0
+    row_bytes: float = 0.0
     seed: tuple[int, ...] | None = None
+    skip: int = 0
     stop: int | None = None
+    borrowed: bool = False
 
     @property
     def rows(self) -> int:
-        return (self.stop or sum(part.stop - part.start for part in self.parts)) - self.skip
+        return max((self.stop or self.size) - self.skip, 0)
 
     @property
-    def wanted(self) -> list[Part]:
-        """What must be fetched from Dask."""
-        spans = ((part.key, part.share or part) for part in self.parts if part.key)
-        return [Part(key, span.start, span.stop) for key, span in spans]
+    def nbytes(self) -> int:
+        return round(self.rows * self.row_bytes)
+
+    @property
+    def keys(self) -> list[str]:
+        """Those of the blocks that must be fetched from Dask."""
+        return list(self.cut.keys.values()) if self.cut else []
 
     @property
     def ends_epoch(self) -> bool:
-        return not self.slots
+        return self.cut is None
+
+    def divided(self, rows: int) -> tuple[Ticket, Ticket]:
+        return replace(self, stop=self.skip + rows), replace(self, skip=self.skip + rows)
+
+    def mark(self, used: int, of: int) -> Mark:
+        """For so many rows of those that it turned out to have."""
+        assert self.cut
+        done, place = used == of, (self.group, self.slot, self.cut.slots)
+        reached = self.stop if done and self.stop else self.skip + used
+        return Mark(*place, reached, done and self.stop is None, self.skip, self.cut.stripes)
 
 
 @dataclass(frozen=True)
@@ -83,6 +117,7 @@ class Mark:
     used: int
     whole: bool
     start: int = 0
+    stripes: int = 1
 
 
 @dataclass(frozen=True)
@@ -120,7 +155,7 @@ class Position:
         return groups
 
     def to_json(self) -> dict[str, Any]:
-        marks = [[m.group, m.slot, m.slots, m.used, m.whole, m.start] for m in self.marks]
+        marks = [list(vars(mark).values()) for mark in self.marks]
         return {"epoch": self.epoch, "marks": marks}
 
     @classmethod
@@ -147,12 +182,13 @@ def remainder(
             if mark.start > start:
                 left.append(replace(slot, skip=start, stop=mark.start))
             start = mark.used
-        if start < slot.rows or not own:  # Even an empty slot must get its mark.
+        if not any(mark.whole for mark in own):  # Even an empty slot must get its mark.
             left.append(replace(slot, skip=start))
     if len(slots) == workers and not any(mark.start for mark in marks):
         return [(ticket.slot, ticket) for ticket in left]
     total, dealt, done = sum(ticket.rows for ticket in left), [], 0
     for ticket in left:
+        ticket = replace(ticket, borrowed=True)
         dealt += [] if ticket.rows else [(0, ticket)]
         for worker in range(workers):
             first, last = (total * n // workers - done for n in (worker, worker + 1))
@@ -171,6 +207,11 @@ def group_size(partition_bytes: float, target_bytes: float, shuffle: bool) -> in
     """
     least, counted = (MIN_GROUP, 1) if shuffle else (1, _IN_ORDER_BYTES)
     return int(min(max(target_bytes // max(partition_bytes, counted), least), MAX_GROUP))
+
+
+def stripes(partitions: int, size: int) -> int:
+    """How many stripes let groups as large as `size` partitions draw on as many as pays."""
+    return math.ceil(min(partitions, _MOST_STRIPED) / size)
 
 
 def probed(partitions: int) -> list[int]:
@@ -201,25 +242,19 @@ def groups(
     return result
 
 
-def split(rows: Sequence[int], slots: int, first: int, fixed: bool) -> list[list[tuple[int, int]]]:
+def split(rows: Sequence[int] | Numbers, slots: int, first: int, fixed: bool) -> Numbers:
     """For each slot, its range in each block. Odd rows are dealt in turn, from slot `first` on.
 
     The ranges lie in the order of the slots if they are `fixed`, and otherwise in that of the turn.
     """
-    ranges: list[list[tuple[int, int]]] = [[] for _ in range(slots)]
-    for count in rows:
-        each, odd = divmod(count, slots)
-        start = 0
-        for place in range(slots):
-            slot = place if fixed else (first + place) % slots
-            stop = start + each + ((slot - first) % slots < odd)
-            ranges[slot].append((start, stop))
-            start = stop
-        first += odd
-    return ranges
+    each, odd = np.divmod(np.array(rows, np.int64), slots)
+    turn = (np.arange(slots)[:, None] - (first + np.cumsum(odd) - odd)) % slots
+    lengths = each + (turn < odd)
+    starts = np.cumsum(lengths, axis=0) - lengths if fixed else turn * each + np.minimum(turn, odd)
+    return np.stack([starts, starts + lengths], axis=-1)
 
 
-def span(rows: int, slots: int, slot: int) -> tuple[int, int]:
+def span(rows: Any, slots: int, slot: Any) -> tuple[Any, Any]:
     """The rows that cover the slot's fixed range, wherever the odd ones fall."""
-    each, odd = divmod(rows, slots)
+    each, odd = np.divmod(rows, slots)
     return slot * each, (slot + 1) * each + odd

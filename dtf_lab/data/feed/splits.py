@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import DataError
+from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import ids
 from dtf_lab.data.encoding.columns import Array, Table, Type, Values, numbers, row_count, type_of
 from dtf_lab.data.encoding.infer import require_columns
@@ -18,23 +19,26 @@ from dtf_lab.data.options import Name
 # Steps of the golden ratio spread evenly, and fall in with no period that the data may have.
 _GOLDEN, _PARTITION_STEP = (5**0.5 - 1) / 2, 2**0.5
 _MOST_COUNTED = 2000
-_USUAL_SHARE, _ENOUGH_ROWS, _LEAST_SHARE = 0.15, 50_000, 0.001
+PLACES = "places"  # The array in which a block keeps them, for a late split.
+USUAL_SHARE, _FEW_ROWS, _ENOUGH_ROWS, _LEAST_SHARE = 0.15, 1000, 50_000, 0.001
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """What a fit asks for. A `share` of None is chosen by the number of rows."""
+    """What a fit asks for. A `share` of None is chosen by the number of rows, near `usual`."""
 
     share: float | None = 0.0
     by: Name | None = None
     folds: int | None = None
+    usual: float = USUAL_SHARE
 
     def shares(self, rows: int) -> list[float]:
         """The share of the rows below each edge."""
         if self.folds:
             return [part / self.folds for part in range(1, self.folds)]
         if self.share is None:
-            return [float(np.clip(_ENOUGH_ROWS / max(rows, 1), _LEAST_SHARE, _USUAL_SHARE))]
+            most = USUAL_SHARE if rows < _FEW_ROWS else self.usual
+            return [float(np.clip(_ENOUGH_ROWS / max(rows, 1), _LEAST_SHARE, most))]
         return [self.share] if self.share else []
 
 
@@ -95,7 +99,7 @@ class Places:
 class Split:
     """The part `held`, about `share` of the rows, is set aside. `held_out` takes just that.
 
-    A `late` split is made after encoding, so that all folds can share one encoded block.
+    A `late` split is made as the rows are read, so that fits can share one encoded block.
     """
 
     edges: tuple[float, ...] = ()
@@ -109,16 +113,29 @@ class Split:
         """Whether rows are left out before they are encoded."""
         return self.held is not None and not self.late
 
-    def parts(self, table: Table, index: int) -> Array:
+    def places(self, table: Table, index: int) -> Array:
         if self.by is None:
-            places = (np.arange(row_count(table)) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
-        else:
-            require_columns([self.by], table)
-            places = places_by(self.by, table[self.by])
-        return np.searchsorted(self.edges, places, side="right").astype(np.int16)
+            return (np.arange(row_count(table)) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
+        require_columns([self.by], table)
+        return places_by(self.by, table[self.by])
 
-    def chosen(self, parts: Array) -> Array:
+    def chosen(self, places: Array) -> Array:
+        parts = np.searchsorted(self.edges, places, side="right")
         return np.flatnonzero((parts == self.held) == self.held_out)
 
-    def for_fold(self, fold: int, late: bool) -> Split:
-        return replace(self, held=fold, share=1 / (len(self.edges) + 1), late=late)
+    @property
+    def read_share(self) -> float:
+        """About how much of an encoded block is fed."""
+        if self.held is None or not self.late:
+            return 1.0
+        return self.share if self.held_out else 1 - self.share
+
+    def read(self, block: Block) -> Block:
+        """The rows of an encoded block that are fed."""
+        if (places := block.arrays.get(PLACES)) is None:
+            return block
+        block = replace(block, arrays={k: v for k, v in block.arrays.items() if k != PLACES})
+        return block if self.held is None else block.taken(self.chosen(places[block.places]))
+
+    def for_fold(self, fold: int) -> Split:
+        return replace(self, held=fold, share=1 / (len(self.edges) + 1))

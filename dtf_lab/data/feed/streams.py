@@ -2,60 +2,52 @@
 
 from __future__ import annotations
 
-import copy
-import enum
-import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from typing import Any
 
 from dtf_lab.common.errors import JobCancelled
-from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.blocks import CHUNK_BYTES, Block, Mixture, Tensors, chunks
-from dtf_lab.data.feed.plan import Mark, Ticket
+from dtf_lab.data.blocks import CHUNK_BYTES, Block, Mixture, Tensors, chunks
+from dtf_lab.data.feed.messages import (
+    FetchBlocks,
+    Fetched,
+    Layout,
+    NoTicket,
+    Part,
+    RowsLacking,
+    TakeTickets,
+)
+from dtf_lab.data.feed.plan import Cut, Mark, Ticket
+from dtf_lab.data.store.pieces import Span
+from dtf_lab.data.store.reader import Reader
 
-
-@dataclass(frozen=True)
-class Layout:
-    """What a consumer must know to turn a feed's blocks into batches."""
-
-    feed: str
-    encoding: Encoding
-    batch_size: int
-
-
-class NoTicket(enum.Enum):
-    AGAIN = "nothing yet: ask again"
-    WHEN_HUNGRY = "only other consumers' rows are left: ask again once out of rows"
-    END = "the feed is over"
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """`blocks` are the rows of `ticket.wanted`."""
-
-    ticket: Ticket
-    blocks: list[Block]
+_LOOK_AGAIN_SECONDS = 0.25
 
 
 class Stream:
-    """`take(hungry)` fetches a delivery; `waiting` hears when idling starts and stops."""
+    """`ask` sends a message to the scheduler or a Dask worker; `waiting` hears of idle spells.
+
+    While it `helps`, it is also given the rows of workers that lag behind.
+    """
 
     def __init__(
         self,
         layout: Layout,
-        take: Callable[[bool], Delivery | NoTicket],
+        consumer: str,
+        ask: Callable[[Any], Any],
         waiting: Callable[[bool], None] = lambda _: None,
     ) -> None:
-        self.layout = layout
-        self._take, self._waiting = take, waiting
+        self.layout, self.helps = layout, False
+        self._consumer, self._ask, self._waiting = consumer, ask, waiting
+        self._reader = Reader(layout.dataset, layout.memory, ask)
         self._ready: deque[tuple[Ticket, Mixture]] = deque()
         self._changed = threading.Condition()
         self._hungry = self._over = self._closed = False
         self._error: BaseException | None = None
-        self._opened: list[Ticket] = []
-        self._shares: dict[int, Block] = {}
+        self._opened: list[tuple[Ticket, int]] = []
+        self._begun: dict[tuple[int, int, int], Mixture] = {}  # The slot whose rest may follow.
         self._fetched_rows = self.used_rows = 0
         self._row_bytes = 0.0
         threading.Thread(target=self._fetch, name="dtf-stream", daemon=True).start()
@@ -67,39 +59,61 @@ class Stream:
         return rows, round(rows * self._row_bytes)
 
     def _fetch(self) -> None:
+        tickets: deque[Ticket] = deque()
         try:
             while self._await(lambda: not any(m.rows for _, m in self._ready)):
-                answer = self._take(self._hungry and not self._ready)
+                if tickets:
+                    self._accept(tickets.popleft())
+                    continue
+                hungry = self._hungry and not self._ready
+                answer = self._ask(
+                    TakeTickets(self.layout.feed, self._consumer, hungry, self.helps)
+                )
                 if answer is NoTicket.END:
                     break
                 if answer is NoTicket.WHEN_HUNGRY:
                     self._await(lambda: self._hungry and not self._ready)
-                elif isinstance(answer, Delivery):
-                    self._accept(answer)
-                del answer
+                elif answer is not NoTicket.AGAIN:
+                    tickets += answer
         except BaseException as error:
             self._error = error
-        self._shares.clear()
+        self._begun.clear()
         with self._changed:
             self._over = True
             self._changed.notify_all()
 
-    def _blocks(self, delivery: Delivery) -> Iterator[Block]:
-        fetched = iter(delivery.blocks)
-        for part in delivery.ticket.parts:
-            if (share := part.share) is None:
-                yield next(fetched)
-                continue
-            if part.key:
-                # A copy leaves Arrow's pool, which would not give the memory back after the fit.
-                self._shares[share.partition] = copy.deepcopy(next(fetched))
-            if part.stop > part.start:
-                kept = self._shares[share.partition]
-                yield kept.cut(part.start - share.start, part.stop - share.start)
+    def _stored(self, spans: list[Span], kept: list[Span]) -> list[list[Block]]:
+        """Rows that were lost with their host are waited for, while they are computed again."""
+        while (blocks := self._reader.read(spans, kept)) is None:
+            self._ask(RowsLacking(self.layout.feed))
+            time.sleep(_LOOK_AGAIN_SECONDS)
+        return blocks
 
-    def _accept(self, delivery: Delivery) -> None:
-        ticket = delivery.ticket
-        mixture = Mixture(list(self._blocks(delivery)), ticket.seed, ticket.skip, ticket.stop)
+    def _blocks(self, ticket: Ticket, cut: Cut) -> Iterator[Block]:
+        facts = cut.partitions, cut.rows, cut.ranges()[ticket.slot], cut.shares()[ticket.slot]
+        wanted = [
+            (Span(index, rows, start, stop), share)
+            for index, rows, (start, stop), share in zip(*(f.tolist() for f in facts), strict=True)
+            if stop > start
+        ]
+        parts = [Part(cut.keys[s.block], s.start, s.stop) for s, _ in wanted if s.block in cut.keys]
+        fetched = iter(self._ask(FetchBlocks(self.layout.feed, parts)) if parts else ())
+        rest = [(span, share) for span, share in wanted if span.block not in cut.keys]
+        kept = [span.between(*share) if cut.fixed else span for span, share in rest]
+        stored = iter(self._stored([span for span, _ in rest], [] if ticket.borrowed else kept))
+        for span, _ in wanted:
+            yield from [next(fetched)] if span.block in cut.keys else next(stored)
+
+    def _accept(self, ticket: Ticket) -> None:
+        place = ticket.epoch, ticket.group, ticket.slot
+        whole, self._begun = self._begun.get(place) if ticket.cut else None, {}
+        if whole is None:
+            blocks = self._blocks(ticket, ticket.cut) if ticket.cut else ()
+            whole = Mixture([self.layout.split.read(block) for block in blocks], ticket.seed)
+        if ticket.keys:
+            self._ask(Fetched(self.layout.feed, ticket.keys))
+        self._begun = {place: whole} if ticket.stop else {}
+        mixture = whole.between(ticket.skip, ticket.stop)
         with self._changed:
             if mixture.rows > 0:
                 self._fetched_rows += mixture.rows
@@ -132,7 +146,7 @@ class Stream:
 
     def _epoch(self) -> Iterator[Mixture]:
         while (item := self._next()) and not item[0].ends_epoch:
-            self._opened.append(item[0])
+            self._opened.append((item[0], item[1].rows))
             yield item[1]
             del item
 
@@ -147,14 +161,10 @@ class Stream:
 
     def marks(self) -> list[Mark]:
         """How far each slot of this epoch has been used."""
-        used = self.used_rows - self._epoch_start
-        starts = itertools.accumulate((ticket.rows for ticket in self._opened), initial=0)
-        marks = []
-        for ticket, start in zip(self._opened, starts, strict=False):
-            rows = min(max(used - start, 0), ticket.rows)
-            whole = rows == ticket.rows and ticket.stop is None
-            place = ticket.group, ticket.slot, ticket.slots
-            marks.append(Mark(*place, ticket.skip + rows, whole, ticket.skip))
+        used, marks = self.used_rows - self._epoch_start, []
+        for ticket, rows in self._opened:
+            marks.append(ticket.mark(min(max(used, 0), rows), rows))
+            used -= rows
         return marks
 
     def close(self) -> None:

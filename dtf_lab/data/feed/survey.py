@@ -20,7 +20,7 @@ from distributed.comm import CommClosedError
 from dtf_lab.common import settings
 from dtf_lab.common.dask_internals import DataNode, Task, TaskRef
 from dtf_lab.common.errors import DataError, DtfError, FeedError
-from dtf_lab.data.encoding import infer, suspicions, windows
+from dtf_lab.data.encoding import codecs, infer, suspicions, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Table, Type, as_table, declared_kind, plain_value
 from dtf_lab.data.encoding.ids import Vocabulary
@@ -32,6 +32,10 @@ from dtf_lab.data.options import DataNeeds, FeedOptions, Name, names_in
 from dtf_lab.data.sources import engines
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.graphs import Graph
+from dtf_lab.data.sources.regrouped import Regrouped
+
+_SLICE_BYTES, _SLICE_IMAGES = 2**24, 1024
+_SMALL_BYTES, _JOINED_VALUES, _MOST_JOINED, _ENOUGH = 2**21, 2**20, 16, 64
 
 
 @contextlib.contextmanager
@@ -59,7 +63,8 @@ def add_task(graph: Graph, label: str, function: Callable[..., Any], *needs: Any
 class Survey:
     """Pass `given` to reuse the encoding that a model was trained with.
 
-    `also` are columns to read that the model does not use.
+    `also` are columns to read that the model does not use. One that `regroups` may join partitions.
+    `progress` hears how many partitions of a pass are done.
     """
 
     def __init__(
@@ -71,7 +76,10 @@ class Survey:
         needs: DataNeeds | None = None,
         also: Sequence[Name] = (),
         holdout: Holdout | None = None,
+        regroups: bool = True,
     ) -> None:
+        self._regroups = regroups
+        self.progress: Callable[[str, int, int], None] = lambda doing, done, of: None
         self.source, self.engine, self.options = source, engine, options
         self._needs, self._holdout = needs or DataNeeds(), holdout or Holdout()
         self.split = Split()
@@ -108,11 +116,13 @@ class Survey:
         self._recipe = recipe
         with own_errors(self.engine):
             self.source.open(self.engine)
+            self.progress("reading", 0, self.source.partitions)
             probes = self._probe(stop)
             self._tight = max(probe.nbytes for probe in probes) > self.engine.memory.task / 16
             if self._tight:
                 self.probed.clear()
             self.digests = [probe.digest for probe in probes]
+            self._regroup(probes)
             self._settle_split(stop)
             self.encoding = self._given or self._decide(probes, stop)
             used = self.encoding.column_names
@@ -180,6 +190,11 @@ class Survey:
             ignored=self._only_dates,
             guesses=self._needs.guesses,
             label=self.options.label,
+            glanced={
+                name: Question(option=option, length=self.options.length_of(name))
+                for name, option in self.options.kinds.items()
+                if codecs.at_a_glance(option)
+            },
         )
         for indices in [first, *(rest[i : i + 8] for i in range(0, len(rest), 8))]:
             graph, keys, inputs = self._tasks("probe", indices, probe)
@@ -199,6 +214,25 @@ class Survey:
         rows = list(self.partition_rows.values())
         return round(sum(rows) * self.source.partitions / len(rows))
 
+    def _regroup(self, probes: list[tasks.Probe]) -> None:
+        values = max(probe.rows * len(probe.types) for probe in probes)
+        small = max(probe.nbytes for probe in probes) < _SMALL_BYTES and self.source.repeatable
+        joined = min(
+            _JOINED_VALUES // max(values, 1), self.source.partitions // _ENOUGH, _MOST_JOINED
+        )
+        # A few bytes of a path become a whole image.
+        sizes = [c.shape for c in self._given.columns if c.FORM == "image"] if self._given else []
+        pixels = sum(math.prod(size[:2]) for size in sizes or (self.options.images or {}).values())
+        rows = max(probe.rows for probe in probes) if pixels else 0
+        slices = min(max(math.ceil(3 * pixels * rows / _SLICE_BYTES), rows // _SLICE_IMAGES), rows)
+        joins = small and joined > 1 and self.options.transform is None and not pixels
+        if self._regroups and (joins or slices > 1):
+            rows, self.source = (
+                self.rows,
+                Regrouped(self.source, *((joined, 1) if joins else (1, slices))),
+            )
+            self.partition_rows, self.probed = {0: math.ceil(rows / self.source.partitions)}, {}
+
     def _settle_split(self, stop: threading.Event) -> None:
         wanted = self._holdout
         if not (shares := wanted.shares(self.rows)):
@@ -208,6 +242,7 @@ class Survey:
             count, found = functools.partial(tasks.count_places, by=wanted.by), None
             for start in range(0, self.source.partitions, step := 4 * self.threads):
                 indices = range(start, min(start + step, self.source.partitions))
+                self.progress("finding the rows to hold out", start, self.source.partitions)
                 graph, keys, _ = self._tasks("split", indices, count)
                 for future in self.engine.submit(graph, keys):
                     places = engines.wait(future, stop)
@@ -215,9 +250,12 @@ class Survey:
             assert found
             edges = found.edges(shares, wanted.by)
         # Folds share one encoding, which is therefore learnt from all the rows.
-        self.split = (
-            Split(edges, by=wanted.by) if wanted.folds else Split(edges, shares[0], wanted.by, 0)
-        )
+        if wanted.folds:
+            self.split = Split(
+                edges, by=wanted.by, late=self.split.late or not self.options.transform
+            )
+        else:
+            self.split = Split(edges, shares[0], wanted.by, 0, late=self.split.late)
         self._recipe = replace(self._recipe, split=self.split)
         for index, rows in self.partition_rows.items():
             self.partition_rows[index] = math.ceil(rows * (1 - self.split.share))
@@ -227,7 +265,8 @@ class Survey:
         for probe in probes:
             infer.require_columns([name], probe.types)
         if asked.option:
-            return None
+            glances = (probe.glances[name] for probe in probes if name in probe.glances)
+            return next((one for one in glances if one.type.kind != "unknown"), None)
         column = self.source.meta[name] if self._blank else None
         type_ = Type("unknown" if column is None else declared_kind(column.dtype))
         if type_.kind == "unknown":
@@ -308,6 +347,7 @@ class Survey:
                 future, ids = self.engine.submit(graph, [gathered, ids_key])
                 running.append((indices, future, ids))
             indices, future, merging = running.popleft()
+            self.progress("counting", indices[0], count)
             with own_errors(self.engine, indices):
                 findings = engines.wait(future, stop)
             for index, found in zip(indices, findings, strict=True):

@@ -7,7 +7,7 @@ import inspect
 import random
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,16 +16,17 @@ import pandas as pd
 from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.images import Opening
+from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import codecs, drift, labels, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Array, Table, Type, as_table, row_count, rows_of, type_of
-from dtf_lab.data.encoding.encoder import encode
+from dtf_lab.data.encoding.encoder import encode, with_images_opened
 from dtf_lab.data.encoding.ids import Gathered, Vocabulary
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary
-from dtf_lab.data.feed.blocks import Block
-from dtf_lab.data.feed.splits import Places, Split
+from dtf_lab.data.feed.splits import PLACES, Places, Split
 from dtf_lab.data.options import Name
 
 _GLOBAL_RANDOM = threading.Lock()
@@ -37,7 +38,7 @@ class Recipe:
     """What is done to every partition. `repeatable` says that the user gave the seed.
 
     The `split` sets rows aside, or else whole `windows`.
-    With `fixed_shares` a block is shuffled once, and otherwise for each epoch.
+    With `fixed_shares` a block is shuffled alike in every epoch.
     """
 
     transform: Callable[..., Any] | None = None
@@ -49,8 +50,10 @@ class Recipe:
     fixed_shares: bool = False
     trained: bool = False  # Whether the encoding is a trained model's, from which rows may drift.
 
+    opening: Opening | None = None
+
     def chosen(self, table: Table, index: int) -> Array:
-        return self.split.chosen(self.split.parts(table, index))
+        return self.split.chosen(self.split.places(table, index))
 
     def apply(self, partition: Any, epoch: int, index: int) -> Any:
         if self.split and not self.windows:
@@ -106,6 +109,7 @@ class Probe:
     nbytes: int
     likely: dict[Name, str]
     leaks: list[Name]
+    glances: dict[Name, Summary]
 
 
 def _digest(table: Table) -> str:
@@ -119,7 +123,13 @@ def _digest(table: Table) -> str:
 
 
 def probe(
-    partition: Any, recipe: Recipe, index: int, ignored: Collection[Name], guesses: bool, label: Any
+    partition: Any,
+    recipe: Recipe,
+    index: int,
+    ignored: Collection[Name],
+    guesses: bool,
+    label: Any,
+    glanced: Mapping[Name, Question],
 ) -> Probe:
     digest = _digest({name: v for name, v in as_table(partition).items() if name not in ignored})
     nbytes, partition = sizeof(partition), recipe.apply(partition, 0, index)
@@ -130,7 +140,11 @@ def probe(
             types[name] = type_of(name, values)
         except DataError as error:
             types[name] = error  # It only matters if the column is used.
-    readable = {n: found for n, found in types.items() if guesses and isinstance(found, Type)}
+    readable = {
+        n: found
+        for n, found in types.items()
+        if guesses and isinstance(found, Type) and n not in glanced
+    }
     leaks = labels.leaks(table, label, readable) if isinstance(label, Name) else []
     likely = {name: codecs.likely_option(name, table[name]) for name in readable}
     untyped = frozenset(name for name, values in table.items() if values.dtype == object)
@@ -143,6 +157,7 @@ def probe(
         nbytes,
         likely,
         leaks,
+        {n: codecs.summarise(n, table[n], asked) for n, asked in glanced.items() if n in table},
     )
 
 
@@ -209,33 +224,46 @@ def gather_ids(
 
 @dataclass(frozen=True)
 class Encoded:
-    """`whole` marks the rows that have a whole sliding window; None stands for all."""
+    """`whole` marks the rows that have a whole sliding window or image; None stands for all."""
 
     block: Block
     moments: dict[Name, Moments]
     whole: Array | None = None
     drifts: drift.Drifts = field(default_factory=dict)
-    parts: Array | None = None  # For a late split, each row's or window's.
+    skipped: tuple[str, ...] = ()  # The images that could not be opened.
 
     def __sizeof__(self) -> int:
         return self.block.nbytes
 
 
 def to_block(
-    table: Table, encoding: Encoding, past: list[Table], chosen: Array | None = None
+    table: Table,
+    encoding: Encoding,
+    past: list[Table],
+    chosen: Array | None = None,
+    places: Array | None = None,
+    opening: Opening | None = None,
 ) -> Encoded:
     """Encode a partition, after the `past` rows that its first sliding windows reach back to.
 
-    With `chosen`, windows end at those rows alone.
+    With `chosen`, windows end at those rows alone. The rows' `places` are kept for a late split.
     """
     lead = (encoding.window or 1) - 1
     if not row_count(table):
         return Encoded(Block({"x": np.empty(0)}, lead), {})
+    table, skipped = with_images_opened(encoding, table, opening or Opening.current())
     arrays, moments = encode(encoding, table)
-    if not lead:
-        return Encoded(Block(arrays), moments)
     if earlier := [encode(encoding, tail)[0] for tail in past]:
         arrays = {k: np.concatenate([*(e[k] for e in earlier), a]) for k, a in arrays.items()}
+    if places is not None:
+        arrays[PLACES] = np.pad(places, (sum(map(row_count, past)), 0))
+    if skipped:
+        whole = ~np.isin(np.arange(row_count(table)), list(skipped))
+        return Encoded(
+            Block(arrays).taken(np.flatnonzero(whole)), moments, whole, {}, (*skipped.values(),)
+        )
+    if not lead:
+        return Encoded(Block(arrays), moments)
     order, places = windows.arrange(table, past, encoding)
     if order is None and chosen is None:
         spare = max(sum(map(row_count, past)) - lead, 0)
@@ -259,27 +287,13 @@ def make_block(
     table = as_table(recipe.apply(partition, epoch, index))
     chosen = recipe.chosen(table, index) if recipe.split and recipe.windows else None
     encoding = replace(encoding, vocabularies=vocabularies)
-    whole = (encoded := to_block(table, encoding, past, chosen)).whole
-    encoded = replace(
-        encoded, whole=None, drifts=drift.measure(encoding, table) if recipe.trained else {}
-    )
-    if recipe.split.late:
-        parts = recipe.split.parts(table, index)
-        return replace(encoded, parts=parts if whole is None else parts[whole])
-    return _shuffled(encoded, recipe, 0, index) if recipe.fixed_shares else encoded
-
-
-def for_epoch(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
-    if encoded.parts is not None:
-        part = encoded.block.taken(recipe.split.chosen(encoded.parts))
-        return _shuffled(replace(encoded, block=part, parts=None), recipe, 0, index)
-    return encoded if recipe.fixed_shares else _shuffled(encoded, recipe, epoch, index)
-
-
-def _shuffled(encoded: Encoded, recipe: Recipe, epoch: int, index: int) -> Encoded:
+    places = recipe.split.places(table, index) if recipe.split.late else None
+    encoded = to_block(table, encoding, past, chosen, places, recipe.opening)
     if recipe.shuffle and not encoded.block.lead:
-        return replace(encoded, block=encoded.block.shuffled([recipe.seed, _SHUFFLE, epoch, index]))
-    return encoded
+        seed = [recipe.seed, _SHUFFLE, 0 if recipe.fixed_shares else epoch, index]
+        encoded = replace(encoded, block=encoded.block.shuffled(seed))
+    drifts = drift.measure(encoding, table) if recipe.trained else {}
+    return replace(encoded, whole=None, drifts=drifts)
 
 
 @dataclass(frozen=True)
@@ -289,6 +303,8 @@ class BlockInfo:
     moments: dict[Name, Moments]
     drifts: drift.Drifts
     label: labels.LabelStatistics
+    skipped: tuple[str, ...]
+    stored: bool = False
 
 
 def describe(encoded: Encoded, scored: bool) -> BlockInfo:
@@ -296,7 +312,9 @@ def describe(encoded: Encoded, scored: bool) -> BlockInfo:
     block, label = encoded.block, labels.LabelStatistics()
     if scored and block.rows and (values := block.arrays.get("y")) is not None and values.ndim == 1:
         label = labels.LabelStatistics.of(values[block.places])
-    return BlockInfo(block.rows, block.nbytes, encoded.moments, encoded.drifts, label)
+    return BlockInfo(
+        block.rows, block.nbytes, encoded.moments, encoded.drifts, label, encoded.skipped
+    )
 
 
 def count_places(partition: Any, recipe: Recipe, index: int, by: Name) -> Places:
@@ -305,3 +323,8 @@ def count_places(partition: Any, recipe: Recipe, index: int, by: Name) -> Places
 
 def gather(*results: Any) -> list[Any]:
     return list(results)
+
+
+def skipped_warning(skipped: Sequence[str]) -> str:
+    count = "1 image was" if len(skipped) == 1 else f"{len(skipped):,} images were"
+    return f"{count} left out, such as {skipped[0]}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,10 @@ class Source:
     def select(self, columns: list[Name]) -> Source:
         """A source that need not read any other columns."""
         return self
+
+    def twin(self) -> Source:
+        """The same closed source, for a reader that opens and closes it in its own time."""
+        return copy.copy(self)
 
     def open(self, engine: Engine) -> None:
         pass

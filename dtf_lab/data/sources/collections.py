@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 import itertools
 import math
 import os
@@ -57,6 +58,7 @@ class MemorySource(Source):
         self._held: Graph = {}
 
     def close(self) -> None:
+        self._engine = None
         self.forget()
 
     def _cut(self, start: int, stop: int) -> Any:
@@ -146,6 +148,11 @@ class ListSource(Source):
     def select(self, columns: list[Name]) -> Source:
         return ListSource([source.select(columns) for source in self._sources])
 
+    def twin(self) -> Source:
+        twin = copy.copy(self)
+        twin._sources = [source.twin() for source in self._sources]
+        return twin
+
     def open(self, engine: Engine) -> None:
         for source in self._sources:
             source.open(engine)
@@ -213,6 +220,11 @@ def _is_path(data: Any) -> bool:
 
 
 def as_source(data: Any) -> Source:
+    if type(data).__name__ == "Prepared":
+        raise ArgumentError(
+            "Prepared rows serve fit, search, evaluate and explain, each by themselves. Here, pass "
+            "the data that they were made from."
+        )
     if _is_path(data) or (isinstance(data, list) and data and all(map(_is_path, data))):
         data = read(data)
     if not is_spark(data) and (frame := tables.from_stream(data)) is not None:

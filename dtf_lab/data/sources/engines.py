@@ -17,7 +17,7 @@ from dask.system import CPU_COUNT
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from dtf_lab.common.dask_internals import DataNode, named_graph
+from dtf_lab.common.dask_internals import DataNode, as_current, named_graph
 from dtf_lab.common.errors import JobCancelled
 from dtf_lab.data.sources.graphs import Graph, cull
 
@@ -117,7 +117,7 @@ class DaskEngine:
             return list(self.client.get(named, list(keys), sync=False, fifo_timeout=0))
 
     def planning(self) -> AbstractContextManager[Any]:
-        return self.client.as_current()
+        return as_current(self.client)
 
     def keep(self, graph: Graph, keys: Sequence[Any]) -> Graph:
         return dict(zip(keys, self.submit(cull(graph, keys), keys), strict=True))

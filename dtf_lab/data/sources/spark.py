@@ -6,6 +6,7 @@ process, and they go on over Dask's own connections.
 
 from __future__ import annotations
 
+import copy
 import secrets
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -94,6 +95,11 @@ class SparkSource(Source):
 
     def select(self, columns: list[Name]) -> Source:
         return SparkSource(self._frame.select(*map(_quoted, columns)))
+
+    def twin(self) -> Source:
+        twin = copy.copy(self)
+        twin._inboxes = []
+        return twin
 
     def open(self, engine: Engine) -> None:
         self._engine = engine

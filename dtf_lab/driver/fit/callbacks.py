@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from dtf_lab.model import tensors
 from dtf_lab.model.building.tracing import state_variables
+from dtf_lab.model.frozen import is_as_built
 from dtf_lab.model.training.state import Patch, Values
 
 _BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
@@ -69,10 +70,13 @@ class Callbacks:
 
     def show(self, state: Values) -> None:
         """Put a snapshot into the client's model."""
+        shown = list(state)
         for number, (variable, value) in enumerate(zip(self._variables, state, strict=True)):
-            if not self._shown or self._shown[number] is not value:
+            if is_as_built(value):
+                shown[number] = self._shown[number] if self._shown else tensors.current(variable)
+            elif not self._shown or self._shown[number] is not value:
                 variable.assign(value)
-        self._shown = state
+        self._shown = shown
 
     def call(self, hook: str, *args: Any) -> None:
         # Not through CallbackList: it copies the logs, which would lose what callbacks add.
@@ -83,3 +87,8 @@ class Callbacks:
         """What the callbacks have altered since `show`: the learning rate, say, or the weights."""
         pairs = enumerate(zip(map(tensors.current, self._variables), self._shown, strict=True))
         return [Patch(i, 0, new) for i, (new, old) in pairs if not _same_bits(new, old)]
+
+
+def best_epochs(callbacks: list[Any]) -> list[int]:
+    """Those whose weights a callback such as `EarlyStopping` will put back at the end."""
+    return [c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)]

@@ -9,7 +9,7 @@ import re
 import time
 import zipfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,9 +19,12 @@ from dtf_lab.common import settings, storage
 from dtf_lab.common.errors import DataError
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.tables.saving import TableFolder, manifest
+from dtf_lab.data.tables.table import Table
+from dtf_lab.model.frozen import AS_BUILT
 from dtf_lab.model.training.state import Tally, Values
 
-FORMAT = 4
+FORMAT = 5
 _RETRY_SECONDS = (0.2, 1.0)
 T = TypeVar("T")
 _NAME = re.compile(r"checkpoint-(\d+)\.npz")
@@ -31,8 +34,8 @@ _NAME = re.compile(r"checkpoint-(\d+)\.npz")
 class Checkpoint:
     """Weights and optimizer state, with exactly the rows that went into them.
 
-    `tally` holds the metrics of the epoch so far. `seed`, `group_size` and `fixed_shares` settle
-    the order of rows.
+    `tally` holds the metrics of the epoch so far. `seed`, `group_size`, `fixed_shares` and
+    `striped` settle the order of rows.
     """
 
     state: Values
@@ -47,7 +50,13 @@ class Checkpoint:
     settings: dict[str, str] | None = None  # Format 1 has none.
     fixed_shares: bool = False  # Formats 1 and 2 cut each epoch afresh.
     best: Values = field(default_factory=list)  # The state of the best epoch, under "auto".
+    average: Values = field(default_factory=list)  # Of the weights, if the schedule keeps one.
     recipe: int = 1  # Which of a `ModelSpec`'s recipes it follows. Before format 4 there was one.
+    striped: bool = False  # Before format 5, every group was whole partitions.
+    frozen: tuple[int, ...] = ()  # The places in the state that no file holds.
+    frozen_digest: int = 0
+    tables: tuple[Table, ...] = ()
+    best_tables: tuple[Table, ...] = ()
     origin: str = ""  # The file that it was read from.
 
     def to_bytes(self) -> bytes:
@@ -64,14 +73,21 @@ class Checkpoint:
             "settings": self.settings,
             "fixed_shares": self.fixed_shares,
             "recipe": self.recipe,
+            "striped": self.striped,
+            "frozen": self.frozen,
+            "frozen_digest": self.frozen_digest,
+            "tables": [*map(manifest, self.tables)],
+            "best_tables": [*map(manifest, self.best_tables)],
         }
         arrays: dict[str, Any] = {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)}
         for prefix, values in (
             ("state", self.state),
             ("tally", self.tally.values),
             ("best", self.best),
+            ("average", self.average),
         ):
             for number, value in enumerate(values):
+                value = AS_BUILT if prefix != "tally" and number in self.frozen else value
                 # NumPy's files know no bfloat16; assigning it later casts it back exactly.
                 arrays[f"{prefix}/{number}"] = (
                     value.astype("f4") if value.dtype.kind == "V" else value
@@ -81,7 +97,7 @@ class Checkpoint:
         return buffer.getvalue()
 
     @classmethod
-    def from_bytes(cls, content: bytes, name: str) -> Checkpoint:
+    def from_bytes(cls, content: bytes, name: str, folder: TableFolder) -> Checkpoint:
         with np.load(io.BytesIO(content), allow_pickle=False) as stored:
             header = json.loads(stored["header"].tobytes())
             if header["format"] > FORMAT:
@@ -107,7 +123,13 @@ class Checkpoint:
                 header.get("settings"),
                 header.get("fixed_shares", False),
                 values("best"),
+                values("average"),
                 header.get("recipe", 1),
+                header.get("striped", False),
+                tuple(header.get("frozen", ())),
+                header.get("frozen_digest", 0),
+                folder.read(header.get("tables", ())),
+                folder.read(header.get("best_tables", ())),
                 name,
             )
 
@@ -126,7 +148,7 @@ class Checkpoints:
 
     def __init__(self, url: Any, options: Mapping[str, Any] | None) -> None:
         self._store, self._folder = storage.filesystem(url, options)
-        self.shown = storage.redacted(url)
+        self.shown, self._tables = storage.redacted(url), TableFolder(url, options)
         self._keep = settings.count("recovery.keep-checkpoints", 1)
         try:
             storage.make_folder(self._store, self._folder)
@@ -154,7 +176,9 @@ class Checkpoints:
         for _, path in reversed(numbered):
             name = f"{self.shown}/{path.rsplit('/', 1)[-1]}"
             try:
-                return Checkpoint.from_bytes(self._read(partial(self._store.cat_file, path)), name)
+                return Checkpoint.from_bytes(
+                    self._read(partial(self._store.cat_file, path)), name, self._tables
+                )
             except DataError:
                 raise
             except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
@@ -163,14 +187,29 @@ class Checkpoints:
             raise DataError(f"Every checkpoint in {self.shown} is damaged. Use another folder.")
         return None
 
-    def write(self, checkpoint: Checkpoint) -> bool:
-        """A failure costs only this checkpoint: it warns, and training goes on."""
+    def write(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """A failure costs only this checkpoint: it warns, and training goes on.
+
+        The file that lists the tables' segments is written after them.
+        """
         try:
+            tables = _persisting(partial(self._tables.write, checkpoint.tables))
+            best = _persisting(partial(self._tables.write, checkpoint.best_tables))
             _persisting(partial(self._write, checkpoint.to_bytes()))
         except Exception as error:
             warn(f"Could not write a checkpoint to {self.shown}, and training goes on: {error}")
-            return False
-        return True
+            return None
+        with tolerating("remove old segments", Exception):
+            if tables:
+                headers = [self._header(path) for _, path in self._numbered()]
+                self._tables.keep_only(
+                    m for one in headers for m in one["tables"] + one["best_tables"]
+                )
+        return replace(checkpoint, tables=tables, best_tables=best)
+
+    def _header(self, path: str) -> dict[str, Any]:
+        with self._store.open(path, "rb") as file, np.load(file) as stored:
+            return json.loads(stored["header"].tobytes())
 
     def _write(self, content: bytes) -> None:
         numbered = self._numbered()

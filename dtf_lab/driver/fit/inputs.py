@@ -3,28 +3,26 @@
 from __future__ import annotations
 
 import copy
-import threading
 from collections.abc import Sequence
 from dataclasses import replace
-
-from distributed import Client
+from functools import partial
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.feed import limits
-from dtf_lab.data.feed.cache import Allowance, Cache
 from dtf_lab.data.feed.pipeline import Pipeline
-from dtf_lab.data.feed.survey import Survey
-from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.driver.feed.pipelines import pipeline_for
 from dtf_lab.driver.fit.checkpoints import Checkpoint
 from dtf_lab.driver.fit.request import FitRequest
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.model.report import Report
 from dtf_lab.protocol.status import NodeStatus
 
 
 class Inputs:
     """With `shared`, several fits read it side by side, each through a `fork`."""
 
-    def __init__(self, client: Client, request: FitRequest, shared: bool = False) -> None:
-        self._engine, self._request, self._shared = DaskEngine(client), request, shared
+    def __init__(self, request: FitRequest, shared: bool = False) -> None:
+        self._request, self._shared = request, shared
         self.pipelines: list[Pipeline] = []
         self._ready = self._borrowed = False
 
@@ -37,48 +35,56 @@ class Inputs:
         return self.pipelines[1] if len(self.pipelines) > 1 else None
 
     def prepare(
-        self, group_bytes: int, stop: threading.Event, stored: Checkpoint | None = None
+        self, group_bytes: int, remote: RemoteJob, stored: Checkpoint | None = None
     ) -> None:
         """`stored` is the checkpoint that the fit resumes from."""
         if self._ready:
             return
-        request, options = self._request, self._request.options
-        self._cache = cache = Cache.on(self._engine.client, options.epochs, self._shared)
-        spec = request.blueprint.spec
-        given = request.earlier.encoding if request.earlier else None
-        needs = (spec.as_of(stored.recipe) if stored else spec).needs
-        self.survey = survey = Survey(
-            request.source, options, self._engine, given, needs, (), request.holdout
+        request, options, stop = self._request, self._request.options, remote.stop
+        spec, striped = request.blueprint.spec, not stored or stored.striped
+        spec = spec.as_of(stored.recipe) if stored else spec
+        make = partial(pipeline_for, remote.link.client, stop=stop, shared=self._shared)
+        training = make(
+            request.source,
+            options,
+            given=request.earlier.encoding if request.earlier else None,
+            needs=spec.needs,
+            holdout=replace(request.holdout, usual=spec.held_share),
+            regroups=striped,
         )
-        training = Pipeline(survey, stop, cache)
-        self.pipelines = [training]
+        self.pipelines, survey = [training], training.survey
         if stored:
             training.seed = stored.seed if options.seed is None else options.seed
-            training.fixed_shares = stored.fixed_shares
+            training.fixed_shares, training.striped = stored.fixed_shares, striped
+            training.kept = training.kept if stored.fixed_shares else None
+        survey.progress = remote.show_reading
         training.prepare(group_bytes)
         limits.require_a_whole_window(training.encoding, training.all_rows)
         self._group_bytes = group_bytes
-        if survey.split:
+        survey.progress = lambda *_: None  # A later pass, for the means, goes on beside training.
+        if survey.split.held is not None:
             self.pipelines.append(training.held_out(group_bytes))
         elif request.validation:
             in_order = replace(options, shuffle=False)
-            own = Survey(request.validation, in_order, self._engine, survey.encoding)
-            self.pipelines.append(validation := Pipeline(own, stop, cache=cache))
+            validation = make(request.validation, in_order, given=survey.encoding)
+            self.pipelines.append(validation)
             validation.fill_gaps_from = survey
             validation.prepare(group_bytes)
         self._ready = True
 
-    def prepare_for(self, workers: Sequence[NodeStatus], each: int, stop: threading.Event) -> None:
+    def prepare_for(self, workers: Sequence[NodeStatus], each: int, remote: RemoteJob) -> None:
         """For fits that will each have so many of these workers."""
         if not workers:
             raise ArgumentError("The cluster has no worker nodes. Add worker=2.")
-        self.prepare(min(node.queue_capacity for node in workers) * each // 4, stop)
+        self.prepare(min(node.queue_capacity for node in workers) * each // 4, remote)
 
-    def allowance(self) -> Allowance | None:
-        """What a new attempt's nodes may keep. Rows that serve many trials stay on Dask."""
-        folds = self._request.fit.folds
-        on_nodes = self._cache.most_bytes and (folds or not self._shared)
-        return Allowance(self._cache.most_bytes // (folds or 1)) if on_nodes else None
+    def report(self, epoch: int, settings: dict[str, str]) -> Report:
+        """What the data showed, for a model with these settings and that epoch's weights."""
+        survey, validation = self.training.survey, self.validation
+        baselines = validation.label.baselines(settings.get("loss", "")) if validation else {}
+        if settings.get("loss_weights", "None") not in ("None", "1"):
+            baselines.pop("loss", None)
+        return Report(epoch, baselines, survey.unused, survey.leaks)
 
     def fork(self) -> Inputs:
         twin = copy.copy(self)

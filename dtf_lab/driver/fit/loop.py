@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,6 +19,7 @@ from dtf_lab.common.errors import (
     ArgumentError,
     ClusterError,
     DataError,
+    DtfError,
     NodeLost,
     TrainingFailed,
 )
@@ -29,21 +29,31 @@ from dtf_lab.data.feed.plan import Position
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.caller_thread import CallerThread
 from dtf_lab.driver.feed.producer import Producer
-from dtf_lab.driver.fit import resuming, states
-from dtf_lab.driver.fit.callbacks import Callbacks
+from dtf_lab.driver.fit import averaging, best_epoch, resuming, states
 from dtf_lab.driver.fit.checkpoints import Checkpoint
+from dtf_lab.driver.fit.hooks import Hooks
 from dtf_lab.driver.fit.inputs import Inputs
+from dtf_lab.driver.fit.kept import Kept
 from dtf_lab.driver.fit.node_group import NodeGroup
 from dtf_lab.driver.fit.planner import Planner
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.resize import Resize
-from dtf_lab.driver.fit.schedule import Review
+from dtf_lab.driver.fit.tables import ShardedTables
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.model import keras_internals
 from dtf_lab.model.report import Report
-from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, Tally, patched, unseen_rows
+from dtf_lab.model.training.state import (
+    FitPlan,
+    Opened,
+    Patch,
+    Round,
+    Tally,
+    Values,
+    patched,
+    unseen_rows,
+    whole_patches,
+)
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
 from dtf_lab.protocol.status import PS, WORKER
@@ -71,17 +81,15 @@ class Fit:
         if self._mode == "ps" and counts and PS not in counts:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
         self._machine = states.FitMachine(request.max_restarts, request.interval)
-        self._inputs = trial.inputs if trial else Inputs(link.client, request)
-        self._planner = Planner(request, self._inputs, self._mode)
+        self._inputs = trial.inputs if trial else Inputs(request)
+        self._planner = Planner(request, self._inputs, self._mode, PS in counts)
         self._report = Report()
-        self._opened = Opened("", 0)
         self._stored: Checkpoint | None = None
-        self._kept: Checkpoint | None = None
-        self._callbacks: Callbacks | None = None
+        self._begun = False  # From then on there are `_kept` and `_hooks`.
         self._resize: Resize | None = None
+        self._tables: ShardedTables | None = None
         self._producers: list[Producer] = []
         self.caller: CallerThread | None = None
-        self._begun_epoch, self._batch = -1, 0
         self._written_at = time.monotonic()
         self._shared_at = time.monotonic()
         wanted = NodeRequest(
@@ -95,19 +103,22 @@ class Fit:
 
     @property
     def model(self) -> Any:
-        return self._callbacks.model if self._callbacks else None
+        return self._hooks.model if self._begun else None
 
     def outcome(self) -> Outcome | None:
         """The state as last kept. Any thread may ask, during the fit or after it."""
-        if (kept := self._kept) is None:
+        if not self._begun:
             return None
-        earlier = self._request.earlier.history if self._request.earlier else []
-        encoding = self._inputs.training.learnt_encoding
+        kept, encoding = self._now, self._inputs.training.learnt_encoding
         state = kept.state
         if kept.position.marks:
             state = patched(state, unseen_rows(state, self._opened.id_tables))
         return Outcome(
-            self._planner.blueprint, encoding, state, earlier + kept.history, self._report
+            replace(self._planner.blueprint, tables=kept.tables),
+            encoding,
+            state,
+            self._request.earlier_history + kept.history,
+            self._report,
         )
 
     def warn_if_cut_short(self) -> None:
@@ -118,7 +129,9 @@ class Fit:
             try:
                 self._train()
             finally:
-                self._resize = None  # It may hold rows on Dask.
+                if self._tables and self._begun:
+                    with tolerating("leave the tables on the cluster", DtfError):
+                        self._tables.leave(self._now.tables)
                 self.remote.keep(self.outcome())
 
     def _train(self) -> None:
@@ -137,13 +150,11 @@ class Fit:
         match instruction:
             case states.TrainRound(seconds, prepare_resize):
                 if prepare_resize:
-                    self._resize = Resize(
-                        self.remote, self._planner, self._inputs, self._now.position
-                    )
+                    self._resize = Resize(self.remote, self._planner)
                 return self._standing(self._round(seconds))
             case states.Drain():
-                assert self._resize
-                self._resize.leave_rows(self._now.position)
+                if self._tables:  # Their copies may all lie on Dask workers that are leaving.
+                    self._write()
                 self.remote.retry(None)
             case states.Recover(loss, pause):
                 try:
@@ -161,7 +172,7 @@ class Fit:
         return states.Drained()
 
     def _give_up(self, why: str, loss: NodeLost) -> NoReturn:
-        kept = " The last good weights are in this error's `trained`." if self._kept else ""
+        kept = " The last good weights are in this error's `trained`." if self._begun else ""
         hint = " Use smaller partitions, or more memory." * ("of memory" in str(loss))
         raise TrainingFailed(
             f"Training could not go on. {why}{kept}{hint} Last loss: {loss}"
@@ -181,29 +192,46 @@ class Fit:
         remote, inputs, stored = self.remote, self._inputs, self._stored
         self._resize, self._producers = None, [remote.producer("fit")]
         remote.link.call(UpdateJob(remote.attempt, "preparing the data", mode=self._mode))
-        inputs.prepare(self._producers[0].group_bytes, remote.stop, stored)
+        inputs.prepare(self._producers[0].group_bytes, remote, stored)
         if stored:
             resuming.require_same_data(stored, inputs.training.fingerprint())
             inputs.training.group_size = stored.group_size
         self._planner.settle(remote.allocation, stored, self._started)
-        resumed = self._kept or stored
+        resumed = self._now if self._begun else stored
         start = resumed.position if resumed else Position()
-        plan, allowance = self._planner.plan(remote.allocation), inputs.allowance()
+        plan, flexible = self._planner.plan(remote.allocation), self._mode != "sync"
+        flexible &= len(remote.allocation.workers) > 1
         self._producers[0].allow(start.epoch + 1, groups=1)
-        remote.feed(self._producers[0], inputs.training, start, self._epochs, allowance)
+        remote.feed(self._producers[0], inputs.training, start, self._epochs, flexible)
         if inputs.validation:
             self._producers.append(producer := remote.producer("validation"))
             producer.allow(start.epoch, groups=0)
-            remote.feed(producer, inputs.validation, Position(start.epoch), self._epochs, allowance)
+            remote.feed(producer, inputs.validation, Position(start.epoch), self._epochs)
         remote.link.call(UpdateJob(remote.attempt, "building the model", epochs=self._epochs))
-        self._nodes, self._epoch_steps = self._open_nodes(plan), plan.epoch_steps
-        self._opened = self._nodes.opened
-        if self._kept is None:
-            self._kept, self._stored = self._planner.first_state(self._nodes, plan, stored), None
-            self._note_epochs(0)
-        self._nodes.restore(self._kept.state)
-        if self._request.callbacks and self._callbacks is None:
-            self._notify("on_train_begin", {})
+        nodes, self._epoch_steps = self._open_nodes(plan), plan.epoch_steps
+        if nodes.opened.sharded and not remote.allocation.servers:
+            remote.retry(None, (PS,))  # Only the built model shows that the fit needs them.
+            return self._prepare()
+        if nodes.opened.sharded and self._tables is None:
+            self._tables = ShardedTables(remote, self._request)
+        as_built = not self._begun and stored is None
+        if not self._begun:
+            self._begin(nodes, plan)
+        self._kept.nodes = nodes
+        nodes.restore(self._now, as_built)
+        if self._tables:
+            self._tables.open(self._now.tables, plan.token)
+            self._kept.commit_tables()
+        self._hooks.begin_training()
+
+    def _begin(self, nodes: NodeGroup, plan: FitPlan) -> None:
+        first, self._stored = self._planner.first_state(nodes, plan, self._stored), None
+        if self._tables:
+            first = resuming.with_tables(first, self._tables.first)
+        self._kept = Kept(first, nodes, self._tables)
+        self._hooks = Hooks(self._request, self._planner, self._kept, self.caller, self.remote.stop)
+        self._begun = True
+        self._note_epochs(0)
 
     def _open_nodes(self, plan: FitPlan) -> NodeGroup:
         """While the nodes build the model, build the copy that callbacks will need."""
@@ -217,43 +245,41 @@ class Fit:
 
     @property
     def _now(self) -> Checkpoint:
-        assert self._kept is not None
-        return self._kept
+        return self._kept.now
+
+    @property
+    def _opened(self) -> Opened:
+        return self._kept.nodes.opened
 
     def _round(self, seconds: float) -> bool:
         """Train for a while and keep the outcome. Return whether any step was made."""
-        nodes, position, schedule = self._nodes, self._now.position, self._planner.schedule
+        nodes, position, schedule = self._kept.nodes, self._now.position, self._planner.schedule
         if schedule.sets_rate and self._opened.rate:
             done = position.epoch + position.rows / max(self._inputs.training.epoch_rows, 1)
             index, highest = self._opened.rate
-            rate = np.array(
-                highest * schedule.rate(done, self._review()), self._now.state[index].dtype
-            )
-            self._patch([Patch(index, 0, rate)])
+            rate = highest * schedule.rate(done, schedule.review(self._now.history))
+            self._kept.patch([Patch(index, 0, np.array(rate, self._now.state[index].dtype))])
         for producer, ahead in zip(self._producers, (1, 0), strict=False):
             producer.allow(position.epoch + ahead)
-        if position.epoch > self._begun_epoch:
-            self._begun_epoch, self._batch = position.epoch, 0
-            self._notify("on_epoch_begin", self._earlier_epochs + position.epoch, {})
-        if per_batch := self._callbacks is not None and self._callbacks.per_batch:
-            self._notify("on_train_batch_begin", self._batch, {})
+        self._hooks.begin_round(position.epoch)
         steps = (
             nodes.opened.steps_per_execution
-            if per_batch
+            if self._hooks.per_batch
             else schedule.round_steps(self._epoch_steps)
         )
         seconds = schedule.round_seconds(seconds)
-        results = nodes.train(Round(self._producers[0].name, position.epoch, seconds, steps))
-        self._kept = replace(
-            self._now,
+        step = int(self._now.state[self._opened.counter]) if self._tables else 0
+        results = nodes.train(Round(self._producers[0].name, position.epoch, seconds, steps, step))
+        self._kept.update(
             state=patched(self._now.state, nodes.export()),
+            tables=self._tables.commit(self._now.tables) if self._tables else (),
             position=position.advanced(mark for result in results for mark in result.marks),
             tally=sum((result.tally for result in results), self._now.tally),
         )
+        if self._tables:
+            self._tables.keep_only(self._now.tables + self._now.best_tables)
         made = max(result.steps for result in results)
-        if per_batch and made:
-            self._batch += made
-            self._notify("on_train_batch_end", self._batch - 1, nodes.results(self._now.tally))
+        self._hooks.end_round(made)
         if self._now.stopped or all(result.epoch_ended for result in results):
             self._end_epoch(position.epoch)
             self._write()
@@ -267,50 +293,42 @@ class Fit:
     def _end_epoch(self, epoch: int) -> None:
         if not self._now.tally.rows:
             raise DataError(limits.no_rows("train on", self._inputs.training.encoding))
-        began = time.monotonic()
-        self._patch(unseen_rows(self._now.state, self._opened.id_tables))
-        logs = self._nodes.results(self._now.tally)
-        remote = self.remote
+        began, kept, schedule = time.monotonic(), self._kept, self._planner.schedule
+        kept.patch(unseen_rows(kept.now.state, self._opened.id_tables))
+        if self._tables:
+            self._tables.average_unseen()
+            kept.commit_tables()
+        logs = kept.nodes.results(kept.now.tally)
+        share = None if self._tables else schedule.share_of(epoch)
+        average = averaging.blended(kept.now, self._opened.counter, share) if share else []
         if self._inputs.validation:
-            remote.link.call(
-                UpdateJob(remote.attempt, rows=self._now.position.rows, note="validating")
-            )
-            self._notify("on_test_begin", {})
-            validated = evaluation.score(
-                remote, self._producers[1].name, "There are no rows to validate on."
-            )
-            self._notify("on_test_end", validated)
-            logs |= {f"val_{name}": value for name, value in validated.items()}
+            logs |= {f"val_{name}": value for name, value in self._validate(average).items()}
         # The epoch counts as done before its callbacks run, so that a loss never repeats them.
-        history = [*self._now.history, logs]
-        self._kept = replace(
-            self._now, position=Position(epoch + 1), tally=Tally(), history=history
-        )
-        self._notify("on_epoch_end", self._earlier_epochs + epoch, logs)
-        logs.update({name: _plain(value) for name, value in logs.items()})
+        history = [*kept.now.history, logs]
+        kept.update(position=Position(epoch + 1), tally=Tally(), history=history, average=average)
+        self._hooks.end_epoch(epoch, logs)
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-        remote.link.call(UpdateJob(remote.attempt, metrics=numbers))
+        self.remote.link.call(UpdateJob(self.remote.attempt, metrics=numbers))
         self._note_epochs(epoch)
-        self._planner.schedule.reserve(time.monotonic() - began)
-        if self._planner.schedule.auto:
-            self._follow_best(epoch)
+        schedule.reserve(time.monotonic() - began)
+        if schedule.auto:
+            best_epoch.follow(kept, schedule)
         if self._trial and self._trial.prunes and self._trial.prunes(epoch + 1, logs):
-            self._kept, remote.last_note = replace(self._now, stopped=True), PRUNED
+            kept.update(stopped=True)
+            self.remote.last_note = PRUNED
 
-    def _patch(self, patches: list[Patch]) -> None:
-        self._kept = replace(self._now, state=patched(self._now.state, patches))
-        self._nodes.load(patches)
-
-    def _review(self) -> Review:
-        return self._planner.schedule.review(self._now.history)
-
-    def _follow_best(self, epoch: int) -> None:
-        if (found := self._review()).best == epoch:
-            self._kept = replace(self._now, best=self._now.state)
-        if self._planner.schedule.is_over(found):
-            self._kept = replace(self._now, stopped=True)
-        elif found.plateau:
-            self._patch([Patch(index, 0, value) for index, value in enumerate(self._now.best)])
+    def _validate(self, average: Values) -> dict[str, Any]:
+        """With an `average` of the weights, it is that which is scored."""
+        remote, nodes, rows = self.remote, self._kept.nodes, self._now.position.rows
+        remote.link.call(UpdateJob(remote.attempt, rows=rows, note="validating"))
+        self._hooks.notify("on_test_begin", {})
+        nodes.load(whole_patches(average, but=self._now.frozen))
+        found = evaluation.score(
+            remote, self._producers[1].name, "There are no rows to validate on."
+        )
+        nodes.load(whole_patches(self._now.state[: len(average)], but=self._now.frozen))
+        self._hooks.notify("on_test_end", found)
+        return found
 
     def _note_epochs(self, first: int) -> None:
         rows = enumerate(self._now.history[first:], first + 1)
@@ -322,8 +340,8 @@ class Fit:
         if self._request.detached and now - self._shared_at >= self._request.interval:
             self._shared_at = now
             self.remote.keep(self.outcome())
-        if (checkpoints := self._request.checkpoints) and checkpoints.write(self._now):
-            at = self._now.position
+        if (checkpoints := self._request.checkpoints) and (written := checkpoints.write(self._now)):
+            self._kept.now, at = written, written.position
             event(
                 self.remote.link.client,
                 "checkpoint",
@@ -332,55 +350,11 @@ class Fit:
                 rows=at.rows,
             )
 
-    @property
-    def _earlier_epochs(self) -> int:
-        return len(self._request.earlier.history) if self._request.earlier else 0
-
-    def _local(self) -> Callbacks:
-        """The driver's copy of the model, holding the kept state."""
-        if self._callbacks is None:
-            epochs = self._earlier_epochs + self._epochs
-            self._callbacks = Callbacks(self._planner.model(), self._request.callbacks, epochs)
-        self._callbacks.show(self._now.state)
-        return self._callbacks
-
-    def _call(self, callbacks: Callbacks, hook: str, *args: Any) -> None:
-        call = partial(callbacks.call, hook, *args)
-        self.caller.ask(call, self.remote.stop) if self.caller else call()
-
-    def _notify(self, hook: str, *args: Any) -> None:
-        if not self._request.callbacks:
-            return
-        callbacks = self._local()
-        self._call(callbacks, hook, *args)
-        stopped = self._now.stopped or bool(callbacks.model.stop_training)
-        self._kept = replace(self._now, stopped=stopped)
-        self._patch(callbacks.changes())
-
     def _finish(self) -> None:
         self.remote.stop_feeding()
-        earlier, epochs = self._earlier_epochs, len(self._now.history)
-        if self._planner.schedule.auto and self._now.best:
-            self._kept, epochs = replace(self._now, state=self._now.best), self._review().best + 1
-        survey, validation = self._inputs.survey, self._inputs.validation
-        loss = (self._now.settings or {}).get("loss", "")
-        baselines = validation.label.baselines(loss) if validation else {}
-        if (self._now.settings or {}).get("loss_weights", "None") not in ("None", "1"):
-            baselines.pop("loss", None)
-        self._report = Report(earlier + epochs, baselines, survey.unused, survey.leaks)
+        epochs = best_epoch.settle(self._kept, self._planner.schedule)
+        earlier = len(self._request.earlier_history)
+        self._report = self._inputs.report(earlier + epochs, self._now.settings or {})
         if not self._trial:
             self.warn_if_cut_short()
-        if not (self._request.callbacks or self._opened.finalizes):
-            return
-        callbacks = self._local()
-        optimizer = callbacks.model.optimizer
-        optimizer.finalize_variable_values(keras_internals.optimized(optimizer))
-        self._call(
-            callbacks, "on_train_end", dict(self._now.history[-1]) if self._now.history else {}
-        )
-        self._kept = replace(self._now, state=patched(self._now.state, callbacks.changes()))
-
-
-def _plain(value: Any) -> Any:
-    value = value.numpy() if hasattr(value, "numpy") else value
-    return value.tolist() if hasattr(value, "tolist") else value
+        self._hooks.end_training()

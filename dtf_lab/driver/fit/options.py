@@ -95,7 +95,7 @@ class FitOptions:
         for name in _KERAS_ARGUMENTS.keys() & given.keys():
             raise ArgumentError(f"fit has no {name}. {_KERAS_ARGUMENTS[name]}")
         own = [field.name for field in fields(cls) if field.metadata]
-        require_known(given, [*own, *(field.name for field in fields(FeedOptions))])
+        require_known(given, [*own, *FeedOptions.names()])
         auto = isinstance(epochs := given.get("epochs"), str) and epochs == "auto"
         values = {name: given[name] for name in own if name in given}
         values["time_limit"] = _seconds(given.get("time_limit"))

@@ -8,6 +8,7 @@ import secrets
 from dataclasses import replace
 from typing import Any
 
+from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.logs import warn
 from dtf_lab.driver.fit import resuming
 from dtf_lab.driver.fit.checkpoints import Checkpoint
@@ -28,7 +29,8 @@ _UNHARMED_BY_LAG = 3  # In ps mode, more workers than this need a lower rate.
 class Planner:
     """The model and the use of XLA follow from the allocation with which training first begins."""
 
-    def __init__(self, request: FitRequest, inputs: Inputs, mode: str) -> None:
+    def __init__(self, request: FitRequest, inputs: Inputs, mode: str, has_ps: bool) -> None:
+        self._has_ps = has_ps
         self._request, self._inputs, self._mode = request, inputs, mode
         self.blueprint = request.blueprint
         self._compiled_steps, self._settled = 0, False
@@ -57,10 +59,11 @@ class Planner:
         self._compiled_steps = steps * likely_epochs if request.xla and not hurried else 0
         updates = steps * schedule.epochs * (workers // sharing)
         sized = request.blueprint.with_spec(
-            spec.sized(None if schedule.sets_rate else updates, rows)
+            spec.sized(None if schedule.sets_rate else updates, rows, schedule.batch_size * sharing)
         )
-        if sized is not self.blueprint:
-            self.blueprint, self._copy = sized, None
+        apart = bool(stored.tables) if stored and self._has_ps else self._has_ps
+        self.blueprint = replace(sized, defaults=replace(sized.defaults, tables_apart=apart))
+        self._copy = None
         self._too_few = updates if pace and not schedule.auto and updates < pace.least_steps else 0
 
     def warn_if_cut_short(self) -> None:
@@ -100,6 +103,8 @@ class Planner:
         pipeline, signature = self._inputs.training, group.opened.signature
         chosen = {"class_weight": str(plan.class_weight), "batch_size": str(plan.batch_size)}
         chosen |= group.opened.settings
+        if group.opened.preprocesses and self._request.fit.folds:
+            raise ArgumentError("folds cannot average models that each have a preprocessor.")
         if pipeline.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
             warn(
                 f"The label holds classes, which are numbered in sorted order, and the loss {loss} "
@@ -109,6 +114,8 @@ class Planner:
         if stored:
             resuming.announce(stored, signature, chosen, plan.epochs)
             state = replace(stored, settings=stored.settings or chosen)
+            if stored.frozen:
+                state = resuming.with_frozen(state, group.opened, group.initial_state())
         else:
             facts = pipeline.seed, pipeline.group_size, signature, pipeline.fingerprint()
             state = Checkpoint(
@@ -117,6 +124,9 @@ class Planner:
                 settings=chosen,
                 fixed_shares=pipeline.fixed_shares,
                 recipe=self.blueprint.spec.recipe,
+                striped=pipeline.striped,
+                frozen=group.frozen,
+                frozen_digest=group.opened.digests[0],
             )
         self._settled = True
         return state

@@ -13,11 +13,10 @@ import keras
 from dtf_lab.common import pickling, settings
 from dtf_lab.common.errors import ArgumentError, listing
 from dtf_lab.data.encoding.codecs.numbers import Number
-from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.encoding.spec import OWN_INPUTS, Encoding
 from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import FeedOptions, names_in
 from dtf_lab.data.sources.base import Source
-from dtf_lab.data.sources.collections import as_source
 from dtf_lab.driver.fit.callbacks import unsupported
 from dtf_lab.driver.fit.checkpoints import Checkpoints
 from dtf_lab.driver.fit.options import FitOptions
@@ -40,7 +39,8 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
 
     for option, role in {"features": "x", "label": "y", "weight": "w"}.items():
         names, trained = names_in(getattr(options, option)), columns(role)
-        ids = encoding.sizes.keys()  # They have inputs of their own, whatever their place.
+        # These have inputs of their own, whatever their place.
+        ids = [field.columns[0].name for field in encoding.fields if field.form in OWN_INPUTS]
         if names and [n for n in names if n not in ids] != [n for n in trained if n not in ids]:
             raise ArgumentError(f"The model was trained with {option}={trained}, not {names}.")
     every = encoding.columns
@@ -48,6 +48,9 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
         if not any(column.name == name and option == column.OPTION for column in every):
             raise ArgumentError(f"The model was trained without {name!r} in {option}.")
     for column in every:
+        size = column.shape[:2] if column.FORM == "image" else column.size
+        if options.size_of(column.name) not in (None, size):
+            raise ArgumentError(f"The model was trained with the size {size} for {column.name!r}.")
         if column.padded and options.length_of(column.name) not in (None, column.shape[0]):
             raise ArgumentError(
                 f"The model was trained with max_length={column.shape[0]} for {column.name!r}."
@@ -86,14 +89,20 @@ class FitRequest:
     max_restarts: int = field(default_factory=lambda: settings.count("recovery.max-restarts"))
     xla: bool = field(default_factory=lambda: settings.flag("node.xla"))
     kept_bytes: int = field(default_factory=lambda: settings.size("runs.kept-bytes", 0))
+    local_table_bytes: int = field(default_factory=lambda: settings.size("tables.local-bytes", 0))
     detached: bool = False
+
+    @property
+    def earlier_history(self) -> list[dict[str, Any]]:
+        return self.earlier.history if self.earlier else []
 
     @classmethod
     def checked(
         cls,
         blueprint: Blueprint,
         earlier: Earlier | None,
-        data: Any,
+        source: Source,
+        validation: Source | None,
         fit: FitOptions,
         options: FeedOptions,
     ) -> FitRequest:
@@ -104,12 +113,12 @@ class FitRequest:
                     "folds needs a new model: a trained one has seen the held-out rows."
                 )
         pickling.pack(options.transform)
-        folder, validation = fit.checkpoint_dir, fit.validation_data
+        folder = fit.checkpoint_dir
         return cls(
             blueprint,
             earlier,
-            as_source(data),
-            None if validation is None else as_source(validation),
+            source,
+            validation,
             options,
             replace(fit, validation_data=None, callbacks=None),
             fit.holdout,

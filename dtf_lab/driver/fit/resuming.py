@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.common.logs import warn
+from dtf_lab.data.tables.table import Table
 from dtf_lab.driver.fit.checkpoints import Checkpoint
 from dtf_lab.model.building import fingerprint
+from dtf_lab.model.training.state import Opened, Values
 
 
 def _foreign(stored: Checkpoint, origin: str) -> DataError:
@@ -43,3 +46,21 @@ def announce(stored: Checkpoint, signature: str, settings: dict[str, str], epoch
         f"{text} The weights, the optimizer's state and its rate are the checkpoint's. To start "
         "afresh, choose another checkpoint_dir."
     )
+
+
+def with_frozen(stored: Checkpoint, opened: Opened, built: Values) -> Checkpoint:
+    """A checkpoint leaves frozen weights out, so the model must come with the same ones."""
+    if opened.digests[0] != stored.frozen_digest:
+        raise _foreign(stored, "a model with other frozen weights")
+
+    def filled(state: Values) -> Values:
+        return [built[n] if n in stored.frozen else value for n, value in enumerate(state)]
+
+    state, best, average = map(filled, (stored.state, stored.best, stored.average))
+    return replace(stored, state=state, best=best, average=average)
+
+
+def with_tables(kept: Checkpoint, built: tuple[Table, ...]) -> Checkpoint:
+    if kept.tables and [table.rows for table in kept.tables] != [table.rows for table in built]:
+        raise _foreign(kept, "a model with tables of other sizes")
+    return replace(kept, tables=kept.tables or built)

@@ -61,10 +61,11 @@ class Schedule:
         if pace and fit.auto:
             least = _LEAST_EPOCHS if updates < _LONG_EPOCH_STEPS else 3
             epochs = min(max(round(pace.most_steps / updates), least), _MOST_EPOCHS)
-        self.epochs, self.updates = epochs, math.ceil(updates) * epochs
+        self.epochs = epochs
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / max(updates, 4)))
         self._patience = (1 if updates >= _LONG_EPOCH_STEPS else patience) * (1 if pace else 2)
         self._scores = [f"val_{name}" for name in pace.scores] if pace else []
+        self._averaged_epochs = pace.averaged_steps / updates if pace and fit.auto else 0
         self._spare, self.highest = 0.0, 1.0
 
     def reserve(self, seconds: float) -> None:
@@ -84,6 +85,11 @@ class Schedule:
         """The rate changes between rounds, so a fit of few epochs must have more of those."""
         cut = self.sets_rate and self.epochs < _LEAST_EPOCHS
         return math.ceil(epoch_steps * self.epochs / _STAIRS) if cut else None
+
+    def share_of(self, epoch: int) -> float | None:
+        """That of an epoch's weights in their average, if one is kept. Early epochs fade fast."""
+        span = self._averaged_epochs
+        return max(1 / span, 2 / (epoch + 2)) if span > 1 else None
 
     def review(self, history: Sequence[Mapping[str, float]]) -> Review:
         if not (self.auto and history):

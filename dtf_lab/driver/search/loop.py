@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import (
     ArgumentError,
     DtfError,
@@ -25,6 +26,8 @@ from dtf_lab.common.errors import (
 )
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables.messages import KeepTables
+from dtf_lab.driver.fit.callbacks import best_epochs
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.loop import Fit, Trial
 from dtf_lab.driver.fit.request import FitRequest
@@ -35,7 +38,7 @@ from dtf_lab.driver.search import directions, studies
 from dtf_lab.model.building.functions import ForTrial, Replay
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.protocol.records import NodeRequest
-from dtf_lab.protocol.runs import PRUNED, KeepModel, RunFacts
+from dtf_lab.protocol.runs import PRUNED, GetModel, GetProgress, KeepModel, KeepProgress, RunFacts
 from dtf_lab.protocol.to_scheduler import Status, UpdateJob
 
 _MODELS_KEPT = 3
@@ -73,7 +76,7 @@ class Searcher:
         assert request.fit.blueprint.function
         self._function = request.fit.blueprint.function
         self._facts = replace(request.fit.facts(), metric=request.metric, maximize=self._maximizes)
-        self.remote = RemoteJob(link, NodeRequest("search"), self._facts)
+        self.remote = RemoteJob(link, NodeRequest("search"), replace(self._facts, resumable=True))
         self._shared = request.fit
         self._inputs: Inputs | None = None
         self._running: dict[Future[None], tuple[Any, Fit, list[Any]]] = {}
@@ -104,13 +107,40 @@ class Searcher:
                     self._inputs.close()
                 self.remote.keep(self.outcome())
 
+    def _leave_progress(self) -> None:
+        if self._facts.detached:
+            best = [kept[:4] for kept in self._best[:1]]
+            facts = self._direction, self._ended, list(self._asked), best, self._began
+            pickled = pickling.pack((studies.portable(self.study), *facts))
+            self._link.long_call(KeepProgress(self.remote.attempt, pickled))
+
+    def _take_over(self) -> None:
+        """Go on from a driver that was lost. The trials that it was running are tried again."""
+        job = self.remote.attempt.job
+        if (pickled := self._link.long_call(GetProgress(job))) is None:
+            return
+        self.study, self._direction, self._ended, running, best, self._began = pickling.unpack(
+            pickled
+        )
+        self._facts = replace(self._facts, maximize=self._maximizes)
+        for trial in self.study.get_trials(deepcopy=False):
+            if trial.number in running:
+                studies.requeue(self.study, trial)
+        if best and (model := self._link.long_call(GetModel(job))) is not None:
+            self._best = [(*best[0], pickling.unpack(model))]
+
     def _search(self) -> None:
+        self._began = time.time()
+        if self.remote.attempt.number:
+            self._take_over()
         studies.warn_if_copied(self.study)
         studies.note_metric(self.study, self._request.metric)
         studies.requeue_orphans(self.study)
         self.remote.aside(self._beat, threading.Event())
-        trials, asked = self._request.trials, 0
-        self._deadline = time.monotonic() + (self._shared.fit.time_limit or math.inf)
+        trials, asked = self._request.trials, self._ended
+        self._deadline = (
+            time.monotonic() + self._began - time.time() + (self._shared.fit.time_limit or math.inf)
+        )
         while (more := asked < trials and not self._is_over(asked)) or self._running:
             self._link.call(
                 UpdateJob(self.remote.attempt, "", min(self._ended + 1, trials), trials)
@@ -118,6 +148,7 @@ class Searcher:
             if more and len(self._running) < self._slots():
                 asked += 1
                 self._start(self._ask())
+                self._leave_progress()
             else:
                 self._wait()
             self._stop_if_hopeless(_FAILURES_ALIKE)
@@ -186,6 +217,8 @@ class Searcher:
         if self.remote.stop.is_set():
             raise JobCancelled("The search was cancelled.")
         self._collect(done)
+        if done:
+            self._leave_progress()
 
     def _give_up(self, why: str) -> NoReturn:
         error = self._failures[-1]
@@ -203,9 +236,9 @@ class Searcher:
     def _prepared(self) -> Inputs:
         if self._inputs is None:
             self._link.call(UpdateJob(self.remote.attempt, note="preparing the data"))
-            self._inputs = Inputs(self._link.client, self._shared, shared=True)
+            self._inputs = Inputs(self._shared, shared=True)
             workers = self._link.call(Status()).workers
-            self._inputs.prepare_for(workers, self._shared.fit.workers or 1, self.remote.stop)
+            self._inputs.prepare_for(workers, self._shared.fit.workers or 1, self.remote)
         return self._inputs
 
     def _model_function(self, trial: Any) -> Any:
@@ -303,9 +336,7 @@ class Searcher:
                 self._tell(trial, error or DtfError("It gave no model."))
                 self._forget(fit.remote.attempt.job)
                 continue
-            restored = [
-                c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)
-            ]
+            restored = best_epochs(callbacks)
             value = outcome.history[restored[-1] if restored else outcome.report.epoch - 1][
                 self._request.metric
             ]
@@ -322,3 +353,4 @@ class Searcher:
     def _forget(self, job: str) -> None:
         with tolerating("let go of a trial's model", DtfError):
             self._link.call(KeepModel(job, None))
+            self._link.call(KeepTables(job, [], True))

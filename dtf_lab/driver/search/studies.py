@@ -109,9 +109,13 @@ def requeue_orphans(study: Any) -> None:
             ours = (host, pid) == (socket.gethostname(), os.getpid())
             gone = host == socket.gethostname() and not psutil.pid_exists(pid)
             if gone or (silent > _ORPHAN_SECONDS and not ours):
-                with contextlib.suppress(RuntimeError):  # A grid may ask to stop.
-                    study.tell(trial.number, state=states.FAIL, skip_if_finished=True)
-                study.enqueue_trial(trial.params)
+                requeue(study, trial)
+
+
+def requeue(study: Any, trial: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # A grid may ask to stop.
+        study.tell(trial.number, state=optuna().trial.TrialState.FAIL, skip_if_finished=True)
+    study.enqueue_trial(trial.params)
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,12 @@ import numpy as np
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.model import keras_internals
+from dtf_lab.data.tables.table import Table
+from dtf_lab.model import hub, keras_internals
 from dtf_lab.model.building import functions, optimizers
 from dtf_lab.model.building.defaults import KerasDefaults
 from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.sharded_embedding import ShardedEmbedding, hold_tables, tables_of
 
 Path = tuple[int, ...]
 
@@ -111,6 +113,8 @@ class _LayerState:
     trainable: bool
     values: list[tuple[bool, str, Any]]
     vocabulary: dict[str, Any]
+    assets: dict[str, bytes]
+    table: Table | None
 
     @classmethod
     def of(cls, layer: Any) -> _LayerState:
@@ -123,9 +127,11 @@ class _LayerState:
                     "idf_weights": layer.idf_weights.numpy(),
                 }
         values = [
-            (v.trainable, v.path, np.array(v.numpy())) for v in keras_internals.own_variables(layer)
+            (v.trainable, v.path, np.asarray(v.numpy()))
+            for v in keras_internals.own_variables(layer)
         ]
-        return cls(layer.trainable, values, vocabulary)
+        table = next(iter(tables_of(layer)), None) if isinstance(layer, ShardedEmbedding) else None
+        return cls(layer.trainable, values, vocabulary, hub.assets_of(layer), table)
 
 
 @dataclass
@@ -138,6 +144,7 @@ class Blueprint:
     optimizer_values: list[Any] = field(default_factory=list)
     undecayed: list[tuple[list[int], Any]] = field(default_factory=list)
     defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
+    tables: tuple[Table, ...] = ()  # Those of a fit's result, in the order of its layers.
 
     @classmethod
     def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
@@ -163,7 +170,7 @@ class Blueprint:
             return cls(function=model)
         require_trainable(model)
         kind = type(model)
-        own_compile = kind.compile is not keras.Model.compile
+        own_compile = _has_own_compile(model)
         if own_compile and kind.compile_from_config is keras.Model.compile_from_config:
             raise ArgumentError(f"{kind.__name__} overrides compile(). {_USE_A_FUNCTION}")
         try:
@@ -198,6 +205,17 @@ class Blueprint:
         """What the model asks of a fit, which for most is nothing."""
         return self.function if isinstance(self.function, ModelSpec) else ModelSpec()
 
+    @property
+    def nbytes(self) -> int:
+        own = (value for layer in self.layers.values() for _, _, value in layer.values)
+        return self.spec.nbytes + sum(
+            value.nbytes for value in (*own, *self.optimizer_values, *self.tables)
+        )
+
+    def without_weights(self) -> Blueprint:
+        """For a process that has built its model, and should not hold a second copy."""
+        return replace(self, layers={}, optimizer_values=[])
+
     def with_spec(self, spec: ModelSpec) -> Blueprint:
         return replace(self, function=spec) if isinstance(self.function, ModelSpec) else self
 
@@ -229,8 +247,10 @@ class Blueprint:
             for layer, state in self._matched(model):
                 if state.vocabulary:
                     layer.set_vocabulary(**state.vocabulary)
+                if state.assets:
+                    hub.restore_assets(layer, state.assets)
             self.fill(model)
-            if type(model).compile is keras.Model.compile:
+            if not _has_own_compile(model):
                 model.compile(**keras.saving.deserialize_keras_object(compile_config))
             else:
                 model.compile_from_config(compile_config)
@@ -246,10 +266,14 @@ class Blueprint:
             variables = keras_internals.own_variables(layer)
             for variable, (trainable, path, value) in zip(variables, state.values, strict=False):
                 variable.trainable = trainable
-                variable.assign(value)
+                if isinstance(layer, ShardedEmbedding):
+                    layer.fill(state.table or value)
+                else:
+                    variable.assign(value)
                 keras_internals.set_path(variable, path)  # Some optimizers choose by it.
             if variables and state.values and isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
+        hold_tables(model, self.tables)
 
     def build_optimizer(self, model: Any) -> None:
         optimizer = model.optimizer
@@ -263,10 +287,19 @@ class Blueprint:
                 leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
         optimizer.build(model.trainable_variables)
         shapes = [tuple(variable.shape) for variable in optimizer.variables]
-        if shapes == [np.shape(value) for value in self.optimizer_values]:
+        given = [np.shape(value) for value in self.optimizer_values]
+        # A table that has moved to or from the ps nodes starts with a fresh optimizer state.
+        first = int(any(isinstance(layer, ShardedEmbedding) for _, layer in _layers(model)))
+        if [shape[first:] for shape in shapes] == [shape[first:] for shape in given]:
             # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
             for variable, value in zip(optimizer.variables, self.optimizer_values, strict=True):
-                variable.assign(value)
+                if variable.shape == np.shape(value):
+                    variable.assign(value)
+
+
+def _has_own_compile(model: Any) -> bool:
+    """That of keras-hub only fills in defaults."""
+    return type(model).compile is not keras.Model.compile and not hub.is_task(model)
 
 
 def require_tensorflow() -> None:
@@ -278,10 +311,10 @@ def require_tensorflow() -> None:
 
 
 def require_trainable(model: Any) -> None:
-    if type(model).fit is not keras.Model.fit and getattr(model, "preprocessor", None) is not None:
+    if type(model).fit is not keras.Model.fit and not hub.is_task(model):
         raise ArgumentError(
-            f"{type(model).__name__} applies its preprocessor in its own fit, which is not called "
-            "here. Build it with preprocessor=None, and give it rows that are preprocessed."
+            f"{type(model).__name__} has a fit of its own, which would be skipped here. Move "
+            "what it does into layers, train_step, a callback or a transform, and remove it."
         )
     if not model.compiled:
         raise ArgumentError("The model is not compiled. Call model.compile(optimizer, loss) first.")

@@ -9,12 +9,15 @@ from typing import Any
 
 import keras
 
+from dtf_lab.model.sharded_embedding import APART, setting
+
 _NAMES = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 
 
 @dataclass(frozen=True)
 class KerasDefaults:
     values: dict[str, Any]
+    tables_apart: bool | None = None
 
     @classmethod
     def current(cls) -> KerasDefaults:
@@ -28,7 +31,8 @@ class KerasDefaults:
         try:
             for name in changed:
                 getattr(keras.config, f"set_{name}")(self.values[name])
-            yield
+            with setting(APART, self.tables_apart):
+                yield
         finally:
             for name in changed:
                 getattr(keras.config, f"set_{name}")(before[name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,16 +11,17 @@ import keras
 import tensorflow as tf
 
 from dtf_lab.model import keras_internals
+from dtf_lab.model.sharded_embedding import ShardedEmbedding
 
 _OWN_READ = "dtf_rows"
 
 
 def layers_of(model: Any) -> list[Any]:
-    """The Embedding layers that look rows up just as Keras's own does."""
+    """The Embedding layers that find the rows which Keras's own would."""
     return [
         layer
         for layer in keras_internals.all_layers(model)
-        if type(layer).call is keras.layers.Embedding.call
+        if type(layer).call in (keras.layers.Embedding.call, ShardedEmbedding.call)
         and not (layer.lora_enabled or layer.quantization_mode)
     ]
 
@@ -28,12 +30,16 @@ def layers_of(model: Any) -> list[Any]:
 class Lookup:
     """Stands in for an Embedding's `call`, which reads the whole table to take a few rows.
 
-    `fetch(table, ids)` runs first, where the rows must be brought up to date.
+    `fetch(table, ids)` runs first, where the rows must be brought up to date. A step is
+    traced within `remote(model, batch, training)`, which serves the tables that are kept apart.
     """
 
     fetch: Callable[[Any, Any], None] | None = None
+    remote: Callable[[Any, Sequence[Any], bool], AbstractContextManager[None]] | None = None
 
     def rows(self, layer: Any, inputs: Any) -> Any:
+        if getattr(layer, "apart", False):
+            return type(layer).call(layer, inputs)
         table = layer.embeddings
         ids = tf.cast(inputs, tf.int64)
         ids += table.shape[0] * tf.cast(ids < 0, tf.int64)

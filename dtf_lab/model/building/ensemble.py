@@ -12,6 +12,7 @@ from dtf_lab.model import keras_internals, tensors
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.blueprint import Blueprint, custom_objects
 from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.frozen import assign
 
 
 def _member(blueprint: Blueprint, state: list[Any], encoding: Encoding, number: int) -> Any:
@@ -19,7 +20,7 @@ def _member(blueprint: Blueprint, state: list[Any], encoding: Encoding, number: 
     model = (
         blueprint.instantiate(encoding) if whole else tracing.build(blueprint, encoding, 0).model
     )
-    model.set_weights(state[: len(model.weights)])
+    assign(model.weights, state[: len(model.weights)])
     model.name = f"fold_{number + 1}"
     return model
 

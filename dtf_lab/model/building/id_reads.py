@@ -47,7 +47,7 @@ class Read:
             )
 
 
-def _origin(ids: Any, batch: Sequence[Any]) -> tuple[int, list[int] | None] | None:
+def origin_of(ids: Any, batch: Sequence[Any]) -> tuple[int, list[int] | None] | None:
     """The tensor that `ids` come from unchanged and, if they are cut out of it, their places."""
     cuts = []
     while ids.op.type in _KEEP_VALUES:
@@ -73,7 +73,7 @@ def find(model: Any, encoding: Encoding) -> list[Read]:
 
     def forward(*batch: Any) -> None:
         def note(layer: Any, ids: Any) -> Any:
-            if origin := tf.is_symbolic_tensor(ids) and _origin(ids, batch):
+            if origin := tf.is_symbolic_tensor(ids) and origin_of(ids, batch):
                 number, places = origin
                 columns = inputs.fields[number].columns
                 at = [column for column in columns for _ in range(column.width)]

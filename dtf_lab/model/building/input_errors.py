@@ -7,7 +7,7 @@ from typing import Any
 
 from dtf_lab.common.errors import listing
 from dtf_lab.data.encoding.spec import Encoding, Field
-from dtf_lab.model import keras_internals
+from dtf_lab.model import hub, keras_internals
 
 _USE_A_FUNCTION = (
     "Pass a function that builds the model from the input spec, as in "
@@ -22,6 +22,14 @@ def _described(field: Field) -> str:
 
 def explain(model: Any, encoding: Encoding) -> str | None:
     """Call it after tracing has failed. None means that the cause lies elsewhere."""
+    if hub.preprocesses(model):
+        names = [column.name for column in encoding.only("x").columns]
+        if len(names) == 1 and encoding.fields[0].form != "matrix":
+            return None
+        return (
+            f"{type(model).__name__} takes one column, and is given {listing(names)}. Name its "
+            "images in images= and features=, or its text as in features={'text': 'review'}."
+        )
     fields = {field.name: field for field in encoding.role("x")}
     structure = keras_internals.input_structure(model)
     inputs = getattr(model, "inputs", None) or []

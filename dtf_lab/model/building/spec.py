@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.splits import USUAL_SHARE
 from dtf_lab.data.options import DataNeeds
 
 
@@ -13,13 +14,15 @@ from dtf_lab.data.options import DataNeeds
 class Pace:
     """How a model would be trained: the rows in an update, and the least and most updates.
 
-    The first of `scores` that it reports says better than its loss how well it predicts.
+    The first of `scores` that it reports says better than its loss how well it predicts. Its
+    weights are best averaged over about `averaged_steps` updates.
     """
 
     batch_rows: int
     least_steps: int
     most_steps: int
     scores: tuple[str, ...] = ()
+    averaged_steps: int = 0
 
 
 class ModelSpec:
@@ -36,6 +39,11 @@ class ModelSpec:
         return DataNeeds()
 
     @property
+    def held_share(self) -> float:
+        """How much of a table of middling size `epochs="auto"` holds out."""
+        return USUAL_SHARE
+
+    @property
     def nbytes(self) -> int:
         """The size of any weights that it holds itself."""
         return 0
@@ -44,8 +52,8 @@ class ModelSpec:
         """One that has a pace lets the driver lower its learning rate."""
         return None
 
-    def sized(self, steps: int | None, rows: int) -> Self:
-        """The same for so many rows in an epoch, and so many updates if that is known."""
+    def sized(self, steps: int | None, rows: int, batch_rows: int) -> Self:
+        """The same for so many rows in an epoch and in an update, and so many updates if known."""
         return self
 
     def __call__(self, encoding: Encoding) -> Any:

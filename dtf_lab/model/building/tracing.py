@@ -13,10 +13,11 @@ import tensorflow as tf
 
 from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.model import tensors
+from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import embeddings, input_errors
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.sharded_embedding import ROWS, layers_apart, setting
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 
@@ -72,8 +73,10 @@ class Trace:
         self._encoding, self._training, self._class_weight = encoding, training, class_weight
         self.specs = tensors.specs(encoding)
         jit = bool(model.jit_compile) and all(spec.dtype != tf.string for spec in self.specs)
-        jit &= lookup is None or lookup.fetch is None
-        step = tf.function(self._step, autograph=False, jit_compile=jit)
+        jit &= (lookup is None or lookup.fetch is None) and not hub.preprocesses(model)
+        jit &= not layers_apart(model)
+        self.remote = lookup.remote if lookup else None
+        step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as shadowing:
             for layer in embeddings.layers_of(model) if lookup else ():
                 assert lookup
@@ -115,11 +118,18 @@ class Trace:
             weights = tf.where(tf.equal(y, label), float(weight), weights)
         return weights if given is None else weights * given
 
+    def _served_step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        serving = self.remote and self.remote(self.model, batch, self._training)
+        # With nothing to serve them, the step is traced only to build the model, or to score it.
+        with serving or setting(ROWS, lambda layer, ids: layer.at_rest(ids, traced_only=True)):
+            return self._step(*batch)
+
     def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
         model = self.model
         data = tensors.for_model(model, self._encoding, list(batch))
         if self._class_weight:
             data = (*data[:2], self.weights_of(list(batch)))
+        data = hub.preprocessed(model, data)
         gradients: dict[int, Any] = {}
 
         def keep(grads: Any, trainable_variables: Any = None) -> None:

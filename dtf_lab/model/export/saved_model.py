@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import keras
+import psutil
 import tensorflow as tf
+from dask.utils import format_bytes
 
 from dtf_lab.common import storage
 from dtf_lab.common.errors import ArgumentError, DataError
@@ -20,6 +22,7 @@ from dtf_lab.model import keras_internals
 from dtf_lab.model.building.tracing import replaced
 from dtf_lab.model.export.raw_inputs import RawInputs, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
+from dtf_lab.model.sharded_embedding import ROWS, layers_apart, setting
 
 
 def _takes_logits(model: Any, output: str) -> bool:
@@ -50,6 +53,17 @@ def _answers(model: Any, encoding: Encoding, batch: list[Any]) -> dict[str, Any]
     return answers
 
 
+def _whole_tables(model: Any) -> dict[int, Any]:
+    layers = layers_apart(model)
+    sizes = [4 * layer.input_dim * layer.output_dim for layer in layers]
+    if (needed := sum(sizes) + max(sizes, default=0)) > psutil.virtual_memory().available:
+        raise ArgumentError(
+            f"An export holds whole tables, for which this process needs {format_bytes(needed)} of "
+            "free memory. Save the model, and export it on a machine that could serve it."
+        )
+    return {id(layer): tf.Variable(layer.reader.all_rows(), trainable=False) for layer in layers}
+
+
 def _write(model: Any, encoding: Encoding, folder: Path) -> None:
     inputs = RawInputs(encoding)
     specs = inputs.specs()
@@ -59,7 +73,9 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
 
     function = tf.function(serve, input_signature=list(specs.values()), autograph=False)
     every = keras_internals.all_layers(model)
+    tables = _whole_tables(model)
     with contextlib.ExitStack() as shadowing:
+        shadowing.enter_context(setting(ROWS, lambda layer, ids: tf.gather(tables[id(layer)], ids)))
         for layer in every:  # Beside a GPU, Keras would trace an op that only a GPU can run.
             if hasattr(layer, "use_cudnn"):
                 shadowing.enter_context(replaced(layer, "use_cudnn", False))
@@ -73,6 +89,10 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
     root.inputs = inputs
     root.weights = list(function.get_concrete_function().variables)
     root.lookups = [layer.lookup_table for layer in every if hasattr(layer, "lookup_table")]
+    held = (value for layer in every for value in vars(layer).values())  # As by a tokenizer.
+    root.held = [
+        v for v in held if isinstance(v, tf.Module | tf.saved_model.experimental.TrackableResource)
+    ]
     tf.saved_model.save(root, str(folder), {"serving_default": function.get_concrete_function()})
 
 

@@ -1,4 +1,4 @@
-"""The saved-model folder: `model.keras`, `dtf.json` and a Parquet file for each id column."""
+"""The saved-model folder: `model.keras`, `dtf.json`, and files of ids and of sharded rows."""
 
 from __future__ import annotations
 
@@ -25,10 +25,19 @@ from dtf_lab.common.logs import tolerating
 from dtf_lab.data.encoding.codecs.ids import Ids
 from dtf_lab.data.encoding.ids import Vocabulary
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables import saving as table_files
+from dtf_lab.model import hub, keras_internals
 from dtf_lab.model.building.blueprint import tolerant
 from dtf_lab.model.report import Report
+from dtf_lab.model.sharded_embedding import (
+    SAVING,
+    ShardedEmbedding,
+    hold_tables,
+    setting,
+    tables_of,
+)
 
-FORMAT = 3
+FORMAT = 4
 _MODEL, _MANIFEST = "model.keras", "dtf.json"
 # Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
 # and the manifest is the one write that switches from old to new.
@@ -78,13 +87,15 @@ def save(
     store, folder = storage.filesystem(url, options)
     if store.isfile(folder):
         raise ArgumentError(f"{storage.redacted(url)} is a file. save writes a folder.")
-    with tempfile.TemporaryDirectory() as scratch:
+    tables = tables_of(model)
+    with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
         model.save(Path(scratch, _MODEL))
         archive = Path(scratch, _MODEL).read_bytes()
     checksum = hashlib.sha256(archive).hexdigest()
+    sharded = any(isinstance(one, ShardedEmbedding) for one in keras_internals.all_layers(model))
     ids = {column: _ids_file(values) for column, values in encoding.vocabularies.items()}
     manifest: dict[str, Any] = {
-        "format": encoding.format,
+        "format": FORMAT if sharded else encoding.format,
         "model_sha256": checksum,
         "encoding": encoding.to_json(),
         "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
@@ -92,22 +103,27 @@ def save(
     manifest["report"] = vars(report) | {"unused": [*map(str, report.unused)]}
     if ids:
         manifest["ids"] = [[column, name] for column, (name, _) in ids.items()]
+    if tables:
+        manifest["tables"] = [table_files.manifest(table) for table in tables]
     text = json.dumps(manifest, indent=1).encode()
     staged = f"{folder}/{_STAGED.format(checksum[:16])}"
     try:
         storage.make_folder(store, folder)
         for name, content in (files := dict(ids.values())).items():
             storage.write(store, f"{folder}/{name}", content)
+        tables = (table_folder := table_files.TableFolder(url, options)).write(tables)
         storage.write(store, staged, archive)
         storage.write(store, f"{folder}/{_MANIFEST}", text)
         storage.write(store, f"{folder}/{_MODEL}", archive)
         storage.remove(store, staged)
+        table_folder.keep_only(manifest.get("tables", ()))
         with tolerating("remove an earlier model's ids", Exception):
             for path in store.ls(folder, detail=False):
                 if _IDS_NAME.fullmatch(name := path.rsplit("/", 1)[-1]) and name not in files:
                     storage.remove(store, path)
     except Exception as error:  # Each store raises errors of its own.
         raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
+    hold_tables(model, tables)  # From now on the model outlives its cluster.
 
 
 def load(
@@ -129,6 +145,7 @@ def load(
         checksum = manifest["model_sha256"]
         numbered = [column.name for column in encoding.columns if isinstance(column, Ids)]
         files = dict(manifest.get("ids", ()))
+        tables = table_files.TableFolder(url, options).read(manifest.get("tables", ()))
         ids = {column: _read_ids(store, folder, files[column], shown) for column in numbered}
     except DataError:
         raise
@@ -146,15 +163,18 @@ def load(
     else:
         raise DataError(f"{shown}/{_MODEL} is missing or damaged: its checksum does not match.")
     known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
         Path(scratch, _MODEL).write_bytes(archive)
         try:
             objects = {name: tolerant(thing) for name, thing in known.items()}
             model = keras.saving.load_model(Path(scratch, _MODEL), objects)
+            if hub.is_task(model):
+                hub.restore_optimizer(model, Path(scratch, _MODEL), objects)
         except (TypeError, ValueError) as error:
             cause = str(error).strip().rsplit("Exception encountered: ", 1)[-1][:300]
             raise DataError(
                 f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
                 "load(path, custom_objects={...})."
             ) from error
+    hold_tables(model, tables)
     return model, replace(encoding, vocabularies=ids), epochs, report

@@ -4,29 +4,45 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import layers, losses, ops
+from numpy.typing import NDArray
 
 from dtf_lab.data.encoding.codecs.categories import ClassLabel
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.ids import PADDING
 from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.model import tensors
+from dtf_lab.model.sharded_embedding import APART
+from dtf_lab.model.tabular import members
 
-_FACTORS = 16
+FACTORS = 16
 # Twice the noise in a label of variance 1, taken as 0.3.
-_PRICE = 0.6
+PRICE = 0.6
 # A table's row gets a gradient seldom, so these make it move further with each.
-_MEAN_GAIN, _SHARPNESS_GAIN = 6, 3.0
+MEAN_GAIN, SHARPNESS_GAIN = 6, 3.0
 # Adam visits every row of a table in every step. Past this many, Adagrad visits only those in use.
 _MOST_ADAM_ROWS = 50_000
+_MOST_LOCAL_ROWS = 2**20  # With their optimizer state, these take 256 MiB.
+
+
+class _Body(NamedTuple):
+    """What the outputs of all labels are made from. `hidden` is a list if there are members."""
+
+    hidden: Any
+    pairs: Any
+    rows: int
 
 
 def has_large_tables(encoding: Encoding) -> bool:
     return sum(encoding.sizes.values()) > _MOST_ADAM_ROWS
+
+
+def shards_tables(encoding: Encoding) -> bool:
+    return bool(APART.get()) and sum(encoding.sizes.values()) > _MOST_LOCAL_ROWS
 
 
 def joined(parts: list[Any]) -> Any:
@@ -37,29 +53,33 @@ def flat(tensor: Any) -> Any:
     return layers.Reshape((math.prod(tensor.shape[1:]),))(tensor)
 
 
-def from_ids(field: Field, ids: Any, rows: int, large: bool) -> Any:
+def first_means() -> Any:
+    return keras.initializers.RandomNormal(stddev=0.02)
+
+
+def from_ids(field: Field, ids: Any, rows: int, large: bool = False) -> Any:
     """One vector for the id, or the mean of a list's. A window's come one after another.
 
     In training a vector is blurred by a learnt amount, and sharpness has a price, as in variational
     Bayes. So an id says as much as its rows bear out, and factors that are not needed die away.
+    Only the earlier networks pass `large`, which takes all ids to be equally frequent.
     """
     (column,) = field.columns
-    # A large table is charged for the rows that a step reads, so that the others are not visited.
     share = min(column.size / (rows * math.prod(ids.shape[1:])), 1) if large else 1 / rows
-    price, charged = _PRICE * share, "activity_regularizer" if large else "embeddings_regularizer"
+    price, charged = PRICE * share, "activity_regularizer" if large else "embeddings_regularizer"
 
     def table(start: Any, penalty: Any) -> Any:
-        return layers.Embedding(column.size, _FACTORS, start, **{charged: penalty})(ids)
+        return layers.Embedding(column.size, FACTORS, start, **{charged: penalty})(ids)
 
-    starts, penalties = keras.initializers, keras.regularizers
-    mean = _MEAN_GAIN * table(
-        starts.RandomNormal(stddev=0.02), penalties.L2(price * _MEAN_GAIN**2 / 2)
-    )
-    sharpness = _SHARPNESS_GAIN * table(
-        starts.Constant(3 / _SHARPNESS_GAIN), penalties.L1(price * _SHARPNESS_GAIN)
-    )
+    penalties, sharp = keras.regularizers, keras.initializers.Constant(3 / SHARPNESS_GAIN)
+    mean = MEAN_GAIN * table(first_means(), penalties.L2(price * MEAN_GAIN**2 / 2))
+    sharpness = SHARPNESS_GAIN * table(sharp, penalties.L1(price * SHARPNESS_GAIN))
+    return blurred(field, ids, mean, sharpness)
+
+
+def blurred(field: Field, ids: Any, mean: Any, sharpness: Any) -> Any:
     vectors = mean + ops.exp(-ops.abs(sharpness)) * layers.GaussianNoise(1.0)(ops.zeros_like(mean))
-    if column.shape:
+    if field.columns[0].shape:
         present = ops.expand_dims(ops.cast(ops.not_equal(ids, PADDING), "float32"), -1)
         count = ops.maximum(ops.sum(present, axis=-2), 1.0)
         vectors = ops.sum(vectors * present, axis=-2) / count
@@ -75,26 +95,30 @@ def _pairs(vectors: list[Any]) -> Any:
     return sum(products[1:], products[0])
 
 
-def _first_guess(field: Field, units: int) -> Any:
+def _first_guess(field: Field, units: int) -> NDArray[Any]:
     """Rare classes start as rare, so that no steps go into learning that."""
     counts = field.columns[0].counts if isinstance(field.columns[0], ClassLabel) else ()
     if len(counts) < 2:
-        return "zeros"
-    odds = np.log(counts) - math.log(counts[0])
-    return keras.initializers.Constant(odds[-units:].tolist())
+        return np.zeros(units, "float32")
+    return np.array(np.log(counts)[-units:] - math.log(counts[0]), "float32")
 
 
-def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, float, list[Any]]:
-    """The output for one label, with its loss, the loss's weight and its metrics."""
-    classes = len(field.classes)
-    units = math.prod(field.shape) if not classes else 1 if classes <= 2 else classes
-    raw = layers.Dense(
-        units, kernel_initializer="zeros", bias_initializer=_first_guess(field, units)
-    )(hidden)
+def _raw_output(field: Field, body: _Body, units: int, shares: Any = None) -> Any:
+    guess, pairs = _first_guess(field, units), body.pairs
     if pairs is not None:
         start = keras.initializers.RandomUniform(0, 0.2)
-        raw = raw + layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
-    if classes:
+        pairs = layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
+    if isinstance(body.hidden, list):
+        return members.mean_output(body.hidden, guess, pairs, len(field.classes), shares, body.rows)
+    bias = keras.initializers.Constant(guess.tolist())
+    raw = layers.Dense(units, kernel_initializer="zeros", bias_initializer=bias)(body.hidden)
+    return raw if pairs is None else raw + pairs
+
+
+def _head(field: Field, body: _Body, name: str) -> tuple[Any, str, float, list[Any]]:
+    """The output for one label, with its loss, the loss's weight and its metrics."""
+    if classes := len(field.classes):
+        raw = _raw_output(field, body, classes if classes > 2 else 1)
         kind = "sparse_categorical_crossentropy" if classes > 2 else "binary_crossentropy"
         output = layers.Activation("softmax" if classes > 2 else "sigmoid", name=name)(raw)
         return output, kind, 1.0, ["accuracy"]
@@ -103,6 +127,8 @@ def _head(field: Field, hidden: Any, pairs: Any, name: str) -> tuple[Any, str, f
         np.concatenate([np.broadcast_to(c.spread[part], c.shape).ravel() for c in labels])
         for part in (0, 1)
     )
+    shares = (scale**2 / np.sum(scale**2)).astype("float32")
+    raw = _raw_output(field, body, math.prod(field.shape), shares)
     if len(field.shape) > 1:
         raw = layers.Reshape(field.shape)(raw)
         mean, scale = mean.reshape(field.shape), scale.reshape(field.shape)
@@ -125,19 +151,20 @@ def assemble(
     encoding: Encoding,
     body: Callable[[dict[Field, Any]], tuple[Any, list[Any]]],
     optimizer: Any,
+    rows: int,
     log_loss: bool = False,
 ) -> Any:
     """`body` takes the inputs to the last hidden layer, and to the ids' vectors.
 
-    The metric `log_loss` is the loss without the penalties on the weights.
+    The metric `log_loss` is the loss without the penalties.
     """
     features, labels = encoding.role("x"), encoding.role("y")
     wanted = [f.name or "features" for f in features] + [f.name or "prediction" for f in labels]
     names = dict(zip([*features, *labels], tensors.layer_names(wanted), strict=True))
     inputs = {f: keras.Input(encoding.row_shape(f), dtype=f.dtype, name=names[f]) for f in features}
     hidden, vectors = body(inputs)
-    pairs = _pairs(vectors) if len(vectors) > 1 else None
-    heads = {field: _head(field, hidden, pairs, names[field]) for field in labels}
+    shared = _Body(hidden, _pairs(vectors) if len(vectors) > 1 else None, rows)
+    heads = {field: _head(field, shared, names[field]) for field in labels}
 
     for field, (_, loss, _, own) in heads.items():
         if log_loss and field.classes:
@@ -154,4 +181,11 @@ def assemble(
     )
     model = keras.Model(nested(inputs), outputs, name="tabular")
     model.compile(optimizer, kinds, loss_weights=weights, metrics=metrics)
+    return model
+
+
+def decaying_kernels(model: Any) -> Any:
+    """Weight decay spares the scales, the biases and the ids' vectors."""
+    scales = [weight for weight in model.weights if len(weight.shape) == 1]
+    model.optimizer.exclude_from_weight_decay(scales, ["bias", "embeddings"])
     return model

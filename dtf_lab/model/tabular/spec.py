@@ -14,7 +14,11 @@ from dtf_lab.data.options import DataNeeds
 from dtf_lab.model.building.spec import ModelSpec, Pace
 
 _TASKS = ("auto", "number", "classes")
-_STEPS_IN_AN_EPOCH = 32
+_SCORES = ("log_loss", "rmse")
+
+
+def _batch_rows(wanted: float, least: int, most: int) -> int:
+    return min(max(1 << round(math.log2(max(wanted, 1))), least), most)
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,8 @@ class Tabular(ModelSpec):
     width: int
     steps: int | None = field(default=1000, repr=False)
     rows: int = field(default=100_000, repr=False)
-    recipe: int = field(default=2, repr=False)
+    batch_rows: int = field(default=512, repr=False)
+    recipe: int = field(default=3, repr=False)
 
     def as_of(self, recipe: int) -> Self:
         return replace(self, recipe=recipe)
@@ -38,15 +43,22 @@ class Tabular(ModelSpec):
         )
 
     def pace(self, rows: int) -> Pace:
-        batch_rows = 2 ** round(math.log2(max(rows / _STEPS_IN_AN_EPOCH, 1)))
-        batch_rows = min(max(batch_rows, 32), 512 if rows < 200_000 else 2048)
-        return Pace(batch_rows, 200, 12_000, ("log_loss", "rmse"))
+        if self.recipe < 3:
+            most = 512 if rows < 200_000 else 2048
+            return Pace(_batch_rows(rows / 32, 32, most), 200, 12_000, _SCORES)
+        most = _batch_rows(rows / 128, 512, 2048)
+        return Pace(_batch_rows(rows / 32, 32, most), 200, 4000, _SCORES, averaged_steps=320)
 
-    def sized(self, steps: int | None, rows: int) -> Self:
-        return replace(self, steps=steps, rows=max(rows, 1))
+    @property
+    def held_share(self) -> float:
+        """Averaged weights give a smooth score, so fewer rows tell when to stop."""
+        return super().held_share if self.recipe < 3 else 0.1
+
+    def sized(self, steps: int | None, rows: int, batch_rows: int) -> Self:
+        return replace(self, steps=steps, rows=max(rows, 1), batch_rows=batch_rows)
 
     def __call__(self, encoding: Encoding) -> Any:
-        from dtf_lab.model.tabular import first_network, network
+        from dtf_lab.model.tabular import network, old_networks
 
         if not isinstance(encoding, Encoding):
             raise ArgumentError(
@@ -54,8 +66,10 @@ class Tabular(ModelSpec):
             )
         if not encoding.role("y"):
             raise ArgumentError("tabular needs label=, the column to predict.")
-        build = first_network.build if self.recipe == 1 else network.build
-        return build(encoding, self.width, self.learning_rate, self.steps, self.rows)
+        given = encoding, self.width, self.learning_rate, self.steps, self.rows
+        if self.recipe < 3:
+            return (old_networks.first, old_networks.second)[self.recipe - 1](*given)
+        return network.build(*given, self.batch_rows)
 
 
 def tabular(
@@ -73,7 +87,7 @@ def tabular(
         task: What the label holds. "auto" takes text, any two values and the whole numbers from 0
             to a few as classes, and everything else as a number.
         learning_rate: The highest rate, from which it falls over the fit. None chooses it.
-        width: The units in each hidden layer.
+        width: The size of the hidden layers. Each of four members has half as many units.
     """
     if task not in _TASKS:
         raise ArgumentError(f"task must be one of {listing(_TASKS)}, not {task!r}.")

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.model.training.sharding import ShardPlan
-from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally, Values
+from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally
 from dtf_lab.protocol.messages import Step
 
 if TYPE_CHECKING:  # It imports TensorFlow, which a client that only sends these may not need yet.
@@ -34,8 +36,18 @@ class Connect(Step[None]):
     places: dict[str, Opened]
 
 
-class InitialState(Step[Values]):
-    pass
+class InitialState(Step[list[NDArray[Any] | tuple[Any, ...]]]):
+    """An array of zeros is answered with its shape and type. Those `left_out` are `AS_BUILT`."""
+
+    left_out: tuple[int, ...]
+
+
+class ShareState(Step[None]):
+    """For all workers at once: those that are `blank` get the state of the worker `source`."""
+
+    source: str
+    blank: list[str]
+    left_out: tuple[int, ...]
 
 
 class Load(Step[None]):

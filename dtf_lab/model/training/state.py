@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from dtf_lab.data.encoding.ids import FIRST, UNSEEN
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.plan import Mark
+from dtf_lab.model.frozen import is_as_built
 from dtf_lab.protocol.records import Allocation
 
 Values = list[NDArray[Any]]
@@ -30,12 +31,22 @@ class Patch:
     rows: NDArray[np.intp] | None = None
 
 
+def whole_patches(state: Values, but: Collection[int] = ()) -> list[Patch]:
+    return [Patch(n, 0, v) for n, v in enumerate(state) if n not in but and not is_as_built(v)]
+
+
 def patched(state: Values, patches: Iterable[Patch]) -> Values:
     """A new state. The old one stays whole, in case the job has to go back to it."""
-    result = list(state)
+    result, copied = list(state), set[int]()
     for patch in patches:
-        if result[patch.index] is state[patch.index]:
-            result[patch.index] = np.array(state[patch.index])
+        old = state[patch.index]
+        if patch.rows is None and (is_as_built(old) or patch.values.shape == old.shape):
+            result[patch.index] = patch.values
+            copied.discard(patch.index)
+            continue
+        if patch.index not in copied:
+            result[patch.index] = np.array(result[patch.index])
+            copied.add(patch.index)
         flat = result[patch.index].reshape(-1)[patch.start :]
         if patch.rows is None:
             flat[: patch.values.size] = patch.values.reshape(-1)
@@ -102,6 +113,12 @@ class Opened:
     finalizes: bool = False  # Whether the optimizer changes the weights once more at the end.
     rate: tuple[int, float] | None = None  # Its place in the state and first value, if it has one.
     loaded: bool = False  # Whether it holds the state from the attempt before.
+    frozen: tuple[int, ...] = ()  # The large weights that training leaves alone.
+    digests: tuple[int, int] = (0, 0)  # Checksums of those, and of the rest, as they were built.
+    changing: tuple[int, ...] = ()
+    preprocesses: bool = False
+    sharded: bool = False  # Whether the model has tables that the ps nodes must hold.
+    counter: int = 0  # The place of the optimizer's count of steps.
 
 
 @dataclass(frozen=True)
@@ -112,6 +129,7 @@ class Round:
     epoch: int
     seconds: float
     steps: int | None
+    step: int = 0  # The optimizer's count of steps as it begins.
 
 
 @dataclass(frozen=True)

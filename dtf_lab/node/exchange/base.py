@@ -12,6 +12,7 @@ from dtf_lab.model import tensors
 from dtf_lab.model.building import optimizers, tracing
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.training.state import FitPlan, Opened, Patch
+from dtf_lab.node.sockets.peers import Circle
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
@@ -31,16 +32,22 @@ class Exchange:
     """
 
     port = 0
+    circle: Circle  # Where the workers are connected to each other.
 
     def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
         self.plan, self.trace = plan, trace
         self.optimizer = trace.model.optimizer
         self.state = tracing.state_variables(trace.model)
         self.tallier = steps.Tallier(trace)
-        self.lookup = Lookup()
+        self.lookup = Lookup(remote=trace.remote)
         self.tables = trace.tables
         # For tables whose other rows stay as they are: the rows changed since the last export.
         self._changed: dict[int, NDArray[np.bool_]] = {}
+
+    @property
+    def table_steps(self) -> tuple[int, float]:
+        """For sharded tables: the optimizer's steps for each one here, and this worker's weight."""
+        return 1, 1.0
 
     def is_table(self, variable: Any) -> bool:
         return any(variable is table for table in self.tables)
@@ -89,14 +96,18 @@ class Exchange:
                 self._changed |= {id(v): mask for v in (table, *self.slots_of(table))}
             self._changed[id(table)][ids] = True
 
+    def changing(self) -> set[int]:
+        """The places in the state that a step may change."""
+        ids = {*map(id, [*self.trace.graded, *self.trace.written, *self.optimizer.variables])}
+        return {index for index, variable in enumerate(self.state) if id(variable) in ids}
+
     def export(self) -> list[Patch]:
-        changing = {*map(id, [*self.trace.graded, *self.trace.written, *self.optimizer.variables])}
-        patches = []
+        changing, patches = self.changing(), []
         for index, variable in enumerate(self.state):
             if (mask := self._changed.get(id(variable))) is not None:
                 rows = np.flatnonzero(mask)
                 patches.append(Patch(index, 0, variable.value.sparse_read(rows).numpy(), rows))
-            elif id(variable) in changing:
+            elif index in changing:
                 patches.append(Patch(index, 0, tensors.current(variable)))
         self._changed.clear()
         return patches

@@ -7,6 +7,7 @@ the counters and in the optimizer's whole numbers, and then a line of figures fo
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -20,13 +21,16 @@ from dtf_lab.node.exchange import outer
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Turn
 from dtf_lab.node.exchange.local_tables import TableMerger
-from dtf_lab.node.exchange.peers import Circle
 from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.sockets.peers import Circle
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
 
 _ROWS, _STEPS, _LATE, _STEP_SECONDS, _EXCHANGE_SECONDS, _FIGURES = range(6)
+
+
+_TURNS_JUDGED = 2
 
 
 class Local(Alone):
@@ -76,17 +80,19 @@ class Local(Alone):
 
     def join(self, work: Work, plan: FitPlan) -> None:
         super().join(work, plan)
-        self._circle = Circle(work, plan)
-        self.port = self._circle.port
+        self.circle = Circle(work, plan)
+        self.port = self.circle.port
         self._outer = outer.Outer(plan.epoch_steps)
         self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
         self._exchange_seconds = 0.0
+        # Each worker's seconds for a step, in the last few turns. One slow turn proves nothing.
+        self._costs = deque([np.zeros(self.circle.size)] * _TURNS_JUDGED, _TURNS_JUDGED)
 
     def touch(self, table: Any, ids: Any) -> None:
         self._merger.touch(table, ids)
 
     def connect(self, places: dict[str, Opened]) -> None:
-        self._circle.connect(places)
+        self.circle.connect(places)
 
     def begin(self, new_epoch: bool) -> None:
         self._merged, self._counted = self._read()
@@ -98,7 +104,9 @@ class Local(Alone):
         start[self._pushed] = self._outer.ahead(start[self._pushed])
         self._write(start, self._counted)
         start[self._whole] = 0
-        rows, made, most = batches.rows, 0, min(most, self._stretch)
+        steps_now = outer.paced(self._stretch, np.min(self._costs, axis=0))
+        batches.stream.helps = bool(np.ptp(steps_now))
+        rows, made, most = batches.rows, 0, min(most, int(steps_now[self.circle.rank]))
         began = self.work.meter.seconds(COMPUTING)
         while made < most and (more := self.loop.advance(batches, most - made)):
             made += more
@@ -107,14 +115,16 @@ class Local(Alone):
             start, [batches.rows - rows, made, late, seconds, self._exchange_seconds]
         )
         if self.plan.local_steps is None:
+            costs = figures[:, _STEP_SECONDS]
+            self._costs.append(np.where(figures[:, _STEPS] > 0, costs, self._costs[-1]))
             # The last worker to arrive waits for nobody, so its time is the exchange's own.
-            step, exchange = figures[:, _STEP_SECONDS].max(), figures[:, _EXCHANGE_SECONDS].min()
+            step, exchange = costs.max(), figures[:, _EXCHANGE_SECONDS].min()
             self._stretch = outer.local_steps(self.plan.epoch_steps, float(step), float(exchange))
         return Turn(int(figures[:, _STEPS].max()), bool(figures[:, _LATE].any()))
 
     def _merge(self, start: NDArray[Any], own: list[float]) -> NDArray[Any]:
         """Return every worker's figures."""
-        circle, began = self._circle, time.perf_counter()
+        circle, began = self.circle, time.perf_counter()
         floats, counts = self._read()
         figures = np.zeros((circle.size, _FIGURES), self._dtype)
         figures[circle.rank] = own

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from dtf_lab.model import tf_internals
 from dtf_lab.model.building import optimizers
 from dtf_lab.node.exchange.base import Exchange
-from dtf_lab.node.exchange.peers import Circle
+from dtf_lab.node.sockets.peers import Circle
 from dtf_lab.node.training import calls
 
 

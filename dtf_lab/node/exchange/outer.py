@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 MOMENTUM = 0.5
 PUSHED_SHARE = 0.75
 _MERGES_PER_EPOCH = 16
+_SLOWER, _NOTICED_SECONDS = 1.7, 0.02
 _USUAL_STEPS, _MOST_STEPS = 64, 512
 _STEPS_PER_EXCHANGE = 25  # An exchange may take one twenty-fifth of the time of its steps.
 
@@ -24,6 +25,16 @@ def local_steps(epoch_steps: int, step_seconds: float = 0.0, exchange_seconds: f
     wanted = _STEPS_PER_EXCHANGE * exchange_seconds / step_seconds if step_seconds else 0
     usual = _USUAL_STEPS if step_seconds * _USUAL_STEPS < 1 else 1 / step_seconds
     return max(round(min(max(wanted, usual), _MOST_STEPS, epoch_steps // _MERGES_PER_EPOCH)), 1)
+
+
+def paced(steps: int, step_seconds: NDArray[Any]) -> NDArray[np.int64]:
+    """Each worker's steps before the next merge. A clear straggler makes as many as it can."""
+    usual = np.quantile(step_seconds, 0.5, method="lower")
+    slow = (step_seconds > _SLOWER * usual) & ((step_seconds - usual) * steps > _NOTICED_SECONDS)
+    if not (usual and slow.any()):
+        return np.full(len(step_seconds), steps)
+    speeds = usual / np.where(slow, step_seconds, usual)
+    return np.rint(speeds * max(steps, min(1 / speeds.min(), _MOST_STEPS))).clip(1).astype(np.int64)
 
 
 class Outer:

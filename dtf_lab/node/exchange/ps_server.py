@@ -21,8 +21,8 @@ from dtf_lab.model.building.blueprint import tolerant
 from dtf_lab.model.training.messages import Export, Load
 from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
 from dtf_lab.model.training.state import Opened, Patch
-from dtf_lab.node.exchange import peers, ps_wire
 from dtf_lab.node.exchange.forecast import Forecast
+from dtf_lab.node.sockets import peers, ps_wire
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles

@@ -22,10 +22,10 @@ from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.training import sharding
 from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
 from dtf_lab.model.training.state import FitPlan, Opened
-from dtf_lab.node.exchange import peers, ps_wire
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
+from dtf_lab.node.sockets import peers, ps_wire
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
@@ -75,7 +75,7 @@ class PsWorker(Exchange):
         self._lost: NodeLost | None = None
         self._fresh_at, self._made = 0.0, 0
         if self._tables:
-            self.lookup = Lookup(self._fetch)
+            self.lookup = Lookup(self._fetch, trace.remote)
             self.trace = tracing.Trace(
                 trace.model, plan.encoding, True, plan.class_weight, self.lookup
             )
@@ -90,6 +90,10 @@ class PsWorker(Exchange):
         self._take = calls.Call(self._take_weights, [vector])
         self._step = calls.Call(self._compute, [vector, *trace.specs])
         self._compiled = calls.Compiled(self._compute, [vector, *whole], xla)
+
+    @property
+    def table_steps(self) -> tuple[int, float]:
+        return len(self.plan.allocation.workers), 1.0
 
     def _describe(self, variable: Any) -> Weight:
         graded = any(variable is other for other in self.trace.graded)
@@ -259,6 +263,7 @@ class PsWorker(Exchange):
         self._fresh_at = 0.0
 
     def turn(self, batches: Batches, most: float, late: bool) -> Turn:
+        batches.stream.helps = True
         if (batch := batches.read()) is None:
             return Turn(0, False)
         # After a wait for data the weights are stale, and a gradient on them would harm.

@@ -16,13 +16,13 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.data.feed.blocks import Tensors
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building import optimizers, tracing
 from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
-from dtf_lab.node.exchange.peers import Circle
+from dtf_lab.node.sockets.peers import Circle
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.work import Work
@@ -58,7 +58,7 @@ class Sync(Exchange):
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
         xla, dense = self.wants_xla(), [v for v in trace.graded if not self.is_table(v)]
         self._early = Early(
-            [] if xla else dense, self._dtype, lambda _, g: self._circle.sum_aside(g)
+            [] if xla else dense, self._dtype, lambda _, g: self.circle.sum_aside(g)
         )
         self._dense = [variable for variable in dense if not self._early.has(variable)]
         length = sum(map(steps.size_of, [*self._dense, *trace.written])) + 3
@@ -89,6 +89,10 @@ class Sync(Exchange):
         self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], xla)
         self._no_batch = calls.zeros(whole)
         self._pending: list[NDArray[Any]] | None = None
+
+    @property
+    def table_steps(self) -> tuple[int, float]:
+        return 1, 1.0 if self._reduction == "sum" else 1 / self.circle.size
 
     def _compute_update(self, *batch: Any) -> list[Any]:
         gradients, changes = self.tallier.step(batch)
@@ -139,12 +143,12 @@ class Sync(Exchange):
     def join(self, work: Work, plan: FitPlan) -> None:
         super().join(work, plan)
         self._early.join(work)
-        self._circle = Circle(work, plan)
+        self.circle = Circle(work, plan)
         # Old and new workers count alike, so that all turn to XLA at the same step.
-        self.port, self._made = self._circle.port, 0
+        self.port, self._made = self.circle.port, 0
 
     def connect(self, places: dict[str, Opened]) -> None:
-        self._circle.connect(places)
+        self.circle.connect(places)
 
     def _own_update(self, batch: Tensors | None) -> list[NDArray[Any]]:
         compiled = self._compiled.due(self._made)
@@ -162,10 +166,10 @@ class Sync(Exchange):
         vector, *rows = self._own_update(batches.read())
         vector[_PAUSE] = late
         large = self._early.wait()
-        self._circle.sum(vector)
+        self.circle.sum(vector)
         if not vector[_ROWS]:
             return Turn(0, False)
-        rows = rows and self._circle.gather(rows)
+        rows = rows and self.circle.gather(rows)
         for table, ids in zip(self.tables, rows[::2], strict=True):
             self.note_rows(table, ids)
         self._pending, self._made = [vector, *rows, *large], self._made + 1

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from dtf_lab.common.errors import ArgumentError, DtfError
-from dtf_lab.data.feed.blocks import Cursor, Tensors
+from dtf_lab.data.blocks import Cursor, Tensors
 from dtf_lab.data.feed.messages import FillQueues
 from dtf_lab.model import tensors
 from dtf_lab.node.own_code import remote_queues

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from dtf_lab.common.errors import DtfError, FeedError, JobCancelled
-from dtf_lab.data.feed.streams import Layout
+from dtf_lab.data.feed.messages import Layout
 from dtf_lab.model import tensors
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.to_scheduler import Fail

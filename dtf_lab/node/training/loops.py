@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.data.feed import blocks
-from dtf_lab.data.feed.blocks import Tensors
+from dtf_lab.data import blocks
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.node.training import calls
 from dtf_lab.node.training.batches import Batches
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.blocks import Tensors
 from dtf_lab.data.options import Name
 
 REPEATS = 5

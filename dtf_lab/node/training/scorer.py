@@ -8,14 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from dtf_lab.data.feed import blocks
-from dtf_lab.data.feed.blocks import Tensors
+from dtf_lab.data import blocks
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.options import Name
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.id_reads import Read
 from dtf_lab.model.training.messages import Permute, Score, ScoreResults
 from dtf_lab.model.training.state import Tally
 from dtf_lab.node.meter import COMPUTING
+from dtf_lab.node.tables.lookups import Lookups
 from dtf_lab.node.training import calls, permutation, steps
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.training.loops import Loop
@@ -28,8 +29,14 @@ _PERMUTED_ROWS, _PERMUTED_BYTES = 10_000, 128 * 2**20
 class Scorer:
     """Evaluates a model on this worker's share of a feed."""
 
-    def __init__(self, work: Work, trace: tracing.Trace, reads: Sequence[Read]) -> None:
-        self._reads = reads
+    def __init__(
+        self,
+        work: Work,
+        trace: tracing.Trace,
+        reads: Sequence[Read],
+        lookups: Lookups | None = None,
+    ) -> None:
+        self._reads, self._lookups = reads, lookups
         self._work, self._specs = work, trace.specs
         self._tallier = steps.Tallier(trace)
         self._loop: Loop | None = None
@@ -39,7 +46,7 @@ class Scorer:
 
     @handles(Score)
     def score(self, feed: str) -> Tally:
-        batches = Batches(self._work, feed, self._reads)
+        batches = Batches(self._work, feed, self._reads, self._lookups)
         self._loop = self._loop or Loop(self._step, self._specs, batches.size)
         self._tallier.reset()
         self._work.meter.enter(COMPUTING)

@@ -16,12 +16,13 @@ from typing import Any
 from dtf_lab.common.errors import ClusterError
 
 LOOPBACK = "127.0.0.1"
+_ANY = ("0.0.0.0", "::")
 _HANDSHAKE_SECONDS = 10
 
 
 def is_encrypted(dask_address: str) -> bool:
     """Whether connections to this scheduler or Dask worker use TLS. Ours then do as well."""
-    return dask_address.startswith("tls://")
+    return dask_address.startswith(("tls://", "gateway://"))
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,9 @@ def bind(host: str, ports: tuple[int, int] | None, prefer: int = 0) -> socket.so
             return sock
         except OSError as error:
             sock.close()
+            if error.errno == errno.EADDRNOTAVAIL and host not in _ANY:
+                # It is the outer address of a NAT, which passes the same ports on to this host.
+                return bind(_ANY[":" in host], ports, prefer)
             if error.errno != errno.EADDRINUSE:
                 raise ClusterError(f"Cannot listen on {host}:{port}: {error}.") from None
     raise ClusterError(f"No free port in {ports} on {host}. Widen the setting dtf.network.ports.")

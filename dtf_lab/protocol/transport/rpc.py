@@ -10,7 +10,7 @@ import asyncio
 import inspect
 import pickle
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 from distributed.protocol import Serialize, Serialized, to_serialize
@@ -21,6 +21,7 @@ from dtf_lab.protocol.messages import ToAgent, ToScheduler, dispatch
 
 HANDLER = "dtf_call"
 PLUGIN = "dtf"
+STORED = "dtf-stored"  # The metric in which a Dask worker gives the bytes of its stored rows.
 
 _OWN_FRAME_BYTES = 256 * 1024
 
@@ -84,6 +85,17 @@ async def all_or_first_error(calls: list[Awaitable[T]]) -> list[T]:
     tasks = [asyncio.ensure_future(one) for one in calls]
     try:
         return list(await asyncio.gather(*tasks))
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def first_of(call: Awaitable[T], *watches: Awaitable[NoReturn]) -> T:
+    """The result of the call, unless a watch raises before there is one."""
+    tasks: list[asyncio.Future[Any]] = [asyncio.ensure_future(one) for one in (call, *watches)]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
     finally:
         for task in tasks:
             task.cancel()

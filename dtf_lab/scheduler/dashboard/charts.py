@@ -205,7 +205,9 @@ class Summary:
             self.root.text = f'<p style="font-size:15px">{_NO_CLUSTER}</p>{error}'
             return
         job = status.job
-        bar = status_table.bar(job.progress, "100%") if job and job.epochs else ""
+        bar = (
+            status_table.bar(job.progress, "100%") if job and (job.epochs or job.read_share) else ""
+        )
         headline = escape(status_table.headline(status))
         color = _VERDICT_COLORS.get(status.verdict.kind, "#e8772e")
         self.root.text = (
@@ -221,4 +223,5 @@ class Nodes:
         self.root = div("nodes", margin="0 14px 8px", **{"max-height": "210px"})
 
     def update(self, history: History) -> None:
-        self.root.text = status_table.node_table(history[-1])
+        stores = "".join(f"<div>{escape(line)}</div>" for line in status_table.stores(history[-1]))
+        self.root.text = stores + status_table.node_table(history[-1])

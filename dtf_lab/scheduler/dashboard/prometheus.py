@@ -16,6 +16,7 @@ _GAUGES = {
     "queue_bytes": ("queue_bytes", "Bytes waiting for the node"),
     "rows_per_second": ("rows_per_second", "Rows that the node uses per second"),
     "batches_per_second": ("batches_per_second", "Batches that the node uses per second"),
+    "lookups_per_second": ("lookups_per_second", "Table rows that a ps node serves per second"),
     "wait_share": ("wait_share", "Share of time that the node waits for data"),
     "cpu_percent": ("cpu", "CPU use of the node, 100 per core"),
     "memory_bytes": ("memory", "Resident memory of the node"),

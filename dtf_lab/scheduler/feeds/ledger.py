@@ -1,21 +1,25 @@
-"""One feed's queues, as tickets. The rows themselves stay on the Dask workers."""
+"""One feed's queues, as tickets. The rows themselves stay on the hosts."""
 
 from __future__ import annotations
 
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from dtf_lab.common.errors import DtfError
+from dtf_lab.data.feed.messages import Layout, NoTicket
 from dtf_lab.data.feed.plan import Ticket
-from dtf_lab.data.feed.streams import Layout, NoTicket
 from dtf_lab.protocol.status import FeedState, FeedStatus
 
 # How long a worker's rows are kept for it while others starve and it shows no interest.
 PATIENCE_SECONDS = 5.0
 # What a ticket costs the scheduler, so that a stream of tiny blocks is bounded too.
 _TICKET_BYTES = 16 * 1024
+# A job's worker takes its rows of an epoch in about so many portions, however many tickets.
+_PORTIONS = 8
+_BRIEF_SECONDS, _LAGGING = 0.5, 0.75
 
 
 @dataclass
@@ -24,9 +28,13 @@ class Queue:
     rows: int = 0
     nbytes: int = 0
     last_taken: float = field(default_factory=time.monotonic)
+    taken: float = 0.0  # The rows that its worker has had, with earlier epochs' counting for less.
+    epoch: int = -1  # The one whose rows its worker is taking, since the time `began`.
+    began: float = 0.0
+    brief: bool = False  # Whether the epoch before was too short to be worth sharing out.
 
-    def push(self, ticket: Ticket) -> None:
-        self.tickets.append(ticket)
+    def push(self, ticket: Ticket, first: bool = False) -> None:
+        (self.tickets.appendleft if first else self.tickets.append)(ticket)
         self.rows += ticket.rows
         self.nbytes += ticket.nbytes
 
@@ -42,8 +50,10 @@ class Queue:
 
 
 class Ledger:
-    """A feed that belongs to a `job` keeps strictly to its queues; a named feed lets any
-    consumer take over the queues that nobody reads."""
+    """In a `job`'s feed, a worker takes from its own queue or, if it helps, from one that lags.
+
+    A named feed lets any consumer take over the queues that nobody reads.
+    """
 
     def __init__(
         self,
@@ -64,7 +74,7 @@ class Ledger:
         self.left: set[str] = set()
         self.holds: Counter[str] = Counter()
         self.published_all = False
-        self.blocked = False
+        self.blocked = self.lacking = False
         self.delivered = 0
         self.ended_at: float | None = None
         self._starved_since: dict[str, float] = {}
@@ -99,23 +109,30 @@ class Ledger:
         for worker, ticket in tickets:
             if not (self.broadcast and worker in self.left):
                 self.queues[worker].push(ticket)
-                self.holds.update(needed := [part.key for part in ticket.wanted])
-                keys.update(needed)
+                self.holds.update(ticket.keys)
+                keys.update(ticket.keys)
         return keys
 
-    def fetched(self, ticket: Ticket) -> list[str]:
+    def fetched(self, keys: list[str]) -> list[str]:
         """Return the keys of the blocks that nobody needs any more."""
-        self.holds.subtract(keys := [part.key for part in ticket.wanted])
+        self.holds.subtract(keys)
         unneeded = [key for key in keys if self.holds[key] <= 0]
         for key in unneeded:
             del self.holds[key]
         return unneeded
 
     def take(
-        self, consumer: str, hungry: bool, expected: Collection[str], now: float
-    ) -> Ticket | NoTicket:
+        self,
+        consumer: str,
+        hungry: bool,
+        expected: Collection[str],
+        now: float,
+        helps: bool = False,
+    ) -> list[Ticket] | NoTicket:
         """`expected` are the nodes that are running a function and so may yet attach."""
         own = self.queues.get(consumer)
+        if own and self.job and (tickets := self._portion(own, helps, now)):
+            return tickets
         if own and own.tickets:
             own.last_taken = now
             return self._deliver(consumer, own)
@@ -140,11 +157,57 @@ class Ledger:
                 return self._deliver(consumer, queue)
         return NoTicket.END if self.published_all and not undecided else NoTicket.AGAIN
 
-    def _deliver(self, consumer: str, queue: Queue) -> Ticket:
+    def _lagging(self, own: Queue, now: float) -> Queue | None:
+        """The fullest queue whose worker is well behind, if this one has no rows of its own."""
+        if (own.tickets and not own.tickets[0].ends_epoch) or now - own.began < _BRIEF_SECONDS:
+            return None
+        behind = [
+            queue
+            for queue in self.queues.values()
+            if queue.tickets
+            and queue.tickets[0].rows
+            and queue.tickets[0].epoch == own.epoch
+            and queue.taken < _LAGGING * own.taken
+        ]
+        return max(behind, key=lambda queue: queue.rows, default=None)
+
+    def _portion(self, own: Queue, helps: bool, now: float) -> list[Ticket]:
+        """A slow worker's is smaller, so that it ends the epoch with the others."""
+        if not (layout := self.layout):
+            return []
+        queue = (layout.flexible and helps and self._lagging(own, now)) or own
+        if not queue.tickets:
+            return []
+        pace = own.taken / max(1, *(other.taken for other in self.queues.values()))
+        rows = layout.epoch_rows / len(self.queues) / _PORTIONS
+        rows *= max(pace, 0.25) if layout.flexible and pace < _LAGGING else 1
+        most = math.ceil(max(rows, 1) / layout.batch_size) * layout.batch_size
+        tickets = [first := queue.pop()]
+        if layout.flexible and not own.brief and first.rows > 1.5 * most:
+            tickets[0], rest = first.divided(most)
+            queue.push(rest, first=True)
+            self.holds.update(rest.keys)
+        left = most - first.rows
+        while (
+            left > 0 and queue.tickets and first.cut and not (first.keys or queue.tickets[0].keys)
+        ):
+            if queue.tickets[0].ends_epoch or (layout.flexible and queue.tickets[0].rows > left):
+                break
+            tickets.append(queue.pop())
+            left -= tickets[-1].rows
+        if first.epoch > own.epoch:
+            own.epoch, own.began, own.taken = first.epoch, now, own.taken / 4
+        if first.ends_epoch:
+            own.brief, own.began = now - own.began < _BRIEF_SECONDS, math.inf
+        own.taken += (given := sum(ticket.rows for ticket in tickets))
+        self.delivered += given
+        return tickets if queue is own else [replace(one, borrowed=True) for one in tickets]
+
+    def _deliver(self, consumer: str, queue: Queue) -> list[Ticket]:
         self._starved_since.pop(consumer, None)
         ticket = queue.pop()
         self.delivered += ticket.rows
-        return ticket
+        return [ticket]
 
     def leave(self, consumer: str) -> list[str]:
         """Return the keys that only this consumer still needed."""
@@ -152,7 +215,7 @@ class Ledger:
         self.left.add(consumer)
         unneeded = []
         while self.broadcast and consumer in self.queues and self.queues[consumer].tickets:
-            unneeded += self.fetched(self.queues[consumer].pop())
+            unneeded += self.fetched(self.queues[consumer].pop().keys)
         return unneeded
 
     def end(self, error: DtfError | None) -> list[str]:

@@ -19,19 +19,21 @@ from dtf_lab.common.errors import (
 )
 from dtf_lab.data.feed.messages import (
     Attach,
+    AwaitLack,
     Detach,
     EndFeed,
     Fetched,
     FindHolders,
-    Holders,
     LayOut,
+    Layout,
+    NoTicket,
     OpenFeed,
     Publish,
     Room,
-    TakeTicket,
+    RowsLacking,
+    TakeTickets,
 )
 from dtf_lab.data.feed.plan import Ticket
-from dtf_lab.data.feed.streams import Layout, NoTicket
 from dtf_lab.protocol.messages import Attempt, handles
 from dtf_lab.protocol.records import Allocation
 from dtf_lab.scheduler.feeds.ledger import Ledger
@@ -40,7 +42,7 @@ from dtf_lab.scheduler.nodes.supervisor import Supervisor
 # Dask keeps a block for as long as some client wants it. This one stands for the queues.
 _HOLDER = "dtf-feeds"
 _POLL_SECONDS = 0.5
-_APPEAR_SECONDS = 5.0
+_APPEAR_SECONDS, _WATCH_SECONDS = 5.0, 30.0
 _ENDED_KEPT = 20
 
 
@@ -81,7 +83,7 @@ class Feeds:
     @handles(OpenFeed)
     def open_feed(
         self, cluster: str, name: str, owner: str, attempt: Attempt | None, broadcast: bool
-    ) -> tuple[str, list[str], int]:
+    ) -> tuple[str, dict[str, str], int]:
         self._supervisor.require(cluster)
         job = attempt.job if attempt else None
         held = self._nodes_of(job) if job else Allocation(tuple(self._supervisor.nodes))
@@ -100,7 +102,7 @@ class Feeds:
         ledger = Ledger(uuid.uuid4().hex, name, owner, job, broadcast, workers, capacity)
         self.ledgers[ledger.id] = ledger
         self._wake()
-        return ledger.id, workers, capacity
+        return ledger.id, {n: self._supervisor.nodes[n].dask_worker for n in workers}, capacity
 
     @handles(LayOut)
     def lay_out(self, layout: Layout) -> None:
@@ -185,11 +187,11 @@ class Feeds:
         hint = suggestion(name, [one.name for one in self.ledgers.values() if not one.job])
         return kind(f"There is no feed named {name!r}.{hint} Call feed(data, name={name!r}) first.")
 
-    @handles(TakeTicket)
+    @handles(TakeTickets)
     async def take(
-        self, feed: str, consumer: str, hungry: bool
-    ) -> NoTicket | tuple[Ticket, Holders]:
-        answer: Ticket | NoTicket = NoTicket.AGAIN
+        self, feed: str, consumer: str, hungry: bool, helps: bool
+    ) -> NoTicket | list[Ticket]:
+        answer: list[Ticket] | NoTicket = NoTicket.AGAIN
         attachment = self.running.get(consumer)
 
         def decided() -> bool:
@@ -198,14 +200,29 @@ class Feeds:
             # A poll left over from a consumer that has gone must not swallow a ticket.
             gone = consumer not in ledger.consumers or self.running.get(consumer) != attachment
             now = time.monotonic()
-            answer = NoTicket.END if gone else ledger.take(consumer, hungry, self.running, now)
+            answer = (
+                NoTicket.END if gone else ledger.take(consumer, hungry, self.running, now, helps)
+            )
             return answer is not NoTicket.AGAIN
 
         await self._until(decided, _POLL_SECONDS)
-        if isinstance(answer, NoTicket):
-            return answer
+        if not isinstance(answer, NoTicket):
+            self._wake()
+        return answer
+
+    @handles(RowsLacking)
+    def rows_lacking(self, feed: str) -> None:
+        if (ledger := self._ledger(feed)).owner not in self._scheduler.clients:
+            raise FeedError(f"Rows of the feed {ledger.name!r} were lost, and its client is gone.")
+        ledger.lacking = True
         self._wake()
-        return answer, self.holders(feed, [part.key for part in answer.wanted])
+
+    @handles(AwaitLack)
+    async def await_lack(self, feed: str) -> bool | None:
+        ledger = self._ledger(feed)
+        await self._until(lambda: ledger.lacking or ledger.ended_at, _WATCH_SECONDS)
+        lacking, ledger.lacking = ledger.lacking, False
+        return None if ledger.ended_at else lacking
 
     @handles(FindHolders)
     def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
@@ -220,8 +237,8 @@ class Feeds:
         return min((held.address for held in task.who_has or ()), default=None)
 
     @handles(Fetched)
-    def fetched(self, feed: str, ticket: Ticket) -> None:
-        self._release(self._ledger(feed).fetched(ticket))
+    def fetched(self, feed: str, keys: list[str]) -> None:
+        self._release(self._ledger(feed).fetched(keys))
 
     @handles(Detach)
     def detach(self, consumer: str) -> None:

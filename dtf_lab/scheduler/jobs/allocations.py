@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dtf_lab.common.errors import ArgumentError, ClusterError, JobCancelled, listing
 from dtf_lab.protocol.job_names import job_of
@@ -87,6 +88,12 @@ class Allocations:
                 if (chosen := self._choose(job, request, nodes)) is None:
                     return
                 self._held[job] = chosen
+
+    def widen(self, job: str, groups: tuple[str, ...]) -> NodeRequest:
+        """It takes effect when the job is renewed."""
+        request = self._requests[job]
+        self._requests[job] = replace(request, groups=tuple(dict.fromkeys(request.groups + groups)))
+        return self._requests[job]
 
     def upcoming(self, job: str, nodes: Sequence[str]) -> Allocation:
         """What the job would hold if it were renewed now."""

@@ -30,6 +30,12 @@ class NodesCrowded(Event):
     names: Collection[str]
 
 
+class NodesLeaving(Event):
+    """The Dask worker of these nodes has been given notice."""
+
+    names: Collection[str]
+
+
 class ProcessesEnded(Event):
     """The cluster is stopping or restarting, so no node needs to be told anything."""
 
@@ -69,10 +75,11 @@ class NewNodesReady(Event):
 
 
 class AttemptEnded(Event):
-    """`loss` is why, or None for a change of size."""
+    """`loss` is why, or None for a change of size. From now on the job needs `groups` too."""
 
     attempt: Attempt
     loss: str | None
+    groups: tuple[str, ...] = ()
 
 
 class Drained(Event):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtf_lab.common.errors import DtfError
+from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.runs import RunFacts
 from dtf_lab.protocol.status import JobStatus
 from dtf_lab.scheduler.jobs.progress import TimeLeft, Trail
@@ -26,6 +27,7 @@ class JobRecord:
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
     trail: Trail = field(default_factory=Trail)
     time_left: TimeLeft = field(default_factory=TimeLeft)
+    progress: Pickled | None = None  # A detached search's.
     uncollected: bool = False  # Whether its model is with the scheduler and nowhere else.
 
     def status(self, rows_since: int = 0) -> JobStatus:
@@ -59,5 +61,5 @@ class JobRecord:
     def note_end(self, error: DtfError | None, note: str) -> None:
         text, half = str(error or ""), _ERROR_LENGTH // 2
         text = text if len(text) <= _ERROR_LENGTH else f"{text[:half]}\n…\n{text[-half:]}"
-        seconds = time.time() - self.shown.started
+        seconds, self.progress = time.time() - self.shown.started, None
         self.shown = replace(self.shown, note=note, error=text, seconds=seconds)

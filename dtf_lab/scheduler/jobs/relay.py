@@ -8,12 +8,11 @@ import time
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, NodeLost
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.data.feed.messages import FillQueue, FillQueues
-from dtf_lab.data.feed.streams import Layout
+from dtf_lab.data.feed.messages import FillQueue, FillQueues, Layout
 from dtf_lab.protocol.messages import Attempt, handles
-from dtf_lab.protocol.records import Allocation
-from dtf_lab.protocol.to_hosts import DoStep
-from dtf_lab.protocol.to_scheduler import Perform
+from dtf_lab.protocol.records import Allocation, Parcel
+from dtf_lab.protocol.to_hosts import RelayStep
+from dtf_lab.protocol.to_scheduler import FindHomes, Perform
 from dtf_lab.protocol.transport import rpc
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs import events
@@ -27,10 +26,14 @@ class Relay:
     def __init__(self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
         self._supervisor, self._feeds, self._jobs = supervisor, feeds, jobs
 
+    @handles(FindHomes)
+    def homes(self) -> dict[str, str]:
+        return {name: node.dask_worker for name, node in self._supervisor.nodes.items()}
+
     @handles(Perform)
     async def perform(
-        self, attempt: Attempt, names: list[str], pickled: Pickled, own_code: bool = False
-    ) -> list[Pickled]:
+        self, attempt: Attempt, names: list[str], pickled: Pickled | Parcel, own_code: bool = False
+    ) -> list[Pickled | Parcel]:
         """Call the nodes side by side. The first failure, there or elsewhere, ends the wait."""
         jobs, supervisor = self._jobs, self._supervisor
         if error := jobs.machine.obstacle(attempt):
@@ -43,8 +46,8 @@ class Relay:
             spares = {name: known[name] for name in held}
         hosts = supervisor.hosts_among({*held, *names})
 
-        async def call(name: str) -> Pickled:
-            step = DoStep(attempt, pickled, hosts[name], spares)
+        async def call(name: str) -> Pickled | Parcel:
+            step = RelayStep(name, attempt, pickled, hosts[name], spares)
             result = await supervisor.call_node(supervisor.nodes[name], step)
             if own_code:
                 self._feeds.detach(name)

@@ -16,7 +16,7 @@ from dtf_lab.protocol.messages import Attempt, Message, dispatch, handles
 from dtf_lab.protocol.records import Allocation, NodeRequest
 from dtf_lab.protocol.runs import RunFacts
 from dtf_lab.protocol.status import JobStatus
-from dtf_lab.protocol.to_hosts import End, Pause
+from dtf_lab.protocol.to_hosts import CallAndReport, End, Pause
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
     AwaitNodes,
@@ -200,6 +200,7 @@ class Jobs:
         epoch_rows: int | None = None,
         metrics: dict[str, float] | None = None,
         mode: str | None = None,
+        read_share: float = 0.0,
     ) -> bool:
         record = self.open_record(attempt.job)
         old = record.shown
@@ -212,6 +213,7 @@ class Jobs:
             epoch_rows=epoch_rows or old.epoch_rows,
             metrics=old.metrics if metrics is None else metrics,
             mode=mode or old.mode,
+            read_share=read_share,
         )
         if rows is not None:
             record.rows_then = None if note else self.rows_of(record)
@@ -225,9 +227,9 @@ class Jobs:
         return self.machine.obstacle(watched.attempt) if watched.ended else None
 
     @handles(RetryJob)
-    def retry(self, attempt: Attempt, loss: str | None) -> None:
+    def retry(self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = ()) -> None:
         self.open_record(attempt.job)
-        self.handle(events.AttemptEnded(attempt, loss))
+        self.handle(events.AttemptEnded(attempt, loss, groups))
 
     @handles(FinishJob)
     async def finish(
@@ -300,6 +302,7 @@ class Jobs:
 
     async def _end(self, node: NodeRecord, order: End) -> tuple[bool, bool]:
         try:
-            return await asyncio.wait_for(self._supervisor.call_node(node, order), _END_SECONDS)
+            ending = self._supervisor.call_node(node, CallAndReport(node.name, order))
+            return await asyncio.wait_for(ending, _END_SECONDS)
         except (DtfError, TimeoutError):
             return node.alive, False

@@ -23,10 +23,6 @@ from dtf_lab.scheduler.jobs.allocations import Allocations
 State = Literal[JobState, "preparing", "resizing", "recovering", "draining"]
 
 _AT_WORK = ("running", "resizing", "recovering")
-_REMEDIES = {
-    "fit": "With checkpoint_dir, it would go on.",
-    "search": "With a study that has a storage, a new search goes on from the finished trials.",
-}
 
 
 @dataclass
@@ -155,6 +151,9 @@ class JobMachine:
     def _lose_driver(self, job: Job, error: DtfError, replaced: bool = False) -> None:
         """Every way to lose a driver ends here. A search's driver is that of its trials too."""
         if replaced and job.resumable:
+            for trial in self._trials(job):
+                trial.driven = False
+                self._end(trial, error)
             self._retry(job, "the Dask worker that ran its driver was lost")
             job.driver = job.attempt.number
         else:
@@ -192,6 +191,17 @@ class JobMachine:
             if own and job.request.kind == "fit" and job.state == "running":
                 job.moving = own
                 self._resize(job)
+
+    @handles(events.NodesLeaving)
+    def _leave(self, names: Collection[str]) -> None:
+        if free := [name for name in names if not self.allocations.holders(name)]:
+            self._instructions.append(events.MoveNodes(free))
+        for job in self.open_jobs():
+            if (own := {*names} & {*job.nodes}) and job.request.kind == "fit":
+                if job.state in ("running", "resizing", "draining"):
+                    job.moving |= own
+                if job.state == "running":
+                    self._resize(job)
 
     @handles(events.ProcessesEnded)
     def _end_all(self, error: DtfError) -> None:
@@ -236,8 +246,11 @@ class JobMachine:
             self._resize(job)
 
     @handles(events.AttemptEnded)
-    def _end_attempt(self, attempt: Attempt, loss: str | None) -> None:
+    def _end_attempt(
+        self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = ()
+    ) -> None:
         if job := self._job(attempt, *_AT_WORK):
+            job.request = self.allocations.widen(job.id, groups)
             self._retry(job, loss)
 
     @handles(events.Drained)
@@ -282,9 +295,8 @@ class JobMachine:
         if found.driver is None:
             found.driver = found.attempt.number
         else:
-            kind = found.request.kind
-            remedy = _REMEDIES[kind] if found.request.groups or kind == "search" else ""
-            text = f"The Dask worker that drove this {kind} was lost. {remedy}"
+            remedy = " With checkpoint_dir, it would go on." * bool(found.request.groups)
+            text = f"The Dask worker that drove this {found.request.kind} was lost.{remedy}"
             self._lose_driver(found, ClusterError(text), replaced=True)
 
     @handles(events.DriverTaskEnded)

@@ -101,3 +101,12 @@ def require_memory(placed: Mapping[str, Host], per_node: int) -> None:
                 f"{len(names)} nodes need at least {format_bytes(len(names) * per_node)} on "
                 f"{host.ip}, which has {format_bytes(host.memory)} free. Ask for fewer nodes."
             )
+
+
+def table_room(placed: Mapping[str, Host]) -> dict[str, int]:
+    """The ps nodes of a host share most of the memory that was free there."""
+    room: dict[str, int] = {}
+    for names in _sharing(placed, lambda host: (host.ip, host.cgroup)):
+        servers = [name for name in names if job_of(name) == PS]
+        room |= {name: int(0.8 * placed[name].memory / len(servers)) for name in servers}
+    return room

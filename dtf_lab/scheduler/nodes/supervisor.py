@@ -19,13 +19,12 @@ from dtf_lab.common.errors import (
 from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.protocol.job_names import job_of
 from dtf_lab.protocol.messages import ToAgent, ToNode, handles
-from dtf_lab.protocol.records import Beat, Host, NodeReport, NodeSpec
+from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
 from dtf_lab.protocol.status import WORKER, ClusterState
 from dtf_lab.protocol.to_hosts import (
-    CallAndReport,
     CallNode,
-    Describe,
     Dismiss,
+    Listen,
     Reach,
     Serve,
     Spawn,
@@ -33,6 +32,7 @@ from dtf_lab.protocol.to_hosts import (
 from dtf_lab.protocol.to_scheduler import IdleGpus, NodeExited, Settled
 from dtf_lab.protocol.transport import network, rpc
 from dtf_lab.scheduler.nodes import placement
+from dtf_lab.scheduler.nodes.hosts import Hosts
 from dtf_lab.scheduler.nodes.record import NodeRecord
 from dtf_lab.scheduler.nodes.transitions import CLUSTER, ClusterEvent, Machine
 
@@ -65,8 +65,8 @@ class Supervisor:
         self.nodes: dict[str, NodeRecord] = {}
         self._launching: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._hosts: dict[str, Host] = {}
-        self.excluded: set[str] = set()  # Silent Dask workers, which get no nodes.
+        self.hosts = Hosts(scheduler, self.ask)
+        self.patient = False  # Whether to wait for Dask workers however long there are none.
         self._calls: dict[asyncio.Future[Any], str] = {}
 
     @property
@@ -90,8 +90,13 @@ class Supervisor:
 
     def hosts_among(self, names: Collection[str]) -> dict[str, str]:
         """Where these nodes are to listen for each other: on loopback if they share a host."""
-        ips = {name: home.ip if (home := self.nodes[name].home) else "" for name in names}
-        return ips if len({*ips.values()}) > 1 else dict.fromkeys(ips, network.LOOPBACK)
+        homes = {name: self.nodes[name].home or Host("", "", 0, 0) for name in names}
+        ips = {name: home.ip for name, home in homes.items()}
+        return (
+            ips
+            if len({(home.ip, home.loopback) for home in homes.values()}) > 1
+            else dict.fromkeys(ips, network.LOOPBACK)
+        )
 
     def tf_spec(self) -> dict[str, list[str]]:
         spec: dict[str, list[str]] = {}
@@ -99,17 +104,11 @@ class Supervisor:
             spec.setdefault(job_of(name), []).append(address)
         return spec
 
-    def eligible_workers(self) -> list[str]:
-        """The Dask workers that may be given nodes."""
-        workers = self._scheduler.workers.items()
-        up = [address for address, one in workers if one.status.name in ("running", "paused")]
-        return [address for address in up if address not in self.excluded] or up
-
     @handles(IdleGpus)
     def idle_gpus(self) -> list[str]:
         workers = [node for node in self.nodes.values() if node.job == WORKER]
         used = [(n.home.ip, n.spec.gpus[0]) for n in workers if n.home and n.spec and n.spec.gpus]
-        return placement.idle_gpus(self._hosts.values(), used)
+        return placement.idle_gpus(self.hosts.known.values(), used)
 
     def queue_bytes(self) -> int:
         """The bytes per queue: as set, or less where that would crowd a Dask worker's memory."""
@@ -139,9 +138,9 @@ class Supervisor:
     async def ask_node(self, node: NodeRecord, message: ToNode[T]) -> T:
         return await self.ask(node.dask_worker, CallNode(node.name, message))
 
-    async def call_node(self, node: NodeRecord, message: ToNode[tuple[T, Beat]]) -> T:
-        """As `ask_node`, for the messages whose answer brings the node's figures up to date."""
-        result, report = await self.ask(node.dask_worker, CallAndReport(node.name, message))
+    async def call_node(self, node: NodeRecord, message: ToAgent[tuple[T, NodeReport]]) -> T:
+        """For the messages whose answer brings the node's figures up to date."""
+        result, report = await self.ask(node.dask_worker, message)
         if node.spec and report.life == node.spec.life:
             node.report = report
         return result
@@ -168,7 +167,8 @@ class Supervisor:
         records = [
             NodeRecord(job, index) for job, count in counts.items() for index in range(count)
         ]
-        self.nodes, self._hosts = {node.name: node for node in records}, {}
+        self.nodes, self.patient = {node.name: node for node in records}, False
+        self.hosts.begin(settings)
         self._launching = asyncio.create_task(self._launch())
         cluster = self.id
         await self.settled(cluster)
@@ -198,7 +198,7 @@ class Supervisor:
     async def grow(self, counts: dict[str, int]) -> None:
         wanted = [NodeRecord(job, index) for job, count in counts.items() for index in range(count)]
         if new := {node.name: node for node in wanted if node.name not in self.nodes}:
-            hosts = await self._describe_hosts()
+            hosts = await self.hosts.described()
             homes = {name: node.home for name, node in self.nodes.items() if node.home}
             placed = placement.place(list(new), hosts, homes)
             placement.require_memory({name: placed[name] for name in new}, self.settings.min_memory)
@@ -216,9 +216,11 @@ class Supervisor:
 
     def move(self, names: Collection[str]) -> None:
         """Place these nodes afresh."""
-        if self.state == "running":
+        if self.state in ("running", "recovering"):
+            names = [name for name in names if name in self.nodes and self.nodes[name].alive]
             for node in (self.nodes[name] for name in names):
-                node.former, node.home, node.displaced = node.dask_worker, None, False
+                node.displaced = node.dask_worker in self.hosts.leaving
+                node.former, node.home = node.dask_worker, None
             self.relaunch(names)
 
     async def open_servers(self) -> bool:
@@ -250,7 +252,8 @@ class Supervisor:
                 self.lose(node, cause)
 
     def dask_worker_left(self, address: str, how: str, kind: type[NodeLost] = NodeLost) -> None:
-        self._hosts.pop(address, None)
+        self.hosts.known.pop(address, None)
+        self.hosts.leaving &= self._scheduler.workers.keys()
         for node in self.nodes.values():
             if node.dask_worker == address:
                 node.displaced = True
@@ -262,7 +265,7 @@ class Supervisor:
     async def _launch(self) -> None:
         first, failures = not any(node.pid for node in self.nodes.values()), 0
         try:
-            async with asyncio.timeout(self.settings.start_timeout):
+            async with asyncio.timeout(self.settings.start_timeout) as limit:
                 if first:
                     await self._scheduler.register_worker_plugin(
                         None, self._agent, rpc.PLUGIN, idempotent=False
@@ -270,6 +273,12 @@ class Supervisor:
                 while pending := [
                     n for n in self.nodes.values() if n.state in ("starting", "lost")
                 ]:
+                    while not self.hosts.eligible():
+                        if self.patient:
+                            limit.reschedule(
+                                asyncio.get_running_loop().time() + self.settings.start_timeout
+                            )
+                        await asyncio.sleep(0.1)
                     try:
                         await self._place(first)
                         await self._bring_up(pending)
@@ -282,30 +291,27 @@ class Supervisor:
                         await asyncio.sleep(0.2 * failures)
             self.life.move("ready")
         except Exception as error:
-            gone = "" if self._scheduler.workers else "No Dask worker is left. "
-            self.error = str(error) or gone + (
-                f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
-                "Dask workers, or raise the setting dtf.start-timeout."
-            )
+            self.error = str(error) or self._why_none_started()
             self._begin_stop(ClusterError(self.error), "stopped" if first else "failed")
 
-    async def _describe_hosts(self) -> list[Host]:
-        unknown = [address for address in self.eligible_workers() if address not in self._hosts]
-        asking = [self.ask(address, Describe(self.settings.interface)) for address in unknown]
-        self._hosts.update(zip(unknown, await rpc.all_or_first_error(list(asking)), strict=True))
-        hosts = [
-            self._hosts[address] for address in self.eligible_workers() if address in self._hosts
-        ]
-        if not hosts:
-            raise NodeLost("The Dask workers have gone.")
-        return hosts
+    def _why_none_started(self) -> str:
+        late = (
+            f"The nodes did not start within {self.settings.start_timeout:.0f} s. Check the "
+            "Dask workers, or raise the setting dtf.start-timeout."
+        )
+        if self._scheduler.workers:
+            return late
+        lost_by = next((node.error for node in self.nodes.values() if node.error), "")
+        return f"{lost_by} No Dask worker is left, and only adapt waits for one. {late}".lstrip()
 
     async def _place(self, first: bool) -> None:
-        while not self.eligible_workers():
-            await asyncio.sleep(0.1)
-        hosts = await self._describe_hosts()
+        hosts = await self.hosts.described()
         kept = {
-            n.name: n.home for n in self.nodes.values() if n.home and n.dask_worker in self._hosts
+            n.name: n.home
+            for n in self.nodes.values()
+            if n.home
+            and n.dask_worker in self.hosts.known
+            and (n.alive or n.dask_worker not in self.hosts.leaving)
         }
         placed = placement.place([name for name in self.nodes if name not in kept], hosts, kept)
         if first:
@@ -354,14 +360,32 @@ class Supervisor:
             await _all([spawn(node) for node in others])
             pending = [*pending, *others]
         await self._serve(pending)
-        if not self.shut:
-            outward = [node for node in self.nodes.values() if node.host != network.LOOPBACK]
-            one_each = {node.host: node for node in outward}.values()
-            pairs = [(a, b) for a in one_each for b in one_each if a is not b]
-            await _all([self.ask_node(a, Reach(b.name, b.host, b.port)) for a, b in pairs])
+        await self._probe({node.host for node in pending})
         for node in pending:
-            alive = node.spec and node.spec.life and node.dask_worker in self._hosts
+            alive = node.spec and node.spec.life and node.dask_worker in self.hosts.known
             node.life.move("ready" if alive else "failed_to_start")
+
+    async def _probe(self, new: set[str]) -> None:
+        """Have one node on each `new` host reach one on every other, and be reached from there."""
+        outward = (n for n in self.nodes.values() if n.host != network.LOOPBACK and n.home)
+        one_each = list({(n.host, n.home and n.home.loopback): n for n in outward}.values())
+        pairs = [
+            (a, b) for a in one_each for b in one_each if a is not b and {a.host, b.host} & new
+        ]
+        shut = one_each if self.shut and pairs else []  # Their servers' ports answer nobody.
+        opened = await _all([self.ask_node(node, Listen(True)) for node in shut])
+        ports = {node.name: port for node, port in zip(shut, opened, strict=True)}
+        try:
+            await _all(
+                [
+                    self.ask_node(a, Reach(b.name, b.host, ports.get(b.name, b.port)))
+                    for a, b in pairs
+                ]
+            )
+        finally:
+            await asyncio.gather(
+                *(self.ask_node(n, Listen(False)) for n in shut), return_exceptions=True
+            )
 
     def _begin_stop(self, reason: DtfError, final: ClusterEvent) -> None:
         if self.life.move("stop"):

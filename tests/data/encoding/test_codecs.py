@@ -8,21 +8,25 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 
+from dtf_lab.data.blocks import Mixture
 from dtf_lab.data.encoding.codecs import CODECS
+from dtf_lab.data.encoding.codecs.hashed import HashedIds
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.blocks import Mixture
 from dtf_lab.data.feed.survey import Survey
 from dtf_lab.data.feed.tasks import Recipe, to_block
 from dtf_lab.data.options import DataNeeds, FeedOptions
 from dtf_lab.data.sources.collections import as_source
 from dtf_lab.data.sources.engines import LocalEngine
 from dtf_lab.model.export.raw_inputs import RawInputs
+from tests.pictures import encoded, picture
 
 NAN, ALONE = np.nan, {"features": {"c": "c"}}
 DATES = pd.to_datetime(["2024-02-29 06:30", None, "1960-01-01 23:00"])
 SECONDS = [1709188200, NAN, -315536400]
 TEXTS = ["It's a  GOOD film, İyi!", None, "这部电影很好看", "Σίσυφος 👍\tx"]
+WORDS = ["b", None, "12345678", "a\0", "é" * 300]
+PICTURES = [encoded(picture(9, 6), kind) for kind in ("PNG", "BMP")]
 ROBUST = DataNeeds("robust", "auto")
 # The codec, the column, its options, and the column as a server gets it if that differs.
 CASES = [
@@ -44,6 +48,15 @@ CASES = [
     ("Category", [12, NAN, 3], {"categories": "c"}, None),
     ("Category", [2**60, 2**60 + 1, 3], {"categories": "c"}, None),
     ("Strings", ["b", None, "é"], ALONE, ["b", "", "é"]),
+    ("HashedIds", WORDS, {"hash_ids": {"c": 2**40}}, [word or "" for word in WORDS]),
+    ("HashedIds", [2**63 - 1, 0, -1], {"hash_ids": {"c": 999}}, None),
+    (
+        "HashedIds",
+        [["a"], [], [*"bac"]],
+        {"hash_ids": {"c": 99}, "max_length": 2},
+        [["a", ""], ["", ""], [*"ba"]],
+    ),
+    ("Image", PICTURES, {"images": {"c": (6, 9)}}, None),
     ("Ids", ["b", None, "a"], {"ids": "c"}, ["b", "", "a"]),
     ("Ids", [2**53 + 1, 2**53, -1], {"ids": "c"}, None),
     ("Ids", [["a"], [], [*"bac"]], {"ids": "c", "max_length": 2}, [["a", ""], ["", ""], [*"ba"]]),
@@ -75,3 +88,14 @@ def test_an_export_equals_its_encoder(codec, values, options, served, normalize)
         np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-6, equal_nan=False)
     else:
         assert found.numpy().tolist() == expected.tolist()
+
+
+def test_the_hash_of_ids_never_changes_and_spreads_them_evenly():
+    def rows(values, size):
+        column = HashedIds("c", size=size, holds="text" if isinstance(values[0], str) else "int")
+        return column.encode(pd.Series(values), None)
+
+    assert [*rows(["user-1", "x" * 20], 10**6), *rows([7], 10**6)] == [525175, 359198, 427036]
+    for values in (np.arange(0, 10**7, 1000), [f"user-{n}" for n in range(10_000)]):
+        counts = np.bincount(rows(values, 12))
+        assert counts[:2].tolist() == [0, 0] and 900 < counts[2:].min() <= counts.max() < 1100

@@ -74,6 +74,7 @@ def test_codes_that_were_named_and_repeat_earn_no_warning():
     assert said_of(frame) and not said_of(frame, categories="c") and not said_of(frame, ids="c")
 
 
+@pytest.mark.slow
 def test_tabular_names_decimals_that_it_would_take_for_ids_and_takes_any_names(cluster):
     frame = learnable(1100).assign(price=[f"{n / 100}" for n in range(1100)])
     frame["a/b"] = frame["a_b"] = frame["prediction"] = frame.y
@@ -112,6 +113,7 @@ def plans(shared_cluster):
 
 
 @pytest.mark.parametrize("call", ["here", "predict", "evaluate"])
+@pytest.mark.slow
 def test_columns_unlike_those_of_training_earn_one_warning_for_each_call(cluster, plans, call):
     frame, trained = plans
     calls = {
@@ -157,6 +159,7 @@ def test_a_size_that_cannot_work_is_refused_by_name(cluster, options, words):
         cluster.fit(dtf_lab.tabular(), frame, **{"label": "y", "features": ["a"]} | options)
 
 
+@pytest.mark.slow
 def test_a_batch_that_no_host_could_hold_is_refused_and_one_of_all_rows_is_not(cluster, mode):
     import dask.array as da
 

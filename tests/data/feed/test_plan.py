@@ -1,3 +1,4 @@
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -50,9 +51,8 @@ def test_unshuffled_groups_grow_with_the_workers_so_that_tickets_do_not():
     st.lists(st.tuples(st.integers(1, 5), st.randoms(use_true_random=False)), max_size=4),
 )
 def test_through_any_changes_of_size_a_begun_group_is_used_once_and_divided_evenly(sizes, changes):
-    slots = [
-        plan.Ticket(0, 0, n, len(sizes), (plan.Part("k", 0, rows),)) for n, rows in enumerate(sizes)
-    ]
+    cut = plan.Cut(np.arange(1), np.array([sum(sizes)]), len(sizes))
+    slots = [plan.Ticket(0, 0, n, cut, rows) for n, rows in enumerate(sizes)]
     position, used = plan.Position(), []
     for workers, random in [*changes, (3, None)]:
         dealt = plan.remainder(slots, position.marks, workers)
@@ -61,9 +61,32 @@ def test_through_any_changes_of_size_a_begun_group_is_used_once_and_divided_even
         for _, ticket in dealt:
             rows = random.randint(0, ticket.rows) if random else ticket.rows
             used += [(ticket.slot, ticket.skip + row) for row in range(rows)]
-            whole = rows == ticket.rows and ticket.stop is None
-            mark = plan.Mark(0, ticket.slot, len(slots), ticket.skip + rows, whole, ticket.skip)
+            mark = ticket.mark(rows, ticket.rows)
             position = plan.Position.from_json(position.advanced([mark]).to_json())
         assert position.rows == len(used)
     assert sorted(used) == [(n, row) for n, rows in enumerate(sizes) for row in range(rows)]
     assert plan.is_finished(position.marks)
+
+
+@given(*CUTS, st.integers(1, 7))
+def test_stripes_cover_each_block_once_and_lie_within_their_shares(rows, slots, first, stripes):
+    places, used = np.arange(len(rows)), [[] for _ in rows]
+    for stripe in range(stripes):
+        cut = plan.Cut(places, np.array(rows, int), slots, first, True, {}, stripes, stripe, places)
+        for ranges, shares in zip(cut.ranges(), cut.shares(), strict=True):
+            for own, (start, stop), (low, high) in zip(used, ranges, shares, strict=True):
+                assert low <= start <= stop <= high
+                own += range(start, stop)
+    assert [sorted(own) for own in used] == [list(range(count)) for count in rows]
+
+
+@given(st.integers(0, 40), st.integers(0, 40), st.integers(0, 40), st.integers(2, 4))
+def test_a_slot_whose_size_was_a_guess_is_still_used_once(guess, real, before, workers):
+    slot = plan.Ticket(0, 0, 0, plan.Cut(np.arange(1), np.array([40]), 1), guess)
+    used = list(range(min(before, real)))
+    position = plan.Position().advanced([slot.mark(len(used), real)])
+    for _, ticket in plan.remainder([slot], position.marks, workers):
+        rows = range(real)[ticket.skip : ticket.stop]
+        used += rows
+        position = position.advanced([ticket.mark(len(rows), len(rows))])
+    assert used == list(range(real)) and plan.is_finished(position.marks)

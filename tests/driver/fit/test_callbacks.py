@@ -14,6 +14,7 @@ def xy(frame):
     return frame[list("abc")].to_numpy(), frame.y.to_numpy()
 
 
+@pytest.mark.slow
 def test_validation_equals_a_one_process_evaluation(cluster, mode):
     held_out = learnable(501, seed=1)
     model = small_model(keras.layers.BatchNormalization(), metrics=["accuracy", "auc", "precision"])
@@ -25,6 +26,7 @@ def test_validation_equals_a_one_process_evaluation(cluster, mode):
     assert validated == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_early_stopping_restores_the_best_weights(cluster, mode):
     contrary = learnable(300, seed=1).assign(y=lambda frame: 1 - frame.y)
     stopper = callbacks.EarlyStopping(patience=2, restore_best_weights=True)
@@ -36,6 +38,7 @@ def test_early_stopping_restores_the_best_weights(cluster, mode):
     assert loss == pytest.approx(trained.history.val_loss[1], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_changed_learning_rate_reaches_the_nodes(cluster, mode):
     weights = []
     listed = [

@@ -75,11 +75,12 @@ def test_a_format_1_checkpoint_resumes_and_is_kept_from_other_models_and_data(cl
 
 
 @pytest.mark.parametrize(
-    ("version", "sizes", "epochs_left"),
-    [(1, [120] * 8, 1), (2, [119, 121] * 4, 2), (3, [119, 121] * 4, 2)],
+    ("version", "sizes", "steps_left"),
+    [(1, [120] * 8, 13), (2, [119, 121] * 4, 33), (3, [119, 121] * 4, 33), (4, [119, 121] * 4, 32)],
 )
+@pytest.mark.slow
 def test_an_old_checkpoint_from_mid_epoch_ends_where_its_own_release_did(
-    cluster, tmp_path, version, sizes, epochs_left
+    cluster, tmp_path, version, sizes, steps_left
 ):
     sample = f"tests/samples/checkpoint-{version}-adam"
     folder = shutil.copytree(ROOT / sample, tmp_path / "saved")
@@ -92,8 +93,8 @@ def test_an_old_checkpoint_from_mid_epoch_ends_where_its_own_release_did(
     weights = np.concatenate([weight.ravel() for weight in trained.model.get_weights()])
     np.testing.assert_allclose(weights, expected["weights"], atol=1e-4)
     assert trained.history.loss.tolist() == pytest.approx(expected["loss"], abs=1e-5)
-    assert sum(node.rows for node in cluster.status().nodes) - rows == 960 * epochs_left - 7 * 48
-    assert Checkpoints(folder, None).latest().fixed_shares == (version == 3)
+    assert sum(node.rows for node in cluster.status().nodes) - rows == steps_left * 48
+    assert Checkpoints(folder, None).latest().fixed_shares == (version >= 3)
 
 
 def test_a_resume_says_so_and_names_what_has_changed(cluster, tmp_path):

@@ -10,10 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dtf_lab import DtfError
-from dtf_lab.common import pickling
-from dtf_lab.driver import remote
 from dtf_lab.driver.fit.node_group import NodeGroup
-from dtf_lab.model.training.messages import Load, OpenTrainer
 from tests.support import (
     COUNTED,
     assert_same_weights,
@@ -24,6 +21,7 @@ from tests.support import (
     partitioned,
     sleeper,
     small_model,
+    stored,
     until,
     visit_counter,
     visits,
@@ -92,6 +90,7 @@ def test_no_update_is_lost(cluster, mode):
     assert visits(trained) == {3}
 
 
+@pytest.mark.slow
 def test_batch_normalization_survives_uneven_data_and_a_batch_of_one(cluster, mode):
     model = small_model(keras.layers.BatchNormalization(momentum=0.5))
     trained = cluster.fit(model, learnable(49), label="y", batch_size=16, epochs=2, mode=mode)
@@ -100,6 +99,7 @@ def test_batch_normalization_survives_uneven_data_and_a_batch_of_one(cluster, mo
     assert np.isfinite(trained.history.loss).all()
 
 
+@pytest.mark.slow
 def test_data_sorted_by_label_trains_well(cluster):
     frame = learnable(24_000).sort_values("y")
     with dask.config.set({"dtf.recovery.checkpoint-interval": "50ms"}):
@@ -113,6 +113,7 @@ def test_data_sorted_by_label_trains_well(cluster):
     assert ((trained.predict(frame).prediction > 0.5) == frame.y).mean() > 0.97
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_sync_training_exactly(cluster):
     def unbuilt():
         layers = [keras.layers.Dense(8), keras.layers.Dropout(0.5), keras.layers.Dense(1)]
@@ -129,6 +130,7 @@ def test_a_seed_repeats_sync_training_exactly(cluster):
     assert weights(1) == weights(1) != weights(2)
 
 
+@pytest.mark.slow
 def test_notebook_layers_losses_metrics_and_lambdas_work(cluster, mode):
     factor = 3.0
 
@@ -165,6 +167,7 @@ def test_notebook_layers_losses_metrics_and_lambdas_work(cluster, mode):
     assert all((a == b).all() for a, b in zip(before, model.get_weights(), strict=True))
 
 
+@pytest.mark.slow
 def test_a_model_with_its_own_train_step_works(cluster, mode):
     class Autoencoder(keras.Model):
         def __init__(self, matrix):
@@ -195,6 +198,7 @@ def test_a_model_with_its_own_train_step_works(cluster, mode):
     assert np.abs(cluster.predict(trained, data).compute().to_numpy() - data).mean().max() < 0.3
 
 
+@pytest.mark.slow
 def test_several_inputs_and_outputs(cluster, mode):
     frame = learnable().assign(
         word=lambda f: np.where(f.c > 0, "up", "down"), side=lambda f: np.where(f.c > 0, "r", "l")
@@ -220,6 +224,7 @@ def test_several_inputs_and_outputs(cluster, mode):
     assert ((predicted.y > 0.5) == frame.y).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_class_weight_acts_as_in_keras(cluster, mode):
     frame = one_row().assign(y=pd.Categorical(["yes"], ["no", "yes"]))
     model = small_model(optimizer="sgd")
@@ -228,6 +233,7 @@ def test_class_weight_acts_as_in_keras(cluster, mode):
     assert_same_weights(trained.model, model)
 
 
+@pytest.mark.slow
 def test_fit_continues_from_a_trained_model(cluster):
     options = {"label": "y", "shuffle": False, "mode": "sync", "normalize": True}
     model = small_model()
@@ -256,7 +262,7 @@ def test_an_error_in_a_step_names_the_node_and_frees_the_cluster(cluster, mode):
 
 def test_an_interrupt_ends_the_job_and_its_feed(cluster):
     def interrupt_once_training():
-        until(lambda: over.is_set() or (cluster.status().job.rows and blocks_held(cluster)))
+        until(lambda: over.is_set() or (cluster.status().job.rows and any(stored(cluster))))
         if not over.is_set():
             _thread.interrupt_main()
 
@@ -270,7 +276,7 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
         finally:
             over.set()
     assert cluster.runs[-1].state == "cancelled" and cluster.runs[-1].trained
-    until(lambda: not blocks_held(cluster))
+    until(lambda: not blocks_held(cluster) and not any(stored(cluster)))
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
 
@@ -306,19 +312,6 @@ def test_what_cannot_work_is_refused(cluster, model, options, message):
         cluster.fit(model(), learnable(10), label="y", **options)
 
 
-def test_a_model_too_large_to_relay_at_once_reaches_the_nodes_in_turns(cluster, mode, monkeypatch):
-    widths, perform = [], remote.RemoteJob.perform_packed
-
-    def noting(job, nodes, pickled):
-        widths.extend([len(nodes)] * isinstance(pickling.unpack(pickled), OpenTrainer | Load))
-        return perform(job, nodes, pickled)
-
-    monkeypatch.setattr(remote, "_RELAYED_BYTES", 1)
-    monkeypatch.setattr(remote.RemoteJob, "perform_packed", noting)
-    assert visits(cluster.fit(visit_counter(99), numbered(99), mode=mode, **COUNTED)) == {1}
-    assert set(widths) == {1}
-
-
 def test_a_model_whose_own_fit_would_preprocess_is_refused(cluster):
     def model():
         class Classifier(keras.Sequential):
@@ -330,5 +323,5 @@ def test_a_model_whose_own_fit_would_preprocess_is_refused(cluster):
         built.compile("sgd", "mse")
         return built
 
-    with pytest.raises(ValueError, match="Classifier applies its preprocessor in its own fit"):
+    with pytest.raises(ValueError, match="Classifier has a fit of its own"):
         cluster.fit(model, learnable(9), label="y")

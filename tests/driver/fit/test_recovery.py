@@ -64,7 +64,6 @@ FAULTS = {
     "frozen": (lambda _, victim: os.kill(victim.pid, signal.SIGSTOP), "froze"),
     "launcher": (lambda _, victim: psutil.Process(victim.pid).parent().kill(), "lost its launcher"),
     "dask": (lambda c, victim: os.kill(dask_worker_pid(c, victim), signal.SIGKILL), "Dask worker"),
-    "retired": (lambda c, victim: c.client.retire_workers([victim.dask_worker]), "retired"),
 }
 
 
@@ -77,7 +76,6 @@ FAULTS = {
         ("sync", "worker/1", "frozen"),
         ("ps", "ps/1", "launcher"),
         ("sync", "worker/0", "dask"),
-        ("ps", "worker/1", "retired"),
     ],
 )
 def test_each_row_counts_once_per_epoch_after_a_loss(fragile, mode, name, fault):
@@ -91,6 +89,45 @@ def test_each_row_counts_once_per_epoch_after_a_loss(fragile, mode, name, fault)
     after = node(fragile, name)
     assert after.restarts == victim.restarts + 1 and cause in after.error
     assert fragile.status().job.restarts >= 1
+
+
+NOTICES = {
+    "retired": lambda c, victim: c.client.retire_workers([victim.dask_worker]),
+    "SIGTERM": lambda c, victim: [
+        one.terminate()
+        for one in [psutil.Process(victim.pid), *psutil.Process(victim.pid).parents()[:2]]
+    ],
+}
+
+
+@pytest.mark.parametrize(("mode", "notice"), [("ps", "retired"), ("sync", "SIGTERM")])
+def test_a_worker_that_is_given_notice_hands_over_and_loses_no_step(fragile, mode, notice):
+    fragile.client.cluster.scale(len(fragile.client.cluster.workers) + 1)
+    with dask.config.set({"dtf.recovery.checkpoint-interval": "1h"}):
+        job = under_way(fragile, mode, epochs=3)
+    victim = node(fragile, "worker/1")
+    NOTICES[notice](fragile, victim)
+    assert visits(job.result(120)) == {3} and fragile.status().job.restarts == 0
+    assert node(fragile, "worker/1").dask_worker != victim.dask_worker
+
+
+def test_workers_follow_the_dask_workers_and_a_fit_waits_while_there_are_none():
+    brief = dask.config.set({"dtf.start-timeout": "25s"})
+    with brief, dask_client(1) as client, dtf_lab.start(client) as cluster:
+        cluster.adapt(1, 2)
+        job = under_way(cluster, "sync", epochs=9999)
+        client.cluster.scale(3)
+        until(
+            lambda: cluster.status().counts == {"worker": 2} and node(cluster, "worker/1").rows, 60
+        )
+        client.cluster.scale(0)
+        until(lambda: not client.nthreads(), 60)
+        client.cluster.scale(1)
+        until(lambda: cluster.status().counts == {"worker": 1}, 60)
+        epochs = len(job.history)
+        until(lambda: len(job.history) > epochs or job.done(), 60)
+        assert cluster.status().job.restarts == 0 and job.cancel()
+        assert visits(job.trained) <= {len(job.history), len(job.history) + 1}
 
 
 def test_too_many_losses_fail_with_the_last_good_weights(fragile):
@@ -162,6 +199,7 @@ def test_a_loss_in_one_run_leaves_the_other_alone(fragile):
     assert [job._status().job.restarts for job in jobs] == [0, 1]
 
 
+@pytest.mark.extra
 def test_nodes_spread_out_again_when_a_dask_worker_comes():
     with dask_client(2) as client, dtf_lab.start(client, worker=2) as cluster:
 
@@ -172,14 +210,14 @@ def test_nodes_spread_out_again_when_a_dask_worker_comes():
 
         job = under_way(cluster, "sync", epochs=9999)
         client.retire_workers([node(cluster, "worker/1").dask_worker])
-        until(lambda: cluster.status().job.restarts and not cluster.status().job.note)
+        until(lambda: cluster.status().state == "running" and not cluster.status().job.note)
         assert homes() == 1
         client.cluster.scale(len(client.cluster.workers) + 1)
         until(lambda: homes() == 2, 60)
         epochs = len(job.history)
         client.cluster.adapt(minimum=0, maximum=2, interval="100ms", wait_count=1)
         until(lambda: len(job.history) > epochs + 1, 60)
-        assert homes() == 2 and cluster.status().job.restarts == 1
+        assert homes() == 2 and cluster.status().job.restarts == 0
         job.cancel()
         assert visits(job.trained) <= {len(job.history), len(job.history) + 1}
 

@@ -11,12 +11,12 @@ import pytest
 
 import dtf_lab
 from dtf_lab import DtfError
-from dtf_lab.driver.feed.producer import Producer
 from tests.support import (
     COUNTED,
     assert_same_weights,
     dask_client,
     learnable,
+    logged,
     numbered,
     partitioned,
     small_model,
@@ -108,26 +108,14 @@ def test_training_goes_on_while_a_new_worker_builds_and_no_old_one_builds_again(
     until(lambda: not any(node.busy for node in elastic.status().nodes))
 
 
-def test_the_rows_for_after_the_pause_are_read_before_it(elastic, tmp_path, monkeypatch):
-    def counted(partition):
-        (tmp_path / uuid.uuid4().hex).touch()
-        return partition
-
-    reads, produce = [], Producer.produce
-
-    def noting(*arguments):
-        reads.append(len(list(tmp_path.iterdir())))
-        return produce(*arguments)
-
-    monkeypatch.setattr(Producer, "produce", noting)
-    data = DATA.map_partitions(counted, meta=DATA._meta)
+def test_stored_rows_outlive_a_change_of_size_and_a_node(elastic, tmp_path):
+    data, reads = logged(DATA, tmp_path)
     run, end = begun(elastic, visit_counter(ROWS, 0.01), data, mode="sync", **COUNTED)
     elastic.scale(worker=3)
     until(lambda: newest(elastic).rows > ROWS // 2)
-    assert reads[1] == len(list(tmp_path.iterdir())) == 2 * DATA.npartitions
-    tasks = elastic.client.cluster.scheduler.tasks
-    until(lambda: not any(t.who_has and "encode" in str(t.key) for t in list(tasks.values())))
-    assert visits(end()) == {len(run.history)}
+    os.kill(newest(elastic).pid, signal.SIGKILL)
+    until(lambda: elastic.status().job.restarts)
+    assert visits(end()) == {len(run.history)} and reads() == DATA.npartitions
 
 
 @pytest.mark.parametrize(("first", "width", "xla"), [(1, 8, False), (2, 8, True), (2, 512, False)])

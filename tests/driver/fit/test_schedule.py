@@ -1,12 +1,13 @@
 import math
 
+import dask
 import keras
 import numpy as np
 import pytest
 
 import dtf_lab
 from dtf_lab.driver.fit.schedule import Review, review
-from tests.support import learnable, sleeper, small_model
+from tests.support import learnable, sleeper, small_model, sync_first
 
 
 def noisy(rows, seed=0):
@@ -29,6 +30,7 @@ def test_a_plateau_is_so_many_epochs_without_a_real_gain(losses, expected):
     assert review(losses, patience=3) == expected
 
 
+@pytest.mark.slow
 def test_auto_stops_by_itself_and_keeps_the_best_weights(cluster):
     model, held_out = small_model(optimizer=keras.optimizers.Adam(0.05)), noisy(200, seed=1)
     options = {"label": "y", "epochs": "auto", "mode": "sync", "seed": 0, "batch_size": 2}
@@ -39,13 +41,15 @@ def test_auto_stops_by_itself_and_keeps_the_best_weights(cluster):
 
 
 @pytest.mark.slow
+@sync_first
 def test_auto_suits_a_hundred_rows_in_every_mode(cluster, mode):
     trained = cluster.fit(dtf_lab.tabular(), learnable(100), label="y", epochs="auto", mode=mode)
     assert cluster.evaluate(trained, learnable(500, seed=1))["accuracy"] > 0.88
 
 
 @pytest.mark.slow
-def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path):
+@pytest.mark.parametrize("averages", [False, True])
+def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path, averages):
     class Breaks(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs):
             if epoch == len(whole.history) - 3:
@@ -53,12 +57,34 @@ def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path):
 
     options = {"label": "y", "epochs": "auto", "mode": "sync", "seed": 0, "batch_size": 2}
     model = small_model(optimizer=keras.optimizers.Adam(0.05))
+    model = dtf_lab.tabular(width=4) if averages else model
     whole = cluster.fit(model, noisy(120), **options)
     with pytest.raises(Exception, match="broken"):
         cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, callbacks=[Breaks()], **options)
     resumed = cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, **options)
     assert resumed.history.val_loss.tolist() == pytest.approx(whole.history.val_loss.tolist())
     np.testing.assert_allclose(resumed.predict(noisy(9)), whole.predict(noisy(9)), atol=1e-5)
+
+
+@pytest.mark.slow
+@sync_first
+def test_tabular_scores_shows_and_keeps_the_average_of_its_weights(cluster, mode, tmp_path):
+    shown, held_out = [], noisy(200, seed=1)
+    watch = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: shown.append(watch.model.get_weights())
+    )
+    options = {"label": "y", "epochs": "auto", "mode": mode, "validation_data": held_out}
+    model = dtf_lab.tabular(width=8)
+    with dask.config.set({"dtf.recovery.keep-checkpoints": 200}):
+        trained = cluster.fit(
+            model, noisy(600), checkpoint_dir=tmp_path, callbacks=[watch], **options
+        )
+    losses = trained.history.val_log_loss
+    assert cluster.evaluate(trained, held_out)["log_loss"] == pytest.approx(losses.min(), abs=1e-5)
+    kept = trained.model.get_weights()
+    assert all(map(np.array_equal, kept, shown[losses.argmin()]))
+    first, second = (np.load(path)["state/0"] for path in sorted(tmp_path.iterdir())[:2])
+    np.testing.assert_allclose(shown[1][0], (first + 2 * second) / 3, atol=1e-6)
 
 
 def test_a_time_limit_ends_a_fit_within_an_epoch_and_validates_it(cluster):
@@ -82,6 +108,7 @@ def test_a_time_limit_ends_a_search_with_the_trials_it_had(cluster):
     assert len(found.study.trials) < 1000 and found.best.history.val_loss.iloc[-1] < 0.7
 
 
+@pytest.mark.slow
 def test_tabular_warns_when_it_is_cut_short(cluster):
     with pytest.warns(UserWarning, match=r'only \d+ updates.*epochs="auto"'):
         cluster.fit(dtf_lab.tabular(width=4), learnable(100), label="y", mode="sync")

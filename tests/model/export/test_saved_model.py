@@ -49,6 +49,7 @@ def test_an_export_to_a_full_disk_changes_nothing(trained, tmp_path, monkeypatch
     )
 
 
+@pytest.mark.slow
 def test_an_export_that_a_store_cuts_short_leaves_no_file(trained, s3, monkeypatch):
     monkeypatch.setattr(storage, "write", full_after(2, storage.write))
     with pytest.raises(DtfError, match="No space"):

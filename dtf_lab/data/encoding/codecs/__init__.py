@@ -8,7 +8,9 @@ from typing import Any
 from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Sample
 from dtf_lab.data.encoding.codecs.calendar import Calendar
 from dtf_lab.data.encoding.codecs.categories import Category, ClassLabel, Strings
+from dtf_lab.data.encoding.codecs.hashed import HashedIds
 from dtf_lab.data.encoding.codecs.ids import Ids
+from dtf_lab.data.encoding.codecs.image import Image
 from dtf_lab.data.encoding.codecs.ngrams import Ngrams
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.codecs.padded import PaddedNumbers
@@ -19,7 +21,9 @@ from dtf_lab.data.options import Name
 
 # Each is asked in turn whether a column is its own. The last takes whatever is left.
 CODECS: tuple[type[Column], ...] = (
+    Image,
     Ngrams,
+    HashedIds,
     Ids,
     PaddedNumbers,
     Calendar,
@@ -35,6 +39,10 @@ def likely_option(name: Name, values: Values) -> str:
     """The feed option that a column calls for, by one partition's values, or ""."""
     sample = Sample(name, values, Question())
     return next((codec.OPTION for codec in CODECS if codec.is_likely(sample)), "")
+
+
+def at_a_glance(option: str) -> bool:
+    return any(codec.AT_A_GLANCE and option == codec.OPTION for codec in CODECS)
 
 
 def summarise(name: Name, values: Values, question: Question) -> Summary:

@@ -16,7 +16,7 @@ from dtf_lab.data.encoding.statistics import Moments, Summary
 from dtf_lab.data.options import Name, Normalize
 
 Role = Literal["x", "y", "w"]
-Form = Literal["matrix", "lone", "classes", "ids"]
+Form = Literal["matrix", "lone", "classes", "ids", "image"]
 
 _ENOUGH_UNSEEN = 10
 
@@ -36,6 +36,7 @@ class Question:
     length: int | None = None
     normalize: Normalize = False
     task: str | None = None
+    size: Any = None  # What its option gives it.
 
     @property
     def automatic(self) -> bool:
@@ -103,6 +104,7 @@ class Column:
 
     OPTION: ClassVar[str] = ""  # The feed option that asks for this kind.
     FORM: ClassVar[Form | None] = None  # The form of tensor that it must have.
+    AT_A_GLANCE: ClassVar[bool] = False  # Whether one partition says all there is to learn of it.
     ONE_HOT: ClassVar[bool] = False  # Whether it is stored as a code, and widened for each batch.
 
     name: Name
@@ -130,6 +132,11 @@ class Column:
     def width(self) -> int:
         """Its places in a matrix."""
         return math.prod(self.shape)
+
+    @property
+    def stored_bytes(self) -> int:
+        """About what one encoded value takes."""
+        return 4 * (1 if self.ONE_HOT else self.width)
 
     @property
     def dtype(self) -> str:

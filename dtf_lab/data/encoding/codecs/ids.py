@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -15,8 +14,6 @@ from dtf_lab.data.encoding.codecs.base import Column, Drift, Place, Question, Sa
 from dtf_lab.data.encoding.columns import Array, Type, Values, plain_value
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
-
-_NO_ID = np.iinfo(np.int64).min
 
 
 def _may_be_ids(sample: Sample) -> bool:
@@ -85,9 +82,9 @@ class Ids(Column):
         if not self.shape:
             return place.vocabulary.lookup(raw)
         text = raw.dtype == tf.string
-        raw = fitted(raw, self.shape[0], "" if text else _NO_ID, tf)
+        raw = fitted(raw, self.shape[0], "" if text else ids.NO_ID, tf)
         codes = place.vocabulary.lookup(raw)
-        padding = tf.equal(raw, "") if text else tf.equal(raw, _NO_ID) | tf.equal(raw, -1)
+        padding = tf.equal(raw, "") if text else tf.equal(raw, ids.NO_ID) | tf.equal(raw, -1)
         unseen = tf.equal(codes, ids.UNSEEN)
         return tf.where(padding & unseen, tf.constant(ids.PADDING, tf.int64), codes)
 

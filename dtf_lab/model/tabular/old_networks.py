@@ -1,14 +1,16 @@
-"""The network of `tabular` in checkpoints of formats 1 to 3, so that those still resume."""
+"""The earlier networks of `tabular`, with which their checkpoints resume."""
 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import keras
 from keras import layers, ops
 
 from dtf_lab.data.encoding.spec import Encoding, Field
+from dtf_lab.model.tabular import inputs as columns
 from dtf_lab.model.tabular import parts
 
 _MOST_EMBEDDED = 128
@@ -50,7 +52,7 @@ def _from_numbers(field: Field, tensor: Any) -> list[Any]:
     return [flat, _waves(parts.joined([flat[:, run] for run in runs]))]
 
 
-def build(encoding: Encoding, width: int, rate: float | None, steps: int | None, rows: int) -> Any:
+def first(encoding: Encoding, width: int, rate: float | None, steps: int | None, rows: int) -> Any:
     large = parts.has_large_tables(encoding)
 
     def body(inputs: dict[Field, Any]) -> tuple[Any, list[Any]]:
@@ -68,4 +70,30 @@ def build(encoding: Encoding, width: int, rate: float | None, steps: int | None,
 
     falling = parts.falling_rate(rate or (0.05 if large else 0.005), steps)
     optimizer = keras.optimizers.Adagrad(falling, 1e-4) if large else keras.optimizers.Adam(falling)
-    return parts.assemble(encoding, body, optimizer)
+    return parts.assemble(encoding, body, optimizer, rows)
+
+
+def _scaled(values: Any, rows: int) -> Any:
+    return columns.SCALE_GAIN * columns.scales(values.shape[1], 1, 3 / rows)(values)
+
+
+def second(encoding: Encoding, width: int, rate: float | None, steps: int | None, rows: int) -> Any:
+    large = parts.has_large_tables(encoding)
+
+    def body(inputs: dict[Field, Any]) -> tuple[Any, list[Any]]:
+        curves = partial(columns.binned, bins=24, activation="relu")
+        from_ids = partial(parts.from_ids, rows=rows, large=large)
+        scaled = partial(_scaled, rows=rows)
+        hidden, vectors = columns.joined(inputs, scaled, curves, from_ids)
+        penalty = keras.regularizers.L2(4 / rows) if large else None
+        for _ in range(3):
+            dense = layers.Dense(
+                width, "silu", kernel_initializer="lecun_normal", kernel_regularizer=penalty
+            )
+            hidden = layers.Dropout(0.1)(dense(hidden))
+        return hidden, vectors
+
+    falling = parts.falling_rate(rate or (0.05 if large else 0.006), steps)
+    kinds = keras.optimizers
+    optimizer = kinds.Adagrad(falling, 1e-4) if large else kinds.AdamW(falling, 0.1, beta_2=0.95)
+    return parts.decaying_kernels(parts.assemble(encoding, body, optimizer, rows, log_loss=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -75,17 +76,10 @@ class Block:
 class Mixture:
     """Blocks read as one, in their own order or, given a seed, in a random one."""
 
-    def __init__(
-        self,
-        blocks: Sequence[Block],
-        seed: Sequence[int] | None,
-        skip: int = 0,
-        stop: int | None = None,
-    ) -> None:
+    def __init__(self, blocks: Sequence[Block], seed: Sequence[int] | None) -> None:
         blocks = [block for block in blocks if block.rows]
-        held = sum(block.rows for block in blocks)
-        self.rows = (stop or held) - skip
-        self.row_bytes = sum(block.nbytes for block in blocks) / max(held, 1)
+        self.rows = sum(block.rows for block in blocks)
+        self.row_bytes = sum(block.nbytes for block in blocks) / max(self.rows, 1)
         self._arrays: Arrays = {}
         self._order: NDArray[np.int64] | None = None
         if not blocks:
@@ -93,13 +87,21 @@ class Mixture:
         for key, first in blocks[0].arrays.items():
             pieces = [block.arrays[key] for block in blocks]
             self._arrays[key] = first if len(blocks) == 1 else memory.concatenate(pieces)
-        if seed is None and not skip and not blocks[0].lead:
+        if seed is None and not blocks[0].lead:
             return
         starts = np.cumsum([0, *(block.stored for block in blocks[:-1])])
-        order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])
+        self._order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])
         if seed is not None:
-            np.random.default_rng(seed).shuffle(order)
-        self._order = order[skip:stop]
+            np.random.default_rng(seed).shuffle(self._order)
+
+    def between(self, start: int, stop: int | None) -> Mixture:
+        part = copy.copy(self)
+        part.rows = len(range(self.rows)[start:stop])
+        if self._order is None:
+            part._arrays = {key: array[start:stop] for key, array in self._arrays.items()}
+        else:
+            part._order = self._order[start:stop]
+        return part
 
     def take(self, encoding: Encoding, start: int, stop: int) -> Tensors:
         """Rows `start` to `stop` as one array per field."""
@@ -162,6 +164,10 @@ class Cursor:
         self._runs = runs
         self._rest: Tensors | None = None
         self._lock = threading.Lock()
+
+    def peek(self, rows: int) -> Tensors | None:
+        """What the next read will give, if that takes no waiting."""
+        return self._rest and [tensor[:rows] for tensor in self._rest]
 
     def read(self, rows: int) -> Tensors | None:
         with self._lock:

@@ -23,7 +23,6 @@ from numpy.typing import NDArray
 from dtf_lab.protocol.transport import network
 
 _HALVING_BYTES = 512 * 1024
-_BUFFERED_BYTES = 16 * 1024
 _AWAKE_SECONDS = 0.001
 
 
@@ -48,20 +47,34 @@ def _linger(peer: socket.socket) -> None:
         os.sched_yield()
 
 
-def _swap_in_turn(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> None:
-    """TLS cannot send and receive at once. What fits the system's buffers need not wait."""
-    if first := peer.server_side or len(out) <= _BUFFERED_BYTES:
-        peer.sendall(out)
-    network.read_into(peer, into)
-    if not first:
-        peer.sendall(out)
+def _swap_encrypted(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> None:
+    """TLS has no flag for a call that does not wait, so the socket itself must not block."""
+    poller, awake_until = select.poll(), time.perf_counter() + _AWAKE_SECONDS
+    peer.setblocking(False)
+    try:
+        while out or into:
+            before = len(out) + len(into)
+            with contextlib.suppress(ssl.SSLWantWriteError, ssl.SSLWantReadError):
+                while out:
+                    out = out[peer.send(out) :]
+            with contextlib.suppress(ssl.SSLWantWriteError, ssl.SSLWantReadError):
+                while into:
+                    if not (count := peer.recv_into(into)):
+                        raise ConnectionResetError("the peer closed the connection")
+                    into = into[count:]
+            if len(out) + len(into) == before:
+                poller.register(peer, select.POLLIN * bool(into) | select.POLLOUT * bool(out))
+                while not poller.poll(0 if time.perf_counter() < awake_until else None):
+                    os.sched_yield()
+    finally:
+        peer.setblocking(True)
 
 
 def _swap(peer: socket.socket, ours: NDArray[Any], theirs: NDArray[Any]) -> None:
     """Send and receive at once: if both sides only sent, full buffers would deadlock them."""
     out, into = ours.view(np.uint8).data, theirs.view(np.uint8).data
     if isinstance(peer, ssl.SSLSocket):
-        return _swap_in_turn(peer, out, into)
+        return _swap_encrypted(peer, out, into)
     # macOS ignores MSG_DONTWAIT when sending, so there the socket itself must not block.
     if sys.platform != "linux":
         peer.setblocking(False)

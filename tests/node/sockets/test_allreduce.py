@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dtf_lab.node.exchange import allreduce
+from dtf_lab.node.sockets import allreduce
 
 
 @pytest.mark.parametrize("length", [3, 700_001])

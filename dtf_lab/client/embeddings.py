@@ -1,0 +1,62 @@
+"""An id column's learnt vectors as a Dask DataFrame."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from distributed import get_worker
+
+from dtf_lab.common.errors import ArgumentError, ClusterError, listing
+from dtf_lab.dask_worker.agent import agent_of
+from dtf_lab.data.encoding.ids import FIRST
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.options import Name
+from dtf_lab.data.tables.reading import ROUTES, TableReader
+from dtf_lab.data.tables.table import SEGMENT_BYTES, Table
+
+
+def _partition(source: Any, rows: range, name: Name, ids: Any) -> pd.DataFrame:
+    if isinstance(source, Table):
+        with contextlib.suppress(ValueError, ClusterError):  # It may be no Dask worker's thread.
+            ROUTES[""] = agent_of(get_worker())
+        source = TableReader(source).take(np.arange(rows.start, rows.stop))
+    frame = pd.DataFrame(source, rows, [f"vector_{n}" for n in range(source.shape[1])])
+    frame.insert(0, name, np.array(rows, np.int64) if ids is None else ids.to_pandas().array)
+    return frame
+
+
+def frame(model: Any, encoding: Encoding, column: Name) -> dd.DataFrame:
+    from dtf_lab.model.building import id_reads
+
+    reads = id_reads.find(model, encoding)
+    if not (layers := [read.layer for read in reads if read.column.name == column]):
+        some = listing(dict.fromkeys(read.column.name for read in reads)) or "no column"
+        raise ArgumentError(f"No Embedding reads the column {column!r}. The model embeds {some}.")
+    # `tabular` has a second table, which says how sure it is of each number in the first.
+    layer = min(layers, key=lambda one: type(one.embeddings_initializer).__name__ == "Constant")
+    ids = known.values if (known := encoding.vocabularies.get(column)) else None
+    if ids is not None and ids.type != pa.int64():
+        with contextlib.suppress(pa.ArrowInvalid):
+            ids = ids.cast(pa.large_string())
+    first, stop = (0, layer.input_dim) if ids is None else (FIRST, FIRST + len(ids))
+    name, step = "row" if ids is None else column, SEGMENT_BYTES // 4 // layer.output_dim
+    apart = getattr(layer, "apart", False)
+    whole = dask.delayed(layer.reader.table, traverse=False) if apart else layer.embeddings.numpy()
+
+    def arguments(rows: range) -> tuple[Any, ...]:
+        own = None if ids is None else ids.take(np.array(rows, np.int64) - FIRST)
+        return whole if apart else whole[rows.start : rows.stop], rows, name, own
+
+    runs = [range(start, min(start + step, stop)) for start in range(first, stop, step)]
+    meta = _partition(np.empty((0, layer.output_dim), np.float32), *arguments(range(0))[1:])
+    parts = [dask.delayed(_partition)(*arguments(rows)) for rows in runs]
+    with dask.config.set({"dataframe.convert-string": False}):
+        return dd.from_delayed(
+            parts, meta, [*(rows.start for rows in runs), stop - 1], verify_meta=False
+        )

@@ -1,0 +1,1 @@
+"""Encoded rows that stay on the hosts, in memory and on disk."""

@@ -1,0 +1,97 @@
+"""Messages about stored rows. A dataset is the blocks of one source under one encoding."""
+
+from __future__ import annotations
+
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.blocks import Block
+from dtf_lab.data.store.pieces import Piece, Span
+from dtf_lab.protocol.messages import ToAgent, ToScheduler
+
+
+class HoldRows(ToScheduler[None]):
+    """Keep a dataset until the `job` ends or its `client` leaves, and while a feed reads it."""
+
+    dataset: str
+    job: str
+    client: str
+    shared: bool = True  # Whether a trial or a fold holds it for its whole search or fit.
+
+
+class ListHolders(ToScheduler[list[str]]):
+    """The Dask workers that answer. `lasting` leaves out those with notice, unless all have it."""
+
+    lasting: bool = False
+
+
+class ListStored(ToScheduler[list[Span]]):
+    """All that the hosts have of a dataset."""
+
+    dataset: str
+
+
+class KeepPrepared(ToScheduler[None]):
+    """Keep a dataset under a name. `pickled` describes it, and needs Dask's `keys`."""
+
+    cluster: str
+    name: str
+    dataset: str
+    pickled: Pickled
+    keys: list[object]
+
+
+class ListPrepared(ToScheduler[dict[str, str]]):
+    """Each name's dataset."""
+
+    cluster: str
+
+
+class GetPrepared(ToScheduler[Pickled | None]):
+    dataset: str
+
+
+class ReleasePrepared(ToScheduler[None]):
+    dataset: str
+
+
+class PutRows(ToAgent[bool]):
+    """Answered with whether there was room."""
+
+    dataset: str
+    span: Span
+    block: Block
+    memory: int | None
+
+
+class OwnPieces(ToAgent[list[Piece]]):
+    dataset: str
+    spans: list[Span]
+
+
+class OwnSpans(ToAgent[list[Span]]):
+    dataset: str
+
+
+class ReadRows(ToAgent[list[Block | None]]):
+    dataset: str
+    spans: list[Span]
+
+
+class ReleaseRows(ToAgent[None]):
+    datasets: list[str]
+
+
+class FindPieces(ToAgent[list[tuple[Piece, bool]]]):
+    """The pieces that hold these rows anywhere, each with whether it is on this host."""
+
+    dataset: str
+    spans: list[Span]
+
+
+class CopyRows(ToAgent[list[Block | None]]):
+    """Bring rows from their holder. With `keep`, those from another host stay on this one."""
+
+    dataset: str
+    holder: str
+    spans: list[Span]
+    keep: bool
+    memory: int | None

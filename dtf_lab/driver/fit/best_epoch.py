@@ -1,0 +1,32 @@
+"""Under `epochs="auto"`, remember the best epoch's state, and go back to it."""
+
+from __future__ import annotations
+
+from dtf_lab.driver.fit import averaging
+from dtf_lab.driver.fit.kept import Kept
+from dtf_lab.driver.fit.schedule import Schedule
+from dtf_lab.model.training.state import whole_patches
+
+
+def follow(kept: Kept, schedule: Schedule) -> None:
+    """Act on the epoch that has just ended."""
+    found = schedule.review(kept.now.history)
+    if found.best == len(kept.now.history) - 1:
+        kept.update(best=averaging.judged(kept.now), best_tables=kept.now.tables)
+    if schedule.is_over(found):
+        kept.update(stopped=True)
+    elif found.plateau:
+        kept.now = averaging.at_best(kept.now)
+        kept.update(tables=kept.now.best_tables)
+        kept.patch(whole_patches(kept.now.best, but=kept.now.frozen))
+        if kept.tables:
+            kept.tables.go_back_to(kept.now.tables)
+
+
+def settle(kept: Kept, schedule: Schedule) -> int:
+    """Take the state that the fit ends with, and return the number of epochs that led to it."""
+    epochs = len(kept.now.history)
+    if schedule.auto and kept.now.best:
+        kept.now, epochs = averaging.at_best(kept.now), schedule.review(kept.now.history).best + 1
+    kept.update(tables=kept.now.best_tables or kept.now.tables)
+    return epochs

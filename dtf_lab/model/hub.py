@@ -1,0 +1,66 @@
+"""keras-hub's task models, whose own `fit` runs a preprocessor that `call` knows nothing of."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+
+def _is_theirs(thing: Any) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("keras_hub.")
+
+
+def is_task(model: Any) -> bool:
+    return _is_theirs(getattr(type(model), "fit", None)) and hasattr(model, "preprocess_samples")
+
+
+def preprocesses(model: Any) -> bool:
+    return is_task(model) and model.preprocessor is not None
+
+
+def preprocessed(model: Any, data: Any) -> Any:
+    if not is_task(model):
+        return data
+    return model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(data))
+
+
+def takes_text(model: Any) -> bool:
+    """Of a model, or of a function without arguments that may well make one of keras-hub's."""
+    plain = inspect.isfunction(model) and not inspect.signature(model).parameters
+    if plain and ("keras_hub" in sys.modules or "keras_hub" in model.__code__.co_names):
+        model = model()
+    return preprocesses(model) and getattr(model.preprocessor, "tokenizer", None) is not None
+
+
+def assets_of(layer: Any) -> dict[str, bytes]:
+    """A tokenizer's vocabulary is no part of its config."""
+    if not (_is_theirs(getattr(type(layer), "save_assets", None))):
+        return {}
+    with tempfile.TemporaryDirectory() as scratch:
+        layer.save_assets(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+
+
+def restore_assets(layer: Any, assets: dict[str, bytes]) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name, content in assets.items():
+            Path(scratch, name).write_bytes(content)
+        layer.load_assets(scratch)
+
+
+def restore_optimizer(model: Any, archive: Path, objects: dict[str, Any]) -> None:
+    """A task compiles itself as it is made, and Keras then leaves the saved optimizer out."""
+    with zipfile.ZipFile(archive) as content:
+        config = json.loads(content.read("config.json")).get("compile_config")
+    if config:
+        with keras.saving.custom_object_scope(objects):
+            model.compile(**keras.saving.deserialize_keras_object(config))
+        model.optimizer.build(model.trainable_variables)
+        model.load_weights(archive)

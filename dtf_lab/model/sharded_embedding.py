@@ -1,0 +1,170 @@
+"""`ShardedEmbedding`, an Embedding whose rows need be in no one process."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+import keras
+import numpy as np
+import psutil
+import tensorflow as tf
+from dask.utils import format_bytes
+
+from dtf_lab.common import settings
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.tables.reading import TableReader
+from dtf_lab.data.tables.table import POOL_ROWS, Table
+from dtf_lab.model import keras_internals
+
+T = TypeVar("T")
+# Whether a layer that is made now keeps its rows apart. With None, a large one does.
+APART: ContextVar[bool | None] = ContextVar("apart", default=None)
+# While a step is traced: what gives a layer's rows for its ids.
+ROWS: ContextVar[Callable[[Any, Any], Any] | None] = ContextVar("rows", default=None)
+# Whether dtf_lab is saving the model, and will write its tables beside it.
+SAVING: ContextVar[bool] = ContextVar("saving", default=False)
+
+
+@contextlib.contextmanager
+def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _pool(initializer: Any, rows: int, width: int) -> Any:
+    config = initializer.get_config() if hasattr(initializer, "get_config") else {}
+    if "mode" not in config and isinstance(initializer, keras.initializers.VarianceScaling):
+        config = keras.initializers.VarianceScaling.get_config(initializer)
+    fans = {"fan_in": (POOL_ROWS, rows), "fan_avg": (POOL_ROWS + width, rows + width)}
+    drawn, meant = fans.get(config.get("mode", ""), (1, 1))  # Its spread depends on the rows.
+    with tf.init_scope():
+        pool = np.asarray(initializer((POOL_ROWS, width), dtype="float32"))
+    return (pool * (drawn / meant) ** 0.5).astype(np.float32)
+
+
+@keras.saving.register_keras_serializable("dtf_lab")
+class ShardedEmbedding(keras.layers.Embedding):
+    """An `Embedding` whose rows and optimizer state `fit` keeps on the ps nodes alone.
+
+    It takes the arguments of `keras.layers.Embedding`. With no ps nodes it is an ordinary table.
+    """
+
+    built: bool
+
+    def __init__(self, input_dim: int, output_dim: int, *args: Any, **kwargs: Any) -> None:
+        wishes = APART.get(), kwargs.pop("apart", None)
+        large = 4 * input_dim * output_dim > settings.size("tables.local-bytes", 0)
+        self.apart = next((wish for wish in wishes if wish is not None), large)
+        super().__init__(input_dim, output_dim, *args, **kwargs)
+        if self.embeddings_regularizer or self.embeddings_constraint or self.lora_rank:
+            raise ArgumentError(
+                "ShardedEmbedding takes no embeddings_regularizer, embeddings_constraint or "
+                "lora_rank, which need every row in every step. Use activity_regularizer."
+            )
+
+    @property
+    def reader(self) -> TableReader:
+        return self._reader
+
+    def hold(self, table: Table) -> None:
+        object.__setattr__(
+            self, "_reader", TableReader(table)
+        )  # Unseen by Keras's attribute tracking.
+
+    def build(self, input_shape: Any = None) -> None:
+        if self.built:
+            return
+        if self.apart:
+            # One row stands in for the table, so that gradients have a weight to lead to.
+            keras_internals.set_table(
+                self, self.add_weight((1, self.output_dim), "zeros", name="embeddings")
+            )
+            pool = _pool(self.embeddings_initializer, self.input_dim, self.output_dim)
+            self.hold(Table(self.input_dim, pool))
+            self.built = True
+            return
+        if (nbytes := 4 * self.input_dim * self.output_dim) > psutil.virtual_memory().available:
+            raise ArgumentError(
+                f"The table of {self.name!r} takes {format_bytes(nbytes)}, more than this host has "
+                "free. Start ps nodes to hold it."
+            )
+        super().build(input_shape)
+
+    def fill(self, rows: Table | Any) -> None:
+        """Take over a table, or an array of all rows."""
+        if self.apart:
+            self.hold(rows if isinstance(rows, Table) else self.reader.table.holding(rows))
+        else:
+            self.embeddings.assign(
+                TableReader(rows).all_rows() if isinstance(rows, Table) else rows
+            )
+
+    def set_weights(self, weights: Any) -> None:
+        if self.apart and np.shape(weights[0]) != self.embeddings.shape:
+            return self.fill(np.asarray(weights[0]))
+        super().set_weights(weights)
+
+    def call(self, inputs: Any) -> Any:
+        if not self.apart:
+            return super().call(inputs)
+        ids = tf.cast(inputs, tf.int64)
+        rows = (ROWS.get() or ShardedEmbedding.at_rest)(self, ids)
+        return tf.cast(tf.ensure_shape(rows, [*ids.shape, self.output_dim]), self.compute_dtype)
+
+    def in_range(self, ids: Any) -> Any:
+        """As in Keras, a negative id counts from the end."""
+        if ids.size and not -self.input_dim <= ids.min() <= ids.max() < self.input_dim:
+            raise ValueError(f"An id lies outside the {self.input_dim:,} rows of {self.name!r}.")
+        return ids + self.input_dim * (ids < 0) if ids.size and ids.min() < 0 else ids
+
+    def at_rest(self, ids: Any, traced_only: bool = False) -> Any:
+        def take(ids: Any) -> Any:
+            return self.reader.take(self.in_range(np.asarray(ids)))
+
+        def untrainable(_: Any) -> Any:
+            if traced_only:
+                return tf.zeros_like(self.embeddings)
+            raise ArgumentError(
+                f"Only dtf_lab's fit can train {self.name!r}, whose rows are not here."
+            )
+
+        rows = tf.numpy_function(take, [ids], tf.float32)
+        return tf.custom_gradient(lambda _: (rows, untrainable))(tf.identity(self.embeddings.value))
+
+    def save_own_variables(self, store: Any) -> None:
+        if self.apart and not SAVING.get():
+            raise ArgumentError(
+                f"Keras would save {self.name!r} without its rows. Use TrainedModel.save, or "
+                "checkpoint_dir during a fit."
+            )
+        super().save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        if self.apart and not SAVING.get():
+            raise ArgumentError(
+                f"The rows of {self.name!r} lie beside the model. Use dtf_lab.load."
+            )
+        super().load_own_variables(store)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"apart": self.apart}
+
+
+def layers_apart(model: Any) -> list[Any]:
+    every = keras_internals.all_layers(model)
+    return [one for one in every if isinstance(one, ShardedEmbedding) and one.apart and one.built]
+
+
+def tables_of(model: Any) -> tuple[Table, ...]:
+    return tuple(layer.reader.table for layer in layers_apart(model))
+
+
+def hold_tables(model: Any, tables: tuple[Table, ...]) -> None:
+    for layer, table in zip(layers_apart(model), tables, strict=False):
+        layer.hold(table)

@@ -1,0 +1,1 @@
+"""The connections between the nodes of a fit, and what goes over them."""

@@ -1,0 +1,152 @@
+"""Which datasets the hosts' stores are to keep, and for whom."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distributed.comm.addressing import get_address_host
+
+from dtf_lab.common.errors import DtfError
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.store import messages
+from dtf_lab.data.store.pieces import Span
+from dtf_lab.data.tables.messages import DropRows, FindRoom, KeepTables, TablesSaved
+from dtf_lab.protocol.messages import ToAgent, handles
+from dtf_lab.protocol.status import StoreStatus
+from dtf_lab.protocol.transport import rpc
+from dtf_lab.scheduler.feeds.service import Feeds
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.nodes import placement
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    name: str
+    pickled: Pickled
+    keys: list[object]
+
+
+class Stores:
+    def __init__(self, scheduler: Any, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
+        self._scheduler, self._supervisor = scheduler, supervisor
+        self._feeds, self._jobs = feeds, jobs
+        self._holds: dict[
+            str, set[tuple[str, str]]
+        ] = {}  # Each dataset's jobs, with their clients.
+        self._prepared: dict[str, _Prepared] = {}
+        self._tables: dict[str, list[str]] = {}  # The datasets of each run's result.
+        self._unsaved: dict[str, str] = {}  # The names of the runs that have no other copy, by job.
+
+    def status(self) -> tuple[StoreStatus, ...]:
+        memory, disk = Counter[str](), Counter[str]()
+        for address, worker in self._scheduler.workers.items():
+            host, (near, far) = get_address_host(address), worker.metrics.get(rpc.STORED, (0, 0))
+            memory[host] += near
+            disk[host] += far
+        return tuple(StoreStatus(host, memory[host], disk[host]) for host in sorted(memory + disk))
+
+    def clear(self) -> None:
+        """The stores end with the cluster."""
+        for dataset in list(self._prepared):
+            self.release_prepared(dataset)
+        for held in (self._holds, self._tables, self._unsaved):
+            held.clear()
+
+    def sweep(self) -> list[Coroutine[Any, Any, Any]]:
+        """Return the call that releases what nobody needs any more, if there is any."""
+        jobs, clients = self._jobs.machine.jobs, self._scheduler.clients
+        ledgers = [one for one in self._feeds.ledgers.values() if one.ended_at is None]
+        needed = {*self._prepared, *(one.layout.dataset for one in ledgers if one.layout)}
+        needed.update(*self._tables.values())
+        for dataset, holds in self._holds.items():
+            holds &= {(j, c) for j, c in holds if j in jobs and not jobs[j].ended and c in clients}
+            needed.update([dataset] * bool(holds))
+        if not (unneeded := list(self._holds.keys() - needed)):
+            return []
+        for dataset in unneeded:
+            del self._holds[dataset]
+        return [self._ask_all(list(self._scheduler.workers), messages.ReleaseRows(unneeded))]
+
+    async def _ask_all(self, dask_workers: list[str], message: ToAgent[T]) -> list[T | None]:
+        async def ask(address: str) -> T | None:
+            with contextlib.suppress(DtfError, TimeoutError):
+                patience = self._supervisor.settings.node_timeout
+                return await asyncio.wait_for(self._supervisor.ask(address, message), patience)
+            return None
+
+        return await asyncio.gather(*map(ask, dask_workers))
+
+    @handles(messages.HoldRows)
+    def hold(self, dataset: str, job: str, client: str, shared: bool = True) -> None:
+        known = self._jobs.machine.jobs.get(job)
+        leader = known.search if known and known.search and shared else job
+        self._holds.setdefault(dataset, set()).add((leader, client))
+
+    @handles(DropRows)
+    def drop(self, datasets: list[str], job: str) -> None:
+        for holds in filter(None, map(self._holds.get, datasets)):
+            holds -= {hold for hold in holds if hold[0] == job}
+
+    @handles(KeepTables)
+    def keep_tables(self, job: str, datasets: list[str], saved: bool) -> None:
+        self._tables[job], shown = datasets, self._jobs.record(job).shown
+        self._unsaved.pop(job, None)
+        if datasets and not saved:
+            self._unsaved[job] = self._jobs.records.get(
+                shown.search, self._jobs.record(job)
+            ).shown.name
+
+    @handles(TablesSaved)
+    def tables_saved(self, datasets: list[str]) -> None:
+        names = {name for job, name in self._unsaved.items() if {*datasets} & {*self._tables[job]}}
+        self._unsaved = {job: name for job, name in self._unsaved.items() if name not in names}
+
+    def unsaved(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self._unsaved.values()))
+
+    @handles(FindRoom)
+    def room(self) -> dict[str, int]:
+        nodes = self._supervisor.nodes.items()
+        return placement.table_room({name: node.home for name, node in nodes if node.home})
+
+    @handles(messages.ListHolders)
+    def holders(self, lasting: bool = False) -> list[str]:
+        hosts = self._supervisor.hosts
+        heard = [address for address in self._scheduler.workers if address not in hosts.silent]
+        return [address for address in heard if not (lasting and address in hosts.leaving)] or heard
+
+    @handles(messages.ListStored)
+    async def stored(self, dataset: str) -> list[Span]:
+        answers = await self._ask_all(self.holders(), messages.OwnSpans(dataset))
+        return [span for spans in answers for span in spans or ()]
+
+    @handles(messages.KeepPrepared)
+    def keep_prepared(
+        self, cluster: str, name: str, dataset: str, pickled: Pickled, keys: list[object]
+    ) -> None:
+        self._supervisor.require(cluster)
+        self.release_prepared(self.prepared(cluster).get(name, ""))
+        self._prepared[dataset] = _Prepared(name, pickled, keys)
+        self._scheduler.client_desires_keys(keys=keys, client=f"dtf-{dataset}")
+
+    @handles(messages.ListPrepared)
+    def prepared(self, cluster: str) -> dict[str, str]:
+        own = self._prepared if cluster == self._supervisor.id else {}
+        return {one.name: dataset for dataset, one in own.items()}
+
+    @handles(messages.GetPrepared)
+    def get_prepared(self, dataset: str) -> Pickled | None:
+        return self._prepared[dataset].pickled if dataset in self._prepared else None
+
+    @handles(messages.ReleasePrepared)
+    def release_prepared(self, dataset: str) -> None:
+        if (one := self._prepared.pop(dataset, None)) and one.keys:
+            self._scheduler.client_releases_keys(keys=one.keys, client=f"dtf-{dataset}")
