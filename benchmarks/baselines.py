@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import pickle
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,19 +13,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from benchmarks import click_model
+from benchmarks.hosts import free_port
 from benchmarks.workloads import Measured, Stopwatch, Task, make_model
 
-WORKERS = 2
+WORKERS, CLICK_TABLE_ROWS = 2, 1_000_000
 _TRIAL_STEPS = 200
 _ROLES = {
     "mirrored": {"worker": WORKERS},
     "ps": {"chief": 1, "ps": 1, "worker": WORKERS},
+    "clicks": {"chief": 1, "ps": 2, "worker": WORKERS},
 }
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @dataclass(frozen=True)
@@ -73,7 +70,9 @@ def run(kind: str, orders: list[tuple[Task, Tuning]]) -> dict[tuple[Task, Tuning
 
 
 def _launch(kind: str, fits: list[tuple[Task, int]], threads: int) -> list[Measured]:
-    cluster = {job: [_free_address() for _ in range(n)] for job, n in _ROLES[kind].items()}
+    cluster = {
+        job: [f"127.0.0.1:{free_port()}" for _ in range(n)] for job, n in _ROLES[kind].items()
+    }
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         order = Path(scratch, "order")
         order.write_bytes(pickle.dumps((kind, fits, threads)))
@@ -106,19 +105,30 @@ def _fit(kind: str, task: Task, steps_per_execution: int, strategy: Any, index: 
     import tensorflow as tf
     import tf_keras as keras
 
-    (x, y), size = task.arrays(), task.batch_size
+    x: Any
+    x, y = (
+        click_model.arrays(task.total_rows, CLICK_TABLE_ROWS) if kind == "clicks" else task.arrays()
+    )
+    size = task.batch_size
     rows_per_step = size * WORKERS if kind == "mirrored" else size
-    steps = len(x) // rows_per_step
+    steps = len(y) // rows_per_step
     if kind == "mirrored":
         own = x[index::WORKERS], y[index::WORKERS]
         data = strategy.distribute_datasets_from_function(lambda _: _batches(tf, *own, size))
     else:
         data = keras.utils.experimental.DatasetCreator(lambda _: _batches(tf, x, y, size))
-    if kind == "ps" and steps < WORKERS * steps_per_execution:
+    if kind != "mirrored" and steps < WORKERS * steps_per_execution:
         steps_per_execution = steps // WORKERS  # Or else one worker would get the whole epoch.
     watch = Stopwatch(keras)
     with strategy.scope():
-        model = make_model(keras, task.model, steps_per_execution=min(steps_per_execution, steps))
+        options: dict[str, Any] = {"steps_per_execution": min(steps_per_execution, steps)}
+        if kind == "clicks":
+            adagrad = keras.optimizers.legacy.Adagrad(0.05)
+            model = click_model.model(
+                keras, keras.layers.Embedding, CLICK_TABLE_ROWS, adagrad, **options
+            )
+        else:
+            model = make_model(keras, task.model, **options)
     model.fit(
         data, epochs=task.epochs, steps_per_epoch=steps, verbose=0, callbacks=[watch.callback]
     )
@@ -131,14 +141,16 @@ def _play_role(order: Path) -> None:
     kind, fits, threads = pickle.loads(order.read_bytes())
     place = tf.distribute.cluster_resolver.TFConfigClusterResolver(rpc_layer="grpc")
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    if kind == "ps" and place.task_type != "chief":
+    if kind != "mirrored" and place.task_type != "chief":
         config = tf.compat.v1.ConfigProto(intra_op_parallelism_threads=threads)
         tf.distribute.Server(
             place.cluster_spec(), place.task_type, place.task_id, config=config
         ).join()
+    by_size = tf.distribute.experimental.partitioners.MinSizePartitioner(max_shards=2)
     strategy = {
         "mirrored": tf.distribute.MultiWorkerMirroredStrategy,
         "ps": lambda: tf.distribute.ParameterServerStrategy(place),
+        "clicks": lambda: tf.distribute.ParameterServerStrategy(place, by_size),
     }[kind]()
     measured = [_fit(kind, task, steps, strategy, place.task_id) for task, steps in fits]
     if place.task_id == 0:

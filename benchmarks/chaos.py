@@ -46,7 +46,7 @@ _CUT_SECONDS = 30
 _SETTINGS = {"dtf.recovery.checkpoint-interval": "200ms", "dtf.feed.queue-bytes": "16KiB"}
 
 
-def counting_model() -> Any:
+def counting_model(sharded: bool) -> Any:
     """Weight number i rises by exactly one for each kept update that saw row i."""
     import keras
     import tensorflow as tf
@@ -59,16 +59,20 @@ def counting_model() -> Any:
         def call(self, y_true: Any, y_pred: Any) -> Any:
             return tf.reshape(tf.numpy_function(pause, [0.0], tf.float32), []) - y_pred
 
+    table = dtf_lab.ShardedEmbedding if sharded else keras.layers.Embedding
     ids = keras.Input((), dtype="int64", name="id")
-    model = keras.Model({"id": ids}, keras.layers.Embedding(ROWS, 1, "zeros")(ids))
+    model = keras.Model({"id": ids}, table(ROWS, 1, "zeros")(ids))
     model.compile(keras.optimizers.SGD(1.0), Total(reduction="sum"))
     return model
 
 
-def _fit(dtf: dtf_lab.Cluster, mode: str, **chosen: Any) -> Any:
+def _fit(dtf: dtf_lab.Cluster, mode: str, sharded: bool = False, **chosen: Any) -> Any:
     data = dd.from_pandas(pd.DataFrame({"id": np.arange(ROWS), "y": 0.0}), npartitions=12)
     options: dict[str, Any] = {"features": {"id": "id"}, "label": "y", "batch_size": 16} | chosen
-    return dtf.fit(counting_model(), data, mode=mode, epochs=EPOCHS, wait=False, **options)
+    with dask.config.set({"dtf.tables.local-bytes": 0}):
+        return dtf.fit(
+            counting_model(sharded), data, mode=mode, epochs=EPOCHS, wait=False, **options
+        )
 
 
 def kernel(address: str, mode: str, folder: str) -> None:
@@ -131,7 +135,9 @@ class Trouble:
     def _strike(self, job: Any, mode: str, folder: Path) -> None:
         dtf, chance = self._dtf, self._chance
         status, fault = dtf.status(), chance.choice(FAULTS + CUTS * bool(self._stage.network))
-        node = chance.choice(status.nodes if mode == "ps" else status.workers)
+        node = chance.choice(
+            [n for n in status.nodes if status.job and n.name in status.job.nodes] or status.workers
+        )
         self.note_processes()
         self.struck[fault] += 1
         print(f"{folder.name}, {mode}: {fault}, {node.name}", file=sys.stderr)
@@ -142,6 +148,8 @@ class Trouble:
         assert status.job
         before, kind = status.job.restarts, "cut links" if fault in CUTS else "lost processes"
         with self._stage.strike(node, fault):
+            if fault == "retire Dask worker":  # It hands over, so there is no loss to notice.
+                return None
             seconds = self._wait(job, lambda now: now.job.restarts > before, _CUT_SECONDS)
         if not job.done():
             print(f"noticed after {seconds:.1f} s: {dtf.status().job}", file=sys.stderr)
@@ -158,7 +166,9 @@ class Trouble:
         job = (
             self._orphaned(mode, folder)
             if number % 4 == 1
-            else _fit(self._dtf, mode, checkpoint_dir=folder)
+            else _fit(
+                self._dtf, mode, number % 2 == 0, checkpoint_dir=folder if number % 4 else None
+            )
         )
         while self.struck.total() < end and not job.done():
             self._training(job)
@@ -166,7 +176,8 @@ class Trouble:
             if not job.done() and self._dtf.status().state == "running":
                 self._strike(job, mode, folder)
         try:
-            counts = job.result(_HANG_SECONDS).model.get_weights()[0]
+            trained = job.result(_HANG_SECONDS)
+            counts = trained.predict(pd.DataFrame({"id": np.arange(ROWS)})).to_numpy()
         except dtf_lab.DtfError as error:
             job.cancel()
             return [f"{folder.name}, {mode}: {error}"]

@@ -19,6 +19,11 @@ from distributed import Client
 DASK = str(Path(sys.executable).with_name("dask"))
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 def end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.Error):
         parent = psutil.Process(process.pid)
@@ -31,8 +36,7 @@ def end(process: subprocess.Popen[bytes]) -> None:
 @contextlib.contextmanager
 def outside_scheduler() -> Iterator[tuple[Client, int]]:
     """A scheduler in a process of its own, with two Dask workers. Yields a client and its pid."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     address = f"tcp://127.0.0.1:{port}"
     local = ["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"]
     with contextlib.ExitStack() as stack:

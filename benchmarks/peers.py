@@ -36,7 +36,7 @@ class Setting:
 def _settings(peer: str, batch_size: int) -> list[Setting]:
     if peer == "ddp":
         return [Setting(True)]  # Its two processes have a core each.
-    counts = (1, 50, 200) if batch_size < 1000 else (1, 20)
+    counts = (1, 50, 200) if batch_size < 1000 else (1, 20, 50)
     compiled = (True,) if peer == "jax" else (False, True)
     return [Setting(*one) for one in itertools.product((True, False), counts, compiled)]
 

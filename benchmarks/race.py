@@ -47,7 +47,7 @@ class FirstStep(keras.callbacks.Callback):
         self.model.stop_training = True
 
 
-_RACES: dict[str, Callable[[Path], Any]] = {
+RACES: dict[str, Callable[[Path], Any]] = {
     "Time to the first step, on a new cluster": FirstStep,
     f"Time to a held-out loss of {_GOAL}, on the same cluster": Finish,
 }
@@ -56,7 +56,7 @@ _RACES: dict[str, Callable[[Path], Any]] = {
 def plain(folder: str, race: str, at_once: int, xla: bool) -> Measured:
     x, y = Task(Path(folder)).arrays()
     batches = peers.endless_batches(x, y, 256)
-    judge, steps = _RACES[race](Path(folder)), len(x) // 256 // at_once * at_once
+    judge, steps = RACES[race](Path(folder)), len(x) // 256 // at_once * at_once
     model = make_model(keras, "dense", steps_per_execution=at_once, jit_compile=xla)
     options = {"steps_per_epoch": steps, "verbose": 0, "shuffle": False, "callbacks": [judge]}
     model.fit(batches, epochs=_MOST_EPOCHS, **options)
@@ -71,13 +71,13 @@ def suite(folder: Path) -> Suite:
 
     def one_round() -> Round:
         with training.cluster(worker=2) as dtf:
-            for race, kind in _RACES.items():
+            for race, kind in RACES.items():
                 data, judge = training.frame(Task(folder)), kind(folder)
                 dtf.fit(make_model(keras, "dense"), data, callbacks=[judge], **options)
                 yield race, judge.measured
         environment = peers.environment("tensorflow", best.one_thread)
-        for race in _RACES:
+        for race in RACES:
             arguments = str(folder), race, best.steps, best.xla
             yield f"{rival}|{race}", apart(plain, *arguments, env=environment)
 
-    return Suite(one_round, [Comparison(race, race, (f"{rival}|{race}",), "s") for race in _RACES])
+    return Suite(one_round, [Comparison(race, race, (f"{rival}|{race}",), "s") for race in RACES])

@@ -65,6 +65,21 @@ def _ratings() -> pd.DataFrame:
     return frame.astype({"s": str, "d": str, "dept": str})
 
 
+def _emails() -> pd.DataFrame:
+    return _r("openintro", "email", "spam", "time")().astype({"y": str})
+
+
+def _films() -> pd.DataFrame:
+    frame = _r("dslabs", "movielens", "rating", "title", "genres")()
+    return frame.astype({"movieId": str, "userId": str})
+
+
+def _interest() -> pd.DataFrame:
+    later = ["grade", "sub_grade", "emp_title", "installment", "balance"]
+    frame = _r("openintro", "loans_full_schema", "interest_rate", *later)()
+    return frame.drop(columns=[name for name in frame if name.startswith("paid_")])
+
+
 # The recipe of `tabular` was chosen on the first, and never on the second.
 TUNED_ON: dict[str, Loader] = {
     "Adult": _public("adult/*.csv", 14),
@@ -75,6 +90,25 @@ TUNED_ON: dict[str, Loader] = {
     "loans": _r("modeldata", "lending_club", "Class"),
     "churn": _r("modeldata", "mlc_churn", "churn"),
     "tweets": _tweets,
+    "Saratoga houses": _r("mosaicData", "SaratogaHouses", "price"),
+    "computers": _r("Ecdat", "Computers", "price"),
+    "hotel rates": _r("modeldata", "hotel_rates", "avg_price_per_room", "arrival_date"),
+    "attrition": _r("modeldata", "attrition", "Attrition"),
+    "spam": _r("DAAG", "spam7", "yesno"),
+    "emails": _emails,
+    "pitches": _r("Stat2Data", "Kershaw", "Result", "Outcome", "Class", "Swing", "BatterNumber"),
+    "storms": _r("dplyr", "storms", "status", "category", "name"),
+    "interest rates": _interest,
+    "salaries": _r("modeldata", "stackoverflow", "Salary"),
+    "film ratings": _films,
+    "searches": _r("carData", "MplsStops", "personSearch", "idNum", "date", "vehicleSearch"),
+    "attendance": _r("openintro", "mlb_teams", "home_attendance"),
+    "tuition": _r("ISLR", "College", "Outstate"),
+    "orange juice": _r("ISLR", "OJ", "Purchase"),
+    "telephone churn": _r("modeldata", "wa_churn", "churn"),
+    "Sacramento houses": _r("modeldata", "Sacramento", "price"),
+    "Alzheimer's": _r("modeldata", "ad_data", "Class"),
+    "biopsies": _r("dslabs", "brca", "y"),
 }
 REPORTED_ON: dict[str, Loader] = {
     "flights": _flights,

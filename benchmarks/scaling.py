@@ -14,11 +14,11 @@ import dask
 import keras
 import psutil
 
-from benchmarks import training
+from benchmarks import coordination, training
 from benchmarks.workloads import Task, make_model, write_files
 from dtf_lab.node.exchange import outer
 
-HOSTS = (8, 64)
+HOSTS = (8, 64, 256)
 LINK_BYTES_PER_SECOND = 10e9 / 8
 LINK_SECONDS = 100e-6
 WORKERS_PER_PS = 8
@@ -60,8 +60,8 @@ def _step(dtf: Any, task: Task) -> Step:
     return Step(task, nbytes, alone["worker"], sync["worker"], ps["worker"], ps["ps"])
 
 
-def _feed_limit(task: Task, workers: int) -> float:
-    """Rows per second from one core that runs both the client and the scheduler.
+def _reading_limit(task: Task, workers: int) -> float:
+    """Rows per second from the source, through one core that runs the client and the scheduler.
 
     Here the feed takes long, since all nodes share the cores. So the cost of idling through that
     time is taken out, and counted as a fixed share of the core.
@@ -113,7 +113,9 @@ def report(folder: Path) -> None:
     tasks.append(replace(dense, model="large", batch_size=256, files=1, rows=2048))
     with dask.config.set({"dtf.node.threads": 1}), training.cluster(ps=1, worker=2) as dtf:
         steps = [_step(dtf, task) for task in tasks]
-    limits = {hosts: _feed_limit(replace(dense, files=160), hosts) for hosts in HOSTS}
+    with training.cluster(worker=2) as dtf:
+        rows = coordination.prepare(dtf)
+        limits = {hosts: coordination.with_simulated_nodes(dtf, rows, hosts) for hosts in HOSTS}
 
     def cell(rate: float, hosts: int) -> str:
         return f"{min(rate, limits[hosts]) / 1000:,.0f}{' (feed)' * (rate > limits[hosts])}"
@@ -122,7 +124,7 @@ def report(folder: Path) -> None:
     print(
         f"\n| Model | Step: local, sync, ps worker, ps node (ms) | Gradient | {' | '.join(heads)} |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * (3 + len(heads)) + "|")
     for step in steps:
         times = ", ".join(
             f"{1000 * t:.3g}" for t in (step.local, step.sync, step.worker, step.server)
@@ -134,4 +136,6 @@ def report(folder: Path) -> None:
         cells += [cell(ps_rate(step, hosts, steps[0].server), hosts) for hosts in HOSTS]
         print(f"| {' | '.join(cells)} |")
     for hosts, limit in limits.items():
-        print(f"One client and scheduler core feeds {hosts} workers {limit / 1000:,.0f}k rows/s.")
+        print(f"One core hands {hosts} workers {limit / 1e6:,.0f}M stored rows/s.")
+    reading = _reading_limit(replace(dense, files=160), HOSTS[0])
+    print(f"From the source, it hands {HOSTS[0]} workers {reading / 1e6:,.0f}M rows/s.")

@@ -38,4 +38,6 @@ def apart(function: Callable[..., Measured], *arguments: Any, **process: Any) ->
         f"from {function.__module__} import {function.__name__}; {call}",
     ]
     words = subprocess.check_output(command, text=True, **process).splitlines()[-1].split()
-    return Measured(float(words[0]), None if words[1] == "None" else float(words[1]))
+    return Measured(
+        float(words[0]), *(None if word == "None" else float(word) for word in words[1:])
+    )

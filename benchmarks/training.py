@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import dask
 import dask.dataframe as dd
@@ -39,13 +41,15 @@ while True:
 
 
 def dask_client(**options: Any) -> Client:
-    return Client(
-        n_workers=2,
-        threads_per_worker=1,
-        host="127.0.0.1",
-        dashboard_address="127.0.0.1:0",
-        **options,
-    )
+    """Dask leaves its workers' malloc settings in `os.environ`, where they would slow the peers."""
+    with mock.patch.dict(os.environ):
+        return Client(
+            n_workers=2,
+            threads_per_worker=1,
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            **options,
+        )
 
 
 @contextlib.contextmanager
