@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lab test test-slow test-oldest lint bench bench-tables chaos
+.PHONY: setup demo lab test test-slow test-extra test-slurm-ssh test-deployments test-oldest lint bench bench-tables chaos
 
 setup: $(READY)
 
@@ -26,7 +26,29 @@ test: $(READY)
 	$(BIN)/pytest -q -m "not slow"
 
 test-slow: $(READY)
-	$(BIN)/pytest -q -m slow
+	$(BIN)/pytest -q -m "slow and not extra and not deployed"
+
+test-extra: $(READY)
+	$(BIN)/pytest -q -m extra
+
+# Slurm and SSH, in network namespaces. This needs root on Debian.
+test-slurm-ssh: .venv/deployments
+	$(BIN)/pytest -q tests/deployments/test_slurm.py tests/deployments/test_ssh.py
+
+# The same, and Dask Gateway, JupyterHub and HDFS.
+test-deployments: .venv/deployments
+	command -v mvn >/dev/null || apt-get install -y -qq --no-install-recommends maven
+	$(BIN)/npm install --silent --no-save --prefix build/proxy configurable-http-proxy
+	mvn -q -B -f tests/deployments/hadoop.xml dependency:copy-dependencies \
+		-DoutputDirectory=$(CURDIR)/build/hadoop
+	$(BIN)/pytest -q -m deployed $(ONLY)
+
+.venv/deployments: $(READY)
+	apt-get update -qq
+	DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+		iproute2 munge nftables openssh-client openssh-server slurm-wlm
+	$(BIN)/uv pip install --quiet --python $(BIN)/python -r pyproject.toml --extra deployments
+	touch $@
 
 # The core tests, with every direct dependency at the lower bound in pyproject.toml.
 test-oldest: $(READY)
