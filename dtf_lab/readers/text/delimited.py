@@ -19,7 +19,7 @@ from dtf_lab.common.errors import DataError, suggestion
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
-from dtf_lab.readers.text import collisions, decoding, dialect, values
+from dtf_lab.readers.text import collisions, decoding, dialect, totals, values
 from dtf_lab.readers.text.collisions import Collisions
 from dtf_lab.readers.text.values import Evidence, NearMiss
 
@@ -80,6 +80,7 @@ class Scan:
     evidence: list[Evidence]
     misses: list[NearMiss]
     collisions: list[Collisions]
+    total: tuple[int, str] | None
 
 
 def scan(file: File, options: ReadOptions) -> Scan:
@@ -103,6 +104,7 @@ def scan(file: File, options: ReadOptions) -> Scan:
     )
     spans, evidence = [], [Evidence()] * len(form.names)
     misses, alike = [NearMiss()] * len(form.names), [Collisions()] * len(form.names)
+    total = None
     for span, block in decoding.blocks(
         file, spelling, before, form.sep, options.blocksize, options.max_record
     ):
@@ -111,8 +113,10 @@ def scan(file: File, options: ReadOptions) -> Scan:
             evidence[number] = evidence[number].plus(column)
             misses[number] = misses[number].plus(column, evidence[number])
             alike[number] = alike[number].plus(columns[number], column, evidence[number])
+        if len(columns[0]):
+            total = totals.closing_label(columns)
         spans.append(span)
-    return Scan(file, encoding, form, spans, evidence, misses, alike)
+    return Scan(file, encoding, form, spans, evidence, misses, alike, total)
 
 
 def _either(scan: Scan, first: str, second: str) -> str | None:
@@ -175,6 +179,18 @@ def _warn_of_collisions(
             f"{result}. If they differ, pass dtype={{{name!r}: str}}.",
             stacklevel=4,
         )
+
+
+def _warn_of_totals(scans: list[Scan], numbers: list[int], name: Any) -> None:
+    """One such row would outweigh all the others in a regression."""
+    for one, number in zip(scans, numbers, strict=True):
+        if one.total and one.total[0] == number:
+            return warnings.warn(
+                f"{one.file}: the last row has {one.total[1]!r} in column {name!r} and looks like "
+                "a row of totals, but is read as data. Delete it from the file, or filter it out. "
+                f"If it is data, pass dtype={{{name!r}: str}}.",
+                stacklevel=4,
+            )
 
 
 def _dtype(readings: set[str], evidence: Sequence[Evidence]) -> Any:
@@ -260,6 +276,7 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
             ]
             if dtype is _TEXT and name not in wanted:
                 _warn_of_near_miss(scans, numbers, name)
+                _warn_of_totals(scans, numbers, name)
             if name not in wanted and not (dtype is _TEXT and options.na_values):
                 _warn_of_collisions(scans, numbers, name, readings)
             dtype = wanted.get(name, dtype)

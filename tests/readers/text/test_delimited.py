@@ -188,6 +188,28 @@ def test_a_column_that_is_nearly_numeric_is_named_in_a_warning(table, odd, block
         assert table(content, blocksize=blocksize).b[1] == odd
 
 
+@pytest.mark.parametrize("last", ["Total,,4", " TOTAL:,,4\n,,\n\n", "Grand total,,4", ",Sum,4"])
+@pytest.mark.parametrize("blocksize", [8, None])
+def test_a_closing_row_of_totals_is_kept_and_named_in_a_warning(table, last, blocksize):
+    with pytest.warns(UserWarning, match="looks like a row of totals"):
+        found = table(f"name,town,sales\nInn,Ayr,1\nBar,Ely,3\n{last}\n", blocksize=blocksize)
+    assert found.sales.tolist() == [1, 3, 4]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        ("Male,1\nTotal,1\nMale,2\nTotal,2\n", {}),
+        ("Shell,1\nTotal,1\nEsso,2\nAral,2\n", {"blocksize": 8}),
+        ("Shell,1\nEsso,1\nAral,2\nTotal Energies,2\n", {}),
+        ("Shell,1\nEsso,1\nAral,2\nTotal,2\n", {"dtype": {"kind": str}}),
+    ],
+)
+def test_total_as_an_ordinary_value_earns_no_warning(table, rows, options):
+    assert table(f"kind,n\n{rows}", **options).n.tolist() == [1, 1, 2, 2]
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_spreadsheet_errors_are_gaps_and_months_may_have_names(table):
     found = table('a,day,code\n1,15 Jan 2024,7\n#DIV/0!,"March 2, 2024",B\n3,01-Dec-2024,C\n')
