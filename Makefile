@@ -54,11 +54,11 @@ test-deployments: .venv/deployments
 test-oldest: $(READY)
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/oldest
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode \
-		--resolution lowest-direct ".[lab,search,spark,delta]"
+		--resolution lowest-direct ".[lab,search,spark,delta,hdfs]" "s3fs>=2025.3"
 	$(BIN)/uv pip install --quiet --python build/oldest \
 		cryptography duckdb hypothesis nbclient playwright polars prometheus-client pytest \
 		pytest-timeout requests
-	build/oldest/bin/pytest -q -m "not slow" -k "not s3 and not resumes_mid and not own_strategies"
+	build/oldest/bin/pytest -q -m "not slow" -k "not own_strategies"
 
 lint: $(READY)
 	$(BIN)/ruff check .
