@@ -19,7 +19,7 @@ from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
 from dtf_lab.views import status_table
 
-_FEED_KEYS = tuple(field.name for field in fields(FeedOptions))
+_FEED_KEYS = tuple(FeedOptions.names())
 _FIT_KEYS = (*(field.name for field in fields(FitOptions) if field.metadata), "into", "detach")
 _JOBS = ("ps", "worker", "chief", "evaluator")
 _NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")

@@ -106,6 +106,7 @@ def test_tab_completes_commands_variables_and_keys(shell):
             return {line[: c.start] + c.text for c in shell.Completer.completions(line, len(line))}
 
     assert offered("%dtf feed ") == {"%dtf feed df"}
+    assert "%dtf feed df opening=" not in offered("%dtf feed df op"), "it is no option"
     assert offered("%dtf feed df label=") == {f"%dtf feed df label={c}" for c in ("'a, b'", *"bcy")}
     assert offered("%dtf fit m df mode=") == {f"%dtf fit m df mode={mode}" for mode in MODES}
     assert offered("%dtf logs ps/") == {"%dtf logs ps/0", "%dtf logs ps/1"}
