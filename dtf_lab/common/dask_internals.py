@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import re
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from dask._expr import LLGExpr
@@ -14,6 +14,8 @@ from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_g
 from distributed.client import _current_client
 from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
+
+from dtf_lab.common.context import setting
 
 __all__ = ["DataNode", "GraphNode", "Task", "TaskRef", "convert_legacy_graph"]
 
@@ -23,14 +25,9 @@ def named_graph(graph: dict[Any, Any]) -> Any:
     return LLGExpr(graph, _determ_token=uuid.uuid4().hex)
 
 
-@contextlib.contextmanager
-def as_current(client: Any) -> Iterator[None]:
+def as_current(client: Any) -> contextlib.AbstractContextManager[None]:
     """Dask's own also sets a global option, which two threads at once can leave set for good."""
-    token = _current_client.set(client)
-    try:
-        yield
-    finally:
-        _current_client.reset(token)
+    return setting(_current_client, client)
 
 
 def opened_frame(serialized: Any) -> Any:

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from dtf_lab.common.context import setting
+
 logger = logging.getLogger("dtf_lab")
 TOPIC = "dtf"
 _FORWARDER: ContextVar[Any] = ContextVar("forwarder", default=None)
@@ -33,14 +35,9 @@ def warn_clients(dask: Any, text: str) -> None:
     dask.log_event("warn", {"message": pickle.dumps(text), "category": pickle.dumps(UserWarning)})
 
 
-@contextlib.contextmanager
-def forwarding(client: Any) -> Iterator[None]:
+def forwarding(client: Any) -> contextlib.AbstractContextManager[None]:
     """Have Dask repeat this thread's warnings in every client that is connected."""
-    token = _FORWARDER.set(client)
-    try:
-        yield
-    finally:
-        _FORWARDER.reset(token)
+    return setting(_FORWARDER, client)
 
 
 def is_news(record: logging.LogRecord) -> bool:

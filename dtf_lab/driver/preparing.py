@@ -8,7 +8,7 @@ from dataclasses import replace
 from distributed import futures_of
 
 from dtf_lab.common import pickling, settings
-from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.keeping import KeptRows
@@ -20,7 +20,7 @@ from dtf_lab.data.options import DataNeeds, FeedOptions
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.data.store.messages import HoldRows, KeepPrepared
-from dtf_lab.driver.feed.pipelines import store_memory
+from dtf_lab.driver.feed.pipelines import group_bytes_for, store_memory
 from dtf_lab.driver.feed.supply import Supply
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol.to_scheduler import Status
@@ -36,15 +36,15 @@ def prepare(
 ) -> PreparedRows:
     link, client = remote.link, remote.link.client
     with remote:
-        if not (workers := link.call(Status()).workers):
-            raise ArgumentError("The cluster has no worker nodes. Add worker=2.")
+        workers = link.call(Status()).workers
+        group_bytes = group_bytes_for(workers, len(workers))
         # The seed is fixed, so that a lost partition comes out the same, and so do a fit's results.
         survey = Survey(source, replace(options, seed=0), DaskEngine(client), given, needs)
         survey.split, survey.progress = Split(late=True), remote.show_reading
         pipeline = Pipeline(survey, remote.stop, kept := KeptRows(store_memory(client)))
         with contextlib.closing(pipeline):
             link.call(HoldRows(kept.id, remote.attempt.job, client.id))
-            pipeline.prepare(min(node.queue_capacity for node in workers) * len(workers) // 4)
+            pipeline.prepare(group_bytes)
             count = pipeline.source.partitions
             supply = Supply(pipeline, [node.dask_worker for node in workers])
             for done in supply.store(list(range(count))):

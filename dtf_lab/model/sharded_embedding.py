@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
@@ -19,22 +18,12 @@ from dtf_lab.data.tables.reading import TableReader
 from dtf_lab.data.tables.table import POOL_ROWS, Table
 from dtf_lab.model import keras_internals
 
-T = TypeVar("T")
 # Whether a layer that is made now keeps its rows apart. With None, a large one does.
 APART: ContextVar[bool | None] = ContextVar("apart", default=None)
 # While a step is traced: what gives a layer's rows for its ids.
 ROWS: ContextVar[Callable[[Any, Any], Any] | None] = ContextVar("rows", default=None)
 # Whether dtf_lab is saving the model, and will write its tables beside it.
 SAVING: ContextVar[bool] = ContextVar("saving", default=False)
-
-
-@contextlib.contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 def _pool(initializer: Any, rows: int, width: int) -> Any:

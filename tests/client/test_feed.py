@@ -1,7 +1,6 @@
 import asyncio
 import os
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import dask
@@ -16,7 +15,15 @@ from hypothesis import strategies as st
 import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.dask_worker.transfer import RowFetcher
-from tests.support import blocks_held, dask_client, numbered, partitioned, read_labels, until
+from tests.support import (
+    blocks_held,
+    dask_client,
+    logged,
+    numbered,
+    partitioned,
+    read_labels,
+    until,
+)
 
 
 def joined(shares):
@@ -262,12 +269,8 @@ def test_data_larger_than_the_clusters_memory_streams():
 @pytest.mark.parametrize("budget", ["1MiB", "0B"])
 @pytest.mark.slow
 def test_later_epochs_read_no_partition_again_from_memory_or_from_disk(cluster, tmp_path, budget):
-    def counted(partition):
-        (tmp_path / uuid.uuid4().hex).touch()
-        return partition
-
-    data = partitioned(numbered(600), [100] * 6)
+    data, reads = logged(partitioned(numbered(600), [100] * 6), tmp_path)
     with dask.config.set({"dtf.feed.cache-bytes": budget}):
-        cluster.feed(data.map_partitions(counted, meta=data._meta), label="id", epochs=9)
+        cluster.feed(data, label="id", epochs=9)
     assert joined(cluster.run(read_labels)) == sorted(list(range(600)) * 9)
-    assert len(list(tmp_path.iterdir())) == 6
+    assert reads() == 6

@@ -43,14 +43,11 @@ class KeptRows:
     def check(self, stored: Callable[[], Iterable[Span]]) -> None:
         """Find out what has been lost, from all that the hosts have `stored`."""
         with self.lock:
-            held: dict[int, list[Span]] = {}
-            for span in stored() if self.infos else ():
-                held.setdefault(span.block, []).append(span)
-            self.lost = {
-                index: gaps
-                for index, info in self.infos.items()
-                if (gaps := pieces.gaps(held.get(index, []), Span(index, info.rows, 0, info.rows)))
-            }
+            wholes = [Span(index, info.rows, 0, info.rows) for index, info in self.infos.items()]
+            lost: dict[int, list[Span]] = {}
+            for gap in pieces.all_gaps(stored() if wholes else (), wholes):
+                lost.setdefault(gap.block, []).append(gap)
+            self.lost = lost
 
 
 def destinations(whole: Span, homes: Sequence[str], lost: Sequence[Span]) -> list[tuple[str, Span]]:

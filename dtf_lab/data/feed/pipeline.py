@@ -35,7 +35,12 @@ from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.graphs import Graph
 
 _GROUPS, _MIX, _STRIPES = 3, 4, 5
-MOST_HELD_BYTES = 512 * 2**20
+_MOST_HELD_BYTES = 512 * 2**20
+
+
+def held_bytes(engine: engines.Engine) -> int:
+    """How much may wait on Dask to be used again, outside the stores."""
+    return min(_MOST_HELD_BYTES, engine.memory.task // 5)
 
 
 @dataclass(eq=False)
@@ -99,7 +104,7 @@ class Pipeline:
         """Settle the encoding, and size the groups to about `group_bytes` each."""
         engine = self.survey.engine
         if self.kept or self.options.epochs > 1:
-            self.source.hold(engine, min(MOST_HELD_BYTES, engine.memory.task // 5))
+            self.source.hold(engine, held_bytes(engine))
         self.encoding = self.survey.settle(self.recipe, self.stop).bare()
         self.split, self.partition_rows = self.survey.split, self.survey.partition_rows
         self._shared_recipe = self.recipe

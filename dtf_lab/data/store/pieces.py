@@ -6,7 +6,7 @@ import contextlib
 import math
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -141,3 +141,11 @@ def cover(held: Sequence[Span], wanted: Span) -> Iterator[tuple[int | None, Span
 
 def gaps(held: Sequence[Span], wanted: Span) -> list[Span]:
     return [span for place, span in cover(held, wanted) if place is None]
+
+
+def all_gaps(held: Iterable[Span], wanted: Iterable[Span]) -> list[Span]:
+    """As `gaps`, for spans of many blocks."""
+    by_block: dict[int, list[Span]] = {}
+    for span in held:
+        by_block.setdefault(span.block, []).append(span)
+    return [gap for span in wanted for gap in gaps(by_block.get(span.block, []), span)]

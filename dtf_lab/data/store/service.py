@@ -112,7 +112,4 @@ class StoreService:
 
 
 def _lacking(found: Sequence[Piece], spans: Sequence[Span]) -> list[Span]:
-    held: dict[int, list[Span]] = {}
-    for piece in found:
-        held.setdefault(piece.span.block, []).append(piece.span)
-    return [gap for span in spans for gap in pieces.gaps(held.get(span.block, []), span)]
+    return pieces.all_gaps((piece.span for piece in found), spans)

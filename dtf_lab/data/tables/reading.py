@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import psutil
+from distributed.comm.addressing import get_address_host
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ClusterError, DtfError
@@ -34,7 +35,7 @@ ROUTES: weakref.WeakValueDictionary[str, Route] = weakref.WeakValueDictionary()
 
 @functools.cache
 def _is_here(dask_worker: str) -> bool:
-    host = dask_worker.split("://")[-1].split("/")[0].rsplit(":", 1)[0].strip("[]")
+    host = get_address_host(dask_worker)
     return any(host == one.address for own in psutil.net_if_addrs().values() for one in own)
 
 

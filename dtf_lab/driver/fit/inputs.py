@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.pipeline import Pipeline
-from dtf_lab.driver.feed.pipelines import pipeline_for
+from dtf_lab.driver.feed.pipelines import group_bytes_for, pipeline_for
 from dtf_lab.driver.fit.checkpoints import Checkpoint
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.remote import RemoteJob
@@ -74,9 +73,7 @@ class Inputs:
 
     def prepare_for(self, workers: Sequence[NodeStatus], each: int, remote: RemoteJob) -> None:
         """For fits that will each have so many of these workers."""
-        if not workers:
-            raise ArgumentError("The cluster has no worker nodes. Add worker=2.")
-        self.prepare(min(node.queue_capacity for node in workers) * each // 4, remote)
+        self.prepare(group_bytes_for(workers, each), remote)
 
     def report(self, epoch: int, settings: dict[str, str]) -> Report:
         """What the data showed, for a model with these settings and that epoch's weights."""

@@ -9,7 +9,8 @@ from typing import Any
 
 import keras
 
-from dtf_lab.model.sharded_embedding import APART, setting
+from dtf_lab.common.context import setting
+from dtf_lab.model.sharded_embedding import APART
 
 _NAMES = ("floatx", "epsilon", "image_data_format", "dtype_policy")
 

@@ -11,13 +11,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import embeddings, input_errors
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
-from dtf_lab.model.sharded_embedding import ROWS, layers_apart, setting
+from dtf_lab.model.sharded_embedding import ROWS, layers_apart
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 

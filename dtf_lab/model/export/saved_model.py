@@ -15,6 +15,7 @@ import tensorflow as tf
 from dask.utils import format_bytes
 
 from dtf_lab.common import storage
+from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.spec import Encoding
@@ -22,7 +23,7 @@ from dtf_lab.model import keras_internals
 from dtf_lab.model.building.tracing import replaced
 from dtf_lab.model.export.raw_inputs import RawInputs, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
-from dtf_lab.model.sharded_embedding import ROWS, layers_apart, setting
+from dtf_lab.model.sharded_embedding import ROWS, layers_apart
 
 
 def _takes_logits(model: Any, output: str) -> bool:

@@ -20,6 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dtf_lab.common import storage
+from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.logs import tolerating
 from dtf_lab.data.encoding.codecs.ids import Ids
@@ -29,13 +30,7 @@ from dtf_lab.data.tables import saving as table_files
 from dtf_lab.model import hub, keras_internals
 from dtf_lab.model.building.blueprint import tolerant
 from dtf_lab.model.report import Report
-from dtf_lab.model.sharded_embedding import (
-    SAVING,
-    ShardedEmbedding,
-    hold_tables,
-    setting,
-    tables_of,
-)
+from dtf_lab.model.sharded_embedding import SAVING, ShardedEmbedding, hold_tables, tables_of
 
 FORMAT = 4
 _MODEL, _MANIFEST = "model.keras", "dtf.json"

@@ -13,6 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.model import keras_internals, sharded_embedding
@@ -184,7 +185,7 @@ class Lookups:
                 raise ArgumentError("ShardedEmbedding cannot be called inside a loop or condition.")
             return layer.at_rest(ids)  # Keras is working out shapes.
 
-        with sharded_embedding.setting(sharded_embedding.ROWS, rows):
+        with setting(sharded_embedding.ROWS, rows):
             yield
         self._bundles += bundles.values()
         graded = [bundle for bundle in bundles.values() if bundle.gradients]
