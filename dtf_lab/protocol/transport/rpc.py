@@ -99,3 +99,12 @@ async def first_of(call: Awaitable[T], *watches: Awaitable[NoReturn]) -> T:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def all_finished(calls: list[Any]) -> list[Any]:
+    """Let every call finish, so that none is still at work when a retry begins."""
+    results = await asyncio.gather(*calls, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

@@ -24,14 +24,12 @@ from dtf_lab.protocol.status import WORKER, ClusterState
 from dtf_lab.protocol.to_hosts import (
     CallNode,
     Dismiss,
-    Listen,
-    Reach,
     Serve,
     Spawn,
 )
 from dtf_lab.protocol.to_scheduler import IdleGpus, NodeExited, Settled
 from dtf_lab.protocol.transport import network, rpc
-from dtf_lab.scheduler.nodes import placement
+from dtf_lab.scheduler.nodes import placement, reachability
 from dtf_lab.scheduler.nodes.hosts import Hosts
 from dtf_lab.scheduler.nodes.record import NodeRecord
 from dtf_lab.scheduler.nodes.transitions import CLUSTER, ClusterEvent, Machine
@@ -232,7 +230,7 @@ class Supervisor:
 
     async def _serve(self, nodes: list[NodeRecord]) -> None:
         order = Serve(self.tf_spec(), self.shut)
-        answers = await _all([self.ask_node(node, order) for node in nodes])
+        answers = await rpc.all_finished([self.ask_node(node, order) for node in nodes])
         for node, confined in zip(nodes, answers, strict=True):
             node.confined, node.tf_spec = confined, order.tf_spec
 
@@ -340,7 +338,7 @@ class Supervisor:
             answer = await self.ask(home.dask_worker, Spawn(spec, bool(home.gpus)))
             node.pid, node.port, node.spare_port = answer
 
-        await _all([spawn(node) for node in pending])
+        await rpc.all_finished([spawn(node) for node in pending])
         moved = not before.items() <= self.addresses().items()
         # Every server holds the addresses of all, so when one moves, the others start anew.
         # Those in a fit need no server, and are renewed before the next `run`.
@@ -357,35 +355,14 @@ class Supervisor:
             self._interrupt(cause, [node.name for node in others])
             for node in others:
                 node.life.move("relaunch")
-            await _all([spawn(node) for node in others])
+            await rpc.all_finished([spawn(node) for node in others])
             pending = [*pending, *others]
         await self._serve(pending)
-        await self._probe({node.host for node in pending})
+        new_hosts = {node.host for node in pending}
+        await reachability.probe(self.nodes.values(), new_hosts, self.shut, self.ask_node)
         for node in pending:
             alive = node.spec and node.spec.life and node.dask_worker in self.hosts.known
             node.life.move("ready" if alive else "failed_to_start")
-
-    async def _probe(self, new: set[str]) -> None:
-        """Have one node on each `new` host reach one on every other, and be reached from there."""
-        outward = (n for n in self.nodes.values() if n.host != network.LOOPBACK and n.home)
-        one_each = list({(n.host, n.home and n.home.loopback): n for n in outward}.values())
-        pairs = [
-            (a, b) for a in one_each for b in one_each if a is not b and {a.host, b.host} & new
-        ]
-        shut = one_each if self.shut and pairs else []  # Their servers' ports answer nobody.
-        opened = await _all([self.ask_node(node, Listen(True)) for node in shut])
-        ports = {node.name: port for node, port in zip(shut, opened, strict=True)}
-        try:
-            await _all(
-                [
-                    self.ask_node(a, Reach(b.name, b.host, ports.get(b.name, b.port)))
-                    for a, b in pairs
-                ]
-            )
-        finally:
-            await asyncio.gather(
-                *(self.ask_node(n, Listen(False)) for n in shut), return_exceptions=True
-            )
 
     def _begin_stop(self, reason: DtfError, final: ClusterEvent) -> None:
         if self.life.move("stop"):
@@ -411,12 +388,3 @@ class Supervisor:
             node.report = NodeReport(rows=node.report.rows)
         self.life.move(final)
         self.log(f"cluster-{final}", cluster=self.id, error=self.error)
-
-
-async def _all(calls: list[Any]) -> list[Any]:
-    """Let every call finish, so that none is still at work when a retry begins."""
-    results = await asyncio.gather(*calls, return_exceptions=True)
-    for result in results:
-        if isinstance(result, BaseException):
-            raise result
-    return results
