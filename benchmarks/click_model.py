@@ -12,10 +12,8 @@ IDS, NUMBERS, WIDTH = [f"c{n}" for n in range(26)], [f"n{n}" for n in range(13)]
 
 def clicks(rows: int, seed: int = 0) -> pd.DataFrame:
     random = np.random.default_rng(seed)
-    ids, numbers = (
-        random.zipf(1.2, (rows, len(IDS))) % 2**40,
-        random.normal(size=(rows, len(NUMBERS))),
-    )
+    ids = random.zipf(1.2, (rows, len(IDS))) % 2**40
+    numbers = random.normal(size=(rows, len(NUMBERS)))
     frame = pd.concat(
         [pd.DataFrame(ids, columns=IDS), pd.DataFrame(numbers, columns=NUMBERS)], axis=1
     )

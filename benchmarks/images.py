@@ -82,10 +82,8 @@ def by_keras(root: str, kind: str, steps: int) -> Measured:
     read = keras.utils.image_dataset_from_directory
     data = read(train, image_size=(28, 28), batch_size=None, verbose=False).cache().shuffle(60_000)
     model.fit(data.batch(2 * _BATCH).prefetch(8), epochs=_EPOCHS[kind], verbose=0, shuffle=False)
-    seconds, peak = (
-        time.perf_counter() - started,
-        memory.peak() / 2**20,
-    )
+    seconds = time.perf_counter() - started
+    peak = memory.peak() / 2**20
     accuracy = model.evaluate(read(test, image_size=(28, 28), verbose=False), verbose=0)[1]
     return Measured(seconds, accuracy, peak)
 
@@ -108,10 +106,8 @@ def _by_us(root: Path, kind: str) -> tuple[Measured, float]:
     with training.cluster(worker=2) as dtf:
         started = time.perf_counter()
         trained = dtf.fit(model, dtf_lab.read(train), **options)
-        seconds, peak = (
-            time.perf_counter() - started,
-            max(memory.peak(n.pid) for n in dtf.status().nodes) / 2**20,
-        )
+        seconds = time.perf_counter() - started
+        peak = max(memory.peak(n.pid) for n in dtf.status().nodes) / 2**20
         return Measured(seconds, dtf.evaluate(trained, dtf_lab.read(test))["accuracy"]), peak
 
 
@@ -119,10 +115,8 @@ def _first_step() -> Measured:
     """A worker counts a batch as it begins it, so the second shows that the first is done."""
     model, rows = _model("bert"), pd.DataFrame({"text": _TEXTS, "y": np.arange(len(_TEXTS)) % 2})
     with training.cluster(worker=2) as dtf:
-        started, run = (
-            time.perf_counter(),
-            dtf.fit(model, rows, label="y", batch_size=8, wait=False),
-        )
+        started = time.perf_counter()
+        run = dtf.fit(model, rows, label="y", batch_size=8, wait=False)
         while dtf.status().workers[0].batches < 2 and not run.done():
             time.sleep(0.1)
         seconds = time.perf_counter() - started

@@ -54,10 +54,8 @@ def cached_by_keras(cache: str, size: int, steps: int, xla: bool) -> Measured:
 def large(folder: Path) -> Suite:
     write_files(folder, 16)
     tasks = [Task(folder, batch_size=size) for size in _SIZES]
-    settings, content = (
-        peers.tuned("tensorflow", tasks),
-        gzip.compress(_digits().to_csv(index=False).encode(), 1),
-    )
+    settings = peers.tuned("tensorflow", tasks)
+    content = gzip.compress(_digits().to_csv(index=False).encode(), 1)
     weed = shutil.which("weed") or str(Path("build/tools/bin/weed").resolve())
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 

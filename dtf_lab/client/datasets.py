@@ -167,11 +167,13 @@ def named_feed(
                 pipeline.prepare(producer.group_bytes)
                 return producer.produce(pipeline, Position(), options.epochs, stop)
         finally:
-            (pipeline.forget if producer.mending else pipeline.close)()
             if producer.mending:
+                pipeline.forget()
                 threading.Thread(
                     target=close_when_read, args=[producer.mending], daemon=True
                 ).start()
+            else:
+                pipeline.close()
 
     cancelled = JobCancelled(f"The feed {name!r} was cancelled.")
     return Job("feed", produce, stop, lambda: producer.end(cancelled))._start()

@@ -71,11 +71,9 @@ class Predicting:
         table, encoding = as_table(partition), self.encoding
         images = sum(column.width for column in encoding.columns if column.FORM == "image")
         step = max(_IMAGE_BYTES // images if images else row_count(table), 1)
-        values, wholes, skipped = (
-            [np.empty((0, len(self.columns)), np.float32)],
-            [np.ones(0, bool)],
-            list[str](),
-        )
+        values = [np.empty((0, len(self.columns)), np.float32)]
+        wholes = [np.ones(0, bool)]
+        skipped = list[str]()
         for start in range(0, row_count(table), step):
             some = rows_of(table, slice(start, start + step)) if images else table
             encoded = tasks.to_block(some, encoding, past, opening=self.opening)

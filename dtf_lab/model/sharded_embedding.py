@@ -62,9 +62,8 @@ class ShardedEmbedding(keras.layers.Embedding):
         return self._reader
 
     def hold(self, table: Table) -> None:
-        object.__setattr__(
-            self, "_reader", TableReader(table)
-        )  # Unseen by Keras's attribute tracking.
+        # Unseen by Keras's attribute tracking.
+        object.__setattr__(self, "_reader", TableReader(table))
 
     def build(self, input_shape: Any = None) -> None:
         if self.built:

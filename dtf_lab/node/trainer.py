@@ -211,10 +211,8 @@ class Trainer:
         self._loaded = True
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
-            self._epoch, self._batches = (
-                round_.epoch,
-                Batches(self._work, round_.feed, self._reads, self._lookups),
-            )
+            self._epoch = round_.epoch
+            self._batches = Batches(self._work, round_.feed, self._reads, self._lookups)
             self._reseed(round_.epoch)
         batches, tallier = self._batches, exchange.tallier
         batches.rows = made = 0

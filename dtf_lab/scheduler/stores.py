@@ -38,9 +38,8 @@ class Stores:
     def __init__(self, scheduler: Any, supervisor: Supervisor, feeds: Feeds, jobs: Jobs) -> None:
         self._scheduler, self._supervisor = scheduler, supervisor
         self._feeds, self._jobs = feeds, jobs
-        self._holds: dict[
-            str, set[tuple[str, str]]
-        ] = {}  # Each dataset's jobs, with their clients.
+        # Each dataset's jobs, with their clients.
+        self._holds: dict[str, set[tuple[str, str]]] = {}
         self._prepared: dict[str, _Prepared] = {}
         self._tables: dict[str, list[str]] = {}  # The datasets of each run's result.
         self._unsaved: dict[str, str] = {}  # The names of the runs that have no other copy, by job.

@@ -75,10 +75,8 @@ def test_training_reads_and_writes_hdfs_through_the_loss_of_a_data_node(
             return requests.get(state, timeout=9).json()["beans"][0]["NumLiveDataNodes"]
 
     until(lambda: live() == 0, 90)
-    servers, root = (
-        [data_nodes(1), data_nodes(2)],
-        f"{protocol}://{network.address(0)}:{PORTS[protocol]}/{protocol}",
-    )
+    servers = [data_nodes(1), data_nodes(2)]
+    root = f"{protocol}://{network.address(0)}:{PORTS[protocol]}/{protocol}"
     until(lambda: live() == 2, 90)
     store, path = fsspec.core.url_to_fs(root)
     with tf.io.TFRecordWriter(str(tmp_path / "part")) as writer:

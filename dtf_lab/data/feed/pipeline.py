@@ -223,10 +223,8 @@ class Pipeline:
 
     def _vocabularies(self) -> Graph:
         """One graph entry for all vocabularies. They are sent to Dask once."""
-        key, vocabularies = (
-            f"dtf-vocabularies-{uuid.uuid4().hex}",
-            self.survey.encoding.vocabularies,
-        )
+        key = f"dtf-vocabularies-{uuid.uuid4().hex}"
+        vocabularies = self.survey.encoding.vocabularies
         graph = {key: DataNode(key, dict(vocabularies))}
         if vocabularies and not self._shipped:
             self._shipped.update(self.survey.engine.keep(graph, [key]))

@@ -227,10 +227,8 @@ class Survey:
         slices = min(max(math.ceil(3 * pixels * rows / _SLICE_BYTES), rows // _SLICE_IMAGES), rows)
         joins = small and joined > 1 and self.options.transform is None and not pixels
         if self._regroups and (joins or slices > 1):
-            rows, self.source = (
-                self.rows,
-                Regrouped(self.source, *((joined, 1) if joins else (1, slices))),
-            )
+            rows = self.rows
+            self.source = Regrouped(self.source, *((joined, 1) if joins else (1, slices)))
             self.partition_rows, self.probed = {0: math.ceil(rows / self.source.partitions)}, {}
 
     def _settle_split(self, stop: threading.Event) -> None:

@@ -53,10 +53,8 @@ class Reader:
                 if (content := contents[file]) is not None:
                     blocks[part] = piece.block(content, part.start, part.stop)
                 else:
-                    start, stop = (
-                        max(wider.start, piece.span.start),
-                        min(wider.stop, piece.span.stop),
-                    )
+                    start = max(wider.start, piece.span.start)
+                    stop = min(wider.stop, piece.span.stop)
                     far.setdefault(file, []).append((part, part.between(start, stop)))
         for file, wanted in far.items():
             if not self._copy(file, wanted, bool(kept), blocks):

@@ -113,10 +113,8 @@ class TableReader:
 
     def all_rows(self) -> NDArray[np.float32]:
         table = self.table
-        rows, step = (
-            np.empty((table.rows, table.width), np.float32),
-            SEGMENT_BYTES // 4 // table.width,
-        )
+        rows = np.empty((table.rows, table.width), np.float32)
+        step = SEGMENT_BYTES // 4 // table.width
         for start in range(0, table.rows, step):
             rows[start : start + step] = table.first_rows(
                 np.arange(start, min(start + step, table.rows))

@@ -34,10 +34,8 @@ from dtf_lab.model.training.state import (
 class NodeGroup:
     def __init__(self, remote: RemoteJob, plan: FitPlan) -> None:
         self._remote = remote
-        self._workers, self._servers = (
-            remote.allocation.workers,
-            remote.allocation.servers * (plan.mode == "ps"),
-        )
+        self._workers = remote.allocation.workers
+        self._servers = remote.allocation.servers * (plan.mode == "ps")
         self._first = self._workers[:1]
         answers = remote.perform(self._workers, OpenTrainer(plan))
         self.opened = answers[0]

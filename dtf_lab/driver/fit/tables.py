@@ -86,10 +86,8 @@ class ShardedTables:
 
     def average_unseen(self) -> None:
         """Make the row for unseen ids the mean of the others."""
-        perform, servers = (
-            self._remote.perform,
-            self._remote.allocation.servers if self._averaged else [],
-        )
+        perform = self._remote.perform
+        servers = self._remote.allocation.servers if self._averaged else []
         totals = perform(servers, steps.SumRows(self._averaged))
         rows = {
             n: sum(own[n] for own in totals) / (size - FIRST) + self.first[n].pool.mean(0)
@@ -99,11 +97,9 @@ class ShardedTables:
 
     def commit(self, tables: Tables) -> Tables:
         """All rows are written anew where the changes have piled up, or a copy has been lost."""
-        remote, link, segments = (
-            self._remote,
-            self._remote.link,
-            [s for t in tables for s in t.segments],
-        )
+        remote = self._remote
+        link = self._remote.link
+        segments = [s for t in tables for s in t.segments]
         alive = [] if self._small else link.call(ListHolders(lasting=True))
         whole = (
             not self._dataset

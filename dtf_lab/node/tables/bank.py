@@ -96,10 +96,8 @@ class Bank:
             _put(slot, places[own], arrays["slots"][own, at * self._width : (at + 1) * self._width])
 
     def segments(self, number: int, whole: bool) -> Iterator[Arrays]:
-        own, step = (
-            self._spread.places[number],
-            SEGMENT_BYTES // self._values.strides[0] // (1 + len(self._slots)),
-        )
+        own = self._spread.places[number]
+        step = SEGMENT_BYTES // self._values.strides[0] // (1 + len(self._slots))
         changed = np.flatnonzero(self._rounds[own.start : own.stop] >= (1 if whole else self.round))
         for start in range(0, len(changed), step):
             places = changed[start : start + step] + own.start
@@ -116,10 +114,8 @@ class Bank:
         So the rows that were never used, whose mean is about the pool's, need not be drawn.
         """
         own, total = self._spread.places[number], np.zeros(self._width)
-        used, usual = (
-            np.flatnonzero(self._rounds[own.start : own.stop]),
-            self._tables[number].pool.mean(0),
-        )
+        used = np.flatnonzero(self._rounds[own.start : own.stop])
+        usual = self._tables[number].pool.mean(0)
         for places in np.array_split(
             used + own.start, len(used) * self._width * 4 // SEGMENT_BYTES + 1
         ):

@@ -68,10 +68,8 @@ class TableClient:
         ends = np.cumsum(np.bincount(servers, minlength=len(self._peers)))
         rows = np.empty((len(distinct), width), np.float32)
         fetched = Fetched(rows, ranks.take(inverse), np.split(places.take(order), ends[:-1]))
-        request, parts = (
-            server.READ_TO_TRAIN if to_train else server.READ,
-            self._parts(fetched, rows),
-        )
+        request = server.READ_TO_TRAIN if to_train else server.READ
+        parts = self._parts(fetched, rows)
         for peer, own, _ in parts:
             ps_wire.send(peer, [request, width, len(own)], [own])
         for peer, _, into in parts:

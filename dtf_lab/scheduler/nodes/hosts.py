@@ -47,9 +47,10 @@ class Hosts:
             raise ClusterError(f"{text} Install the same versions everywhere.")
         if words and address not in self.known.keys() | self._unfit:
             text += " It gets no nodes." if unfit else " Models may fail there, or learn otherwise."
-            warn_clients(self._scheduler, text) if self.warnings is None else self.warnings.append(
-                text
-            )
+            if self.warnings is None:
+                warn_clients(self._scheduler, text)
+            else:
+                self.warnings.append(text)
         if unfit:
             self._unfit.add(address)
         else:

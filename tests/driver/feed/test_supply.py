@@ -145,10 +145,8 @@ def test_only_the_rows_of_a_lost_dask_worker_are_read_again(tmp_path, small_grou
             return len(dask_worker.extensions["dtf-store"].store.spans(dataset))
 
         (idle,) = client.nthreads().keys() - {node.dask_worker for node in dtf.status().nodes}
-        lost, run = (
-            client.run(held)[idle],
-            dtf.fit(visit_counter(2400, 0.01), rows, epochs=6, batch_size=16, wait=False),
-        )
+        lost = client.run(held)[idle]
+        run = dtf.fit(visit_counter(2400, 0.01), rows, epochs=6, batch_size=16, wait=False)
         until(lambda: len(run.history))
         os.kill(client.run(os.getpid)[idle], signal.SIGKILL)
         assert visits(run.result(90)) == {6} and dtf.status().job.restarts == 0

@@ -137,10 +137,8 @@ def test_what_the_ps_nodes_cannot_hold_or_do_is_refused(cluster):
 
 @slow
 def test_tables_outlive_losses_and_changes_of_size_and_resume_on_other_ps_nodes(tmp_path):
-    data, model = (
-        partitioned(numbered(3000), [300] * 10),
-        visit_counter(3000, 0.01, ShardedEmbedding),
-    )
+    data = partitioned(numbered(3000), [300] * 10)
+    model = visit_counter(3000, 0.01, ShardedEmbedding)
     options = {"batch_size": 16, "mode": "sync", "wait": False, **COUNTED}
     often = dask.config.set({"dtf.recovery.checkpoint-interval": "150ms"})
     with often, dask_client(3) as client, dtf_lab.start(client, ps=2, worker=2) as dtf:

@@ -70,10 +70,8 @@ class Image(Column):
                 if not isinstance(found, str):
                     pixels[row] = found
                     continue
-                value, where = (
-                    values.iloc[row],
-                    f"the image in row {values.index[row]!r} of {self.name!r}",
-                )
+                value = values.iloc[row]
+                where = f"the image in row {values.index[row]!r} of {self.name!r}"
                 which = f"{storage.redacted(value):.300}" if isinstance(value, str) else where
                 skipped[row] = f"{which}: {found}"
                 if not opening.skips:
