@@ -3,6 +3,7 @@ import pytest
 from distributed import Client
 
 import dtf_lab
+from dtf_lab.driver.remote import RemoteJob
 from tests.support import (
     COUNTED,
     learnable,
@@ -42,6 +43,15 @@ def test_prepared_rows_are_read_once_for_all_calls_from_any_client(cluster, tmp_
     until(lambda: stored(cluster) == (0, 0))
     with pytest.raises(ValueError, match="have been released"):
         cluster.fit(visit_counter(600), rows)
+
+
+def test_progress_moves_while_rows_are_encoded_though_they_are_one_group(cluster, monkeypatch):
+    shown = []
+    monkeypatch.setattr(RemoteJob, "show_reading", lambda _, *told: shown.append(told))
+    cluster.prepare(partitioned(learnable(600), [10] * 60), label="y", normalize=True)
+    for doing in ("counting", "encoding"):
+        done = [count for what, count, _ in shown if what == doing]
+        assert len(done) > 2 and done == sorted(set(done))
 
 
 def test_options_belong_to_the_rows_or_to_the_fit_and_a_mix_up_is_named(cluster):

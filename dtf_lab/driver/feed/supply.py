@@ -9,6 +9,7 @@ from dtf_lab.common.logs import warn
 from dtf_lab.data.feed.pipeline import Group, Pipeline
 from dtf_lab.data.feed.tasks import BlockInfo
 
+_PROGRESS_STEPS = 20
 _FULL = (
     "There is no more room for rows in the Dask workers' local directories, so the rest is read "
     "from the source whenever it is needed. Free some space there, or choose another with "
@@ -85,7 +86,9 @@ class Supply:
 
     def store(self, indices: list[int]) -> Iterator[int]:
         """Store these partitions while there is room. Yields how many are done."""
-        size, running = self._pipeline.group_size, list[Pending]()
+        # A group may be all of the data, and nothing would then show how far this has come.
+        enough = max(2 * self._pipeline.survey.threads, len(indices) // _PROGRESS_STEPS)
+        size, running = min(self._pipeline.group_size, enough), list[Pending]()
         starts = list(range(0, len(indices), size))
         for done in list(starts):
             if not self._pipeline.kept or self._pipeline.kept.full:
