@@ -22,6 +22,7 @@ from benchmarks.hosts import free_port
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
+_BUILT_PROGRAMS = ("tools/bin", "newest-python/bin", "proxy/node_modules/.bin")
 sync_first = pytest.mark.parametrize(
     "mode", ["sync", *(pytest.param(mode, marks=pytest.mark.extra) for mode in ("ps", "local"))]
 )
@@ -45,7 +46,7 @@ def program(*names):
     path = os.pathsep.join(
         [
             os.environ["PATH"],
-            *(str(ROOT / "build" / one) for one in ("tools/bin", "proxy/node_modules/.bin")),
+            *(str(ROOT / "build" / one) for one in _BUILT_PROGRAMS),
             "/usr/sbin",
         ]
     )

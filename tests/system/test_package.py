@@ -1,16 +1,18 @@
 """The package as others get it: built from a clean copy, on a PATH without Node."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 
 from benchmarks.memory import peak_memory
 from tests.lab import TOKEN, drive_the_sidebar, jupyter_lab
-from tests.support import BIN, ROOT
+from tests.support import BIN, ROOT, program
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
@@ -47,8 +49,8 @@ def checkout(tmp_path_factory, run):
     return folder
 
 
-def new_environment(run, folder, *requirements):
-    run(BIN / "uv", "venv", "-q", "--seed", "--python", sys.executable, "env", cwd=folder)
+def new_environment(run, folder, *requirements, python=sys.executable):
+    run(BIN / "uv", "venv", "-q", "--seed", "--python", python, "env", cwd=folder)
     if requirements:
         install = ["pip", "install", "-q", "--compile-bytecode", "--python", "env"]
         run(BIN / "uv", *install, *requirements, cwd=folder)
@@ -84,6 +86,17 @@ def test_the_wheel_the_sdist_and_git_each_give_the_whole_product(run, checkout, 
         for name in zipfile.ZipFile(wheel).namelist():
             if name.endswith((".py", ".yaml")):
                 assert (installed / name).read_bytes() == zipfile.ZipFile(wheel).read(name)
+
+
+def test_the_readmes_cell_runs_on_the_newest_python_that_is_claimed(run, checkout, tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    newest = int(project["requires-python"].split("<3.")[1]) - 1
+    python = program(f"python3.{newest}")
+    programs = new_environment(run, tmp_path, f"{checkout}[lab,search]", python=python)
+    cell = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    (tmp_path / "cell.ipy").write_text(cell)
+    assert "prediction" in run(programs / "ipython", "cell.ipy", cwd=tmp_path)
+    assert (tmp_path / "served/1/saved_model.pb").exists()
 
 
 def run_the_demo_notebook(lab, page):
