@@ -144,15 +144,23 @@ def test_a_format_3_checkpoint_of_tabular_resumes_with_its_own_network(cluster, 
 
 
 @pytest.mark.slow
-def test_a_format_4_checkpoint_of_tabular_ends_where_its_own_release_did(cluster, tmp_path):
-    folder = shutil.copytree(ROOT / "tests/samples/checkpoint-4-tabular", tmp_path / "saved")
+@pytest.mark.parametrize(
+    ("version", "done", "expected"),
+    [(4, 26, [0.51229, 0.50248, 0.50486, 0.504]), (5, 5, [0.57249, 0.56931, 0.56478, 0.56342])],
+)
+def test_an_old_checkpoint_of_tabular_goes_on_as_its_own_release_did(
+    cluster, tmp_path, version, done, expected
+):
+    folder = shutil.copytree(
+        ROOT / f"tests/samples/checkpoint-{version}-tabular", tmp_path / "saved"
+    )
     frame = learnable(1200).assign(user=np.arange(1200) % 7)
     frame["y"] ^= np.random.default_rng(0).random(1200) < 0.2
     options = {"label": "y", "ids": "user", "epochs": "auto", "mode": "sync", "workers": 1}
-    with pytest.warns(UserWarning, match="Resuming.* after 26 of"):
+    with pytest.warns(UserWarning, match=f"Resuming.* after {done} of"):
         trained = cluster.fit(dtf_lab.tabular(width=4), frame, checkpoint_dir=folder, **options)
     losses = trained.history.val_log_loss
-    assert losses[26:30].tolist() == pytest.approx([0.51229, 0.50248, 0.50486, 0.504], abs=1e-4)
+    assert losses[done : done + 4].tolist() == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.parametrize(("classes", "units"), [(0, 2), (2, 1), (3, 3)])

@@ -22,6 +22,7 @@ from tests.support import (
     visits,
 )
 
+UNEVEN = [119, 121] * 4
 SMALL = Checkpoint([np.arange(3.0)], seed=1, group_size=4, model="m", data={})
 
 
@@ -76,7 +77,7 @@ def test_a_format_1_checkpoint_resumes_and_is_kept_from_other_models_and_data(cl
 
 @pytest.mark.parametrize(
     ("version", "sizes", "steps_left"),
-    [(1, [120] * 8, 13), (2, [119, 121] * 4, 33), (3, [119, 121] * 4, 33), (4, [119, 121] * 4, 32)],
+    [(1, [120] * 8, 13), (2, UNEVEN, 33), (3, UNEVEN, 33), (4, UNEVEN, 32), (5, UNEVEN, 13)],
 )
 @pytest.mark.slow
 def test_an_old_checkpoint_from_mid_epoch_ends_where_its_own_release_did(
@@ -95,6 +96,16 @@ def test_an_old_checkpoint_from_mid_epoch_ends_where_its_own_release_did(
     assert trained.history.loss.tolist() == pytest.approx(expected["loss"], abs=1e-5)
     assert sum(node.rows for node in cluster.status().nodes) - rows == steps_left * 48
     assert Checkpoints(folder, None).latest().fixed_shares == (version >= 3)
+
+
+def test_a_format_5_checkpoint_with_held_out_rows_visits_the_others_once_an_epoch(
+    cluster, tmp_path
+):
+    folder = shutil.copytree(ROOT / "tests/samples/checkpoint-5-held-out", tmp_path / "saved")
+    options = {"epochs": 3, "batch_size": 4, "mode": "sync", "validation_split": 0.25, **COUNTED}
+    data = partitioned(numbered(240), [40] * 6)
+    trained = cluster.fit(visit_counter(240), data, checkpoint_dir=folder, **options)
+    assert visits(trained) == {0, 3} and trained.history.val_loss.tolist() == [0] * 3
 
 
 def test_a_resume_says_so_and_names_what_has_changed(cluster, tmp_path):
