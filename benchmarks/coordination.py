@@ -27,7 +27,7 @@ from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import ROWS_PER_FILE, Measured
 from dtf_lab.data.feed.messages import NoTicket, OpenFeed, TakeTickets
 from dtf_lab.data.feed.plan import Position
-from dtf_lab.driver.feed.pipelines import pipeline_for
+from dtf_lab.driver.feed.opening import open_view
 from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link
 from dtf_lab.protocol.transport import rpc
@@ -103,13 +103,12 @@ async def _play_workers(address: str, feed: str, workers: int) -> None:
 def with_simulated_nodes(dtf: dtf_lab.Cluster, rows: dtf_lab.Prepared, workers: int) -> float:
     """The real driver's feed and the real scheduler, but no rounds and no heartbeats."""
     producer, stop = Producer(_Crowded(dtf._link, workers), f"for {workers}"), threading.Event()
-    pipeline = pipeline_for(dtf.client, rows._rows, rows._rows.options, stop)
-    pipeline.prepare(producer.group_bytes)
+    view = open_view(dtf.client, rows._rows, rows._rows.options, producer.group_bytes, stop)
     command = [sys.executable, "-m", __name__, dtf.client.scheduler.address, producer.feed]
     with subprocess.Popen([*command, str(workers)], stdout=subprocess.PIPE) as nodes:
         assert nodes.stdout and nodes.stdout.readline()
         before = time.process_time()
-        producer.produce(pipeline, Position(), _EPOCHS, stop)
+        producer.produce(view, Position(), _EPOCHS, stop)
         taken = int(nodes.stdout.readline())
         spent = time.process_time() - before
     producer.end(None)

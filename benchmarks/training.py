@@ -104,7 +104,7 @@ def fit_watched(dtf: dtf_lab.Cluster, task: Task, browser: bool) -> Measured:
 
 def time_and_memory(task: Task) -> tuple[Measured, Measured]:
     """The cache is one that even the smaller task fills."""
-    small = dask.config.set({"dtf.feed.cache-bytes": "128MiB"})
+    small = dask.config.set({"dtf.feed.cache-bytes": "64MiB"})
     with small, cluster(worker=2) as dtf, peak_memory() as peak:
         started = time.perf_counter()
         loss = fit_on(dtf, task, epochs=2).loss

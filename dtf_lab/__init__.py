@@ -10,19 +10,19 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from dtf_lab.common import settings as _settings  # noqa: F401  Registers the defaults in dask.config.
 from dtf_lab.common.errors import DtfError
+from dtf_lab.common.options import settings as _settings  # noqa: F401  It fills dask.config.
 from dtf_lab.common.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from dtf_lab.client.calls.datasets import to_dataset
+    from dtf_lab.client.calls.prepared import Prepared
     from dtf_lab.client.cluster import Cluster
     from dtf_lab.client.compat import start_tensorflow
-    from dtf_lab.client.datasets import to_dataset
-    from dtf_lab.client.job import Job
-    from dtf_lab.client.prepared import Prepared
-    from dtf_lab.client.runs import Run, Search
+    from dtf_lab.client.jobs.job import Job
+    from dtf_lab.client.jobs.runs import Run, Search
+    from dtf_lab.client.models.trained import TrainedModel, load
     from dtf_lab.client.startup import connect, start
-    from dtf_lab.client.trained import TrainedModel, load
     from dtf_lab.model.sharded_embedding import ShardedEmbedding
     from dtf_lab.model.tabular.spec import tabular
     from dtf_lab.readers import read
@@ -51,19 +51,19 @@ __all__ = [
 # Imported on first use, so that node processes load neither distributed nor dask.dataframe.
 _HOMES = {
     "Cluster": "client.cluster",
-    "Job": "client.job",
-    "Prepared": "client.prepared",
-    "Run": "client.runs",
-    "Search": "client.runs",
+    "Job": "client.jobs.job",
+    "Prepared": "client.calls.prepared",
+    "Run": "client.jobs.runs",
+    "Search": "client.jobs.runs",
     "ShardedEmbedding": "model.sharded_embedding",
-    "TrainedModel": "client.trained",
+    "TrainedModel": "client.models.trained",
     "connect": "client.startup",
-    "load": "client.trained",
+    "load": "client.models.trained",
     "read": "readers",
     "start": "client.startup",
     "start_tensorflow": "client.compat",
     "tabular": "model.tabular.spec",
-    "to_dataset": "client.datasets",
+    "to_dataset": "client.calls.datasets",
 }
 
 

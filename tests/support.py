@@ -82,10 +82,7 @@ def blocks_held(cluster):
     """The blocks that Dask holds or is computing."""
     tasks = list(cluster.client.cluster.scheduler.tasks.values())
     gone = ("released", "erred", "forgotten")
-    return sum(
-        str(task.key).startswith(("dtf-block", "dtf-encode")) and task.state not in gone
-        for task in tasks
-    )
+    return sum(str(task.key).startswith("dtf-encode") and task.state not in gone for task in tasks)
 
 
 def dask_client(n_workers=2, **options):
@@ -148,6 +145,22 @@ def stored(cluster):
         lambda dask_worker: dask_worker.extensions["dtf-store"].store.usage()
     )
     return tuple(map(sum, zip(*found.values(), strict=True)))
+
+
+@contextlib.contextmanager
+def store_memory(cluster, nbytes):
+    """What `dtf.feed.cache-bytes` would have set when the cluster started. None leaves it."""
+
+    def swap(dask_worker, nbytes):
+        store = dask_worker.extensions["dtf-store"].store
+        before, store.memory = store.memory, store.memory if nbytes is None else nbytes
+        return before
+
+    before = cluster.client.run(swap, nbytes=nbytes)
+    try:
+        yield
+    finally:
+        cluster.client.run(swap, nbytes=min(before.values()))
 
 
 def numbered(rows):

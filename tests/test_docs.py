@@ -24,6 +24,6 @@ def test_every_setting_is_documented_with_its_default():
             nested = isinstance(value, dict)
             yield from flat(value, f"{prefix}{key}.") if nested else [(prefix + key, value)]
 
-    defaults = yaml.safe_load((ROOT / "dtf_lab/common/dtf.yaml").read_text())["dtf"]
+    defaults = yaml.safe_load((ROOT / "dtf_lab/common/options/dtf.yaml").read_text())["dtf"]
     rows = re.findall(r"^\| `(.*?)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.M)
     assert {key: yaml.safe_load(default) for key, default in rows} == dict(flat(defaults))

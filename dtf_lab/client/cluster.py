@@ -10,27 +10,29 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 import dask.dataframe as dd
 from distributed import Client
 
-from dtf_lab.client import datasets, discovery, prepared, scoring
-from dtf_lab.client.addresses import (
+from dtf_lab.client.calls import datasets, prepared, scoring
+from dtf_lab.client.calls.prepared import Prepared
+from dtf_lab.client.connection import discovery
+from dtf_lab.client.connection.addresses import (
     NETWORK_TRUSTED,
     SERVERS_OPEN,
     dask_spec_of,
     tf_spec_of,
     trusts_network,
 )
-from dtf_lab.client.importances import Importances
-from dtf_lab.client.job import Job
-from dtf_lab.client.prepared import Prepared
-from dtf_lab.client.runs import Run, Runs, Search, collect_detached, listed
-from dtf_lab.client.trained import TrainedModel
-from dtf_lab.common import pickling, settings
-from dtf_lab.common.checks import whole_number
+from dtf_lab.client.jobs.job import Job
+from dtf_lab.client.jobs.runs import Run, Runs, Search, collect_detached, listed
+from dtf_lab.client.models.importances import Importances
+from dtf_lab.client.models.trained import TrainedModel
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, listing
 from dtf_lab.common.logs import tolerating, warn
-from dtf_lab.common.quiet import import_tensorflow
-from dtf_lab.common.signatures import spelled_out
+from dtf_lab.common.options import settings
+from dtf_lab.common.options.checks import whole_number
+from dtf_lab.common.options.signatures import spelled_out
+from dtf_lab.common.process.quiet import import_tensorflow
 from dtf_lab.data.options import EncodingKeywords, FeedKeywords, FeedOptions, Name, ScoreKeywords
-from dtf_lab.driver.fit.options import FitKeywords, FitOptions
+from dtf_lab.driver.fit.arguments.options import FitKeywords, FitOptions
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol.job_names import checked_counts, count_warnings
@@ -327,7 +329,7 @@ class Cluster:
             detach: True returns a `Run` at once, which goes on without this process.
         """
         import_tensorflow()
-        from dtf_lab.client import fitting
+        from dtf_lab.client.calls import fitting
 
         request = replace(
             fitting.request_for(self._link, model, data, options), detached=bool(detach)
@@ -392,7 +394,7 @@ class Cluster:
             detach: True returns a `Run` at once, which goes on without this process.
         """
         import_tensorflow()
-        from dtf_lab.client import fitting
+        from dtf_lab.client.calls import fitting
 
         request = fitting.search_request(
             self._link, model, data, trials, metric, study, direction, fit_options

@@ -9,8 +9,9 @@ from typing import Any
 
 from distributed import Client
 
-from dtf_lab.client import discovery, startup
-from dtf_lab.client.addresses import SERVERS_OPEN, dask_spec_of, tf_spec_of
+from dtf_lab.client import startup
+from dtf_lab.client.connection import discovery
+from dtf_lab.client.connection.addresses import SERVERS_OPEN, dask_spec_of, tf_spec_of
 from dtf_lab.protocol.to_scheduler import InstallLegacy, OpenServers, Status
 from dtf_lab.protocol.transport import rpc
 

@@ -12,14 +12,14 @@ from typing import Any
 import dask.config
 from distributed import Client
 
-from dtf_lab.client import discovery, queued
-from dtf_lab.client.addresses import NETWORK_TRUSTED, trusts_network
 from dtf_lab.client.cluster import Cluster
-from dtf_lab.common import settings
+from dtf_lab.client.connection import discovery, queued
+from dtf_lab.client.connection.addresses import NETWORK_TRUSTED, trusts_network
 from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, listing
 from dtf_lab.common.logs import tolerating
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options import settings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.common.version import __version__
 from dtf_lab.dask_worker.agent import Agent
 from dtf_lab.driver.link import Link, current_client
@@ -75,7 +75,9 @@ async def launch(
     chosen = ClusterSettings.current()
     counts = checked_counts(jobs, chosen.max_nodes)
     await prepare_scheduler(client, check_workers=True)
-    request = StartCluster(counts, chosen, exclusive, pickle.dumps(Agent()))
+    is_set = dask.config.get("dtf.feed.cache-bytes") is not None
+    agent = Agent(settings.size("feed.cache-bytes", 0) if is_set else None)
+    request = StartCluster(counts, chosen, exclusive, pickle.dumps(agent))
     cluster, exposed, to_tell = await rpc.call(client.scheduler, request)
     to_tell += count_warnings(counts) + await rpc.call(client.scheduler, IdleGpus())
     if exposed:

@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, cast
 
+from dask.utils import typename
+
 
 class DtfError(Exception):
     """Base of every error raised by dtf_lab."""
@@ -82,8 +84,7 @@ def suggestion(word: object, choices: Iterable[object]) -> str:
 
 def type_name(value: object) -> str:
     """With its library, since many of them have a DataFrame."""
-    library = type(value).__module__.split(".")[0]
-    return type(value).__name__ if library == "builtins" else f"{library}.{type(value).__name__}"
+    return typename(type(value), short=True)
 
 
 def listing(names: Iterable[object], limit: int = 12) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from dtf_lab.common.context import setting
+from dtf_lab.common.process.context import setting
 
 logger = logging.getLogger("dtf_lab")
 TOPIC = "dtf"

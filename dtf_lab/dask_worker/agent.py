@@ -20,11 +20,11 @@ import dask.config
 import pyarrow as pa
 from distributed import WorkerPlugin
 
-from dtf_lab.common import memory
 from dtf_lab.common.errors import ClusterError, DtfError, NodeLost
 from dtf_lab.common.logs import is_news, tolerating
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.dask_worker import hosts, processes, transfer
+from dtf_lab.common.process import memory
+from dtf_lab.dask_worker import hosts, processes
 from dtf_lab.dask_worker.legacy import Legacy
 from dtf_lab.dask_worker.monitor import Monitor
 from dtf_lab.dask_worker.parcels import Parcels
@@ -80,14 +80,17 @@ class _Node:
 class Agent(WorkerPlugin):
     name = rpc.PLUGIN
 
+    def __init__(self, store_bytes: int | None) -> None:
+        self._store_bytes = store_bytes
+
     def setup(self, worker: Any) -> None:
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._launcher: processes.Launcher | None = None
         self._nodes: dict[str, _Node] = {}
         self._logs: dict[str, processes.Log] = defaultdict(processes.Log)
-        self._fetcher = transfer.RowFetcher(worker.scheduler, worker.rpc, worker)
-        store = RowStore(worker.address, worker.local_directory, hosts.store_bytes(worker))
+        allowed = hosts.store_bytes(worker) if self._store_bytes is None else self._store_bytes
+        store = RowStore(worker.address, worker.local_directory, allowed)
         self._rows = StoreService(worker.scheduler, worker.rpc, store, worker.address)
         worker.extensions[EXTENSION], self._segments = self._rows, SegmentHolder(self._rows)
         worker.metrics[rpc.STORED] = lambda _: list(store.usage())
@@ -97,7 +100,6 @@ class Agent(WorkerPlugin):
         worker.handlers[rpc.HANDLER] = rpc.handler(
             self, self._legacy, self._rows, self._segments, self._parcels
         )
-        worker.handlers[transfer.HANDLER] = transfer.rows_handler(worker)
         worker.metrics[rpc.PLUGIN] = self._metrics
         logging.getLogger("distributed.worker").addFilter(is_news)
         self._background(self._watch())
@@ -294,7 +296,7 @@ class Agent(WorkerPlugin):
         try:
             if isinstance(message, ToScheduler):
                 return await rpc.call(self._worker.scheduler, message)
-            return await dispatch(message, self._fetcher, self._rows, self._segments)
+            return await dispatch(message, self._rows, self._segments)
         except OSError as error:
             raise NodeLost(f"{name} cannot reach the Dask scheduler: {error}") from None
 

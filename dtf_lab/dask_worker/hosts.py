@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -11,7 +10,6 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dtf_lab.common import versions
 from dtf_lab.common.errors import ClusterError, listing
+from dtf_lab.common.process.memory import limited_cgroups, room
 from dtf_lab.protocol.records import Host
 
 _STORE_SHARE = 0.25
@@ -60,14 +59,15 @@ def describe(dask_worker: str, ip: str, interface: str | None) -> Host:
         ip = addresses[0]
     elif ":" not in ip:
         ip = socket.gethostbyname(ip)  # A contact address may be a name.
-    memory = min(psutil.virtual_memory().available, MEMORY_LIMIT)
+    memory = min(room()[1], MEMORY_LIMIT)
     host = Host(dask_worker, ip, CPU_COUNT, memory, visible_gpus(), versions=versions.current())
     if sys.platform != "linux":
         return host
     cpus, groups = tuple(sorted(os.sched_getaffinity(0))), Path("/proc/self/cgroup").read_text()
     # A queue may keep a job to its allocation, or else only tell the job of it.
     cores = min(CPU_COUNT, len(cpus), int(os.environ.get("SLURM_CPUS_ON_NODE", CPU_COUNT)))
-    allowed = [*memory_limits(groups), int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20]
+    allowed = [limit for limit, _ in limited_cgroups(groups)]
+    allowed.append(int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20)
     limit = min(filter(None, allowed), default=math.inf)
     # Services and logins have cgroups too. Only one that limits something sets a job apart.
     limited = (os.cpu_count() or 1) > CPU_COUNT or limit < psutil.virtual_memory().total
@@ -75,22 +75,11 @@ def describe(dask_worker: str, ip: str, interface: str | None) -> Host:
         host,
         cores=cores,
         memory=int(min(memory, limit - psutil.Process().memory_info().rss)),
-        cgroup=os.environ.get("SLURM_JOB_ID") or groups * limited,
+        cgroup=os.environ.get("SLURM_JOB_ID") or (groups if limited else ""),
         cpus=cpus,
         loopback=Path("/proc/sys/kernel/random/boot_id").read_text()
         + os.readlink("/proc/self/ns/net"),
     )
-
-
-def memory_limits(groups: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[int]:
-    """Those of this process's cgroup and of the ones above it. Dask reads only the topmost."""
-    for line in groups.splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            for folder in (Path(path), *Path(path).parents):
-                with contextlib.suppress(OSError, ValueError):
-                    yield int((root / controllers / folder.relative_to("/") / name).read_text())
 
 
 def store_bytes(dask_worker: Any) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common import memory
+from dtf_lab.common.process import memory
 from dtf_lab.data.encoding.spec import Arrays, Encoding
 
 Tensors = list[NDArray[Any]]
@@ -24,7 +24,8 @@ CHUNK_BYTES = 2 * 1024 * 1024
 class Block:
     """A sliding window takes a stored row and the `lead` before it.
 
-    Windows end at the rows `ends`, or else at every row that has enough before it.
+    Windows end at the rows `ends`, or else at every row that has enough before it. Without a lead,
+    a window is one row.
     """
 
     arrays: Arrays
@@ -87,7 +88,7 @@ class Mixture:
         for key, first in blocks[0].arrays.items():
             pieces = [block.arrays[key] for block in blocks]
             self._arrays[key] = first if len(blocks) == 1 else memory.concatenate(pieces)
-        if seed is None and not blocks[0].lead:
+        if seed is None and not blocks[0].lead and all(block.ends is None for block in blocks):
             return
         starts = np.cumsum([0, *(block.stored for block in blocks[:-1])])
         self._order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.common.images import Opening
-from dtf_lab.common.signatures import option, require_known
+from dtf_lab.common.options.checks import whole_number
+from dtf_lab.common.options.signatures import option, require_known
+from dtf_lab.readers.images.opening import Opening
 
 Name = str | int
 Normalize = bool | Literal["robust"]
@@ -82,12 +82,14 @@ class DataNeeds:
     """What a model asks of the encoding, beyond the feed options.
 
     With a `task`, the data decides which columns are ids, and what the label is if it is "auto".
-    With `guesses`, it also decides which are dates or free text.
+    With `guesses`, it also decides which are dates or free text. If it is `literal`, a column is
+    what its type says, whatever its name and its values suggest.
     """
 
     normalize: Normalize = False
     task: str | None = None
     guesses: bool = False
+    literal: bool = field(default=False, compare=False)
 
 
 class ScoreKeywords(TypedDict, total=False):

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.common.images import Opening
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import drift
 from dtf_lab.data.encoding.columns import Array, Table, as_table, row_count, rows_of
@@ -18,6 +17,7 @@ from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import tasks
 from dtf_lab.data.options import Name, column_list
+from dtf_lab.readers.images.opening import Opening
 
 _IMAGE_BYTES = 2**25  # Images are opened so many bytes at a time.
 

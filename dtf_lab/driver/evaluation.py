@@ -12,12 +12,13 @@ from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.survey import Wishes
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.base import Source
-from dtf_lab.driver.feed.pipelines import pipeline_for
+from dtf_lab.driver.feed.opening import open_view
 from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.model.state import Tally
 from dtf_lab.model.training.messages import OpenScorer, Permute, Score, ScoreResults
-from dtf_lab.model.training.state import Tally
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
 if TYPE_CHECKING:
@@ -51,16 +52,15 @@ def evaluate(
     measure: Callable[[RemoteJob, str, str], dict[Any, Any]],
 ) -> dict[Any, Any]:
     with remote:
-        pipeline = pipeline_for(remote.link.client, source, options, remote.stop, given=encoding)
-        with contextlib.closing(pipeline):
-            producer = remote.producer("evaluate")
-            pipeline.prepare(producer.group_bytes)
-            remote.feed(producer, pipeline, Position(), 1)
+        producer, client = remote.producer("evaluate"), remote.link.client
+        wishes = Wishes(given=encoding)
+        view = open_view(client, source, options, producer.group_bytes, remote.stop, wishes=wishes)
+        with contextlib.closing(view.rows):
+            remote.feed(producer, view, Position(), 1)
             remote.perform(remote.allocation.workers, OpenScorer(blueprint, encoding.bare()))
-            figures = UpdateJob(
-                remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=pipeline.epoch_rows
+            remote.link.call(
+                UpdateJob(remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=view.epoch_rows)
             )
-            remote.link.call(figures)
             results = measure(remote, producer.name, limits.no_rows("evaluate", encoding))
-            pipeline.warn_of_drift()
+            view.rows.warn_of_drift()
             return results

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import math
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 
-from dtf_lab.common.errors import DataError, JobCancelled, listing
+from dtf_lab.common.errors import DataError, listing
 from dtf_lab.data.encoding.codecs.categories import ClassLabel
 from dtf_lab.driver.caller_thread import CallerThread
+from dtf_lab.driver.feed.opening import group_bytes_for
+from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.loop import Fit, Trial
-from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.driver.pool import FitPool
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.ensemble import Ensemble
@@ -27,8 +27,6 @@ from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.runs import NoteEpochs
 from dtf_lab.protocol.status import FOLDS
 from dtf_lab.protocol.to_scheduler import Status, UpdateJob
-
-_POLL_SECONDS = 0.25
 
 
 def _mean(rows: list[dict[str, Any]]) -> dict[str, Any]:
@@ -58,14 +56,16 @@ class Folds:
         return self._outcome
 
     def run(self) -> None:
-        inputs, started = Inputs(self._request, shared=True), time.monotonic()
-        with contextlib.closing(inputs), self.remote:
+        started = time.monotonic()
+        with contextlib.ExitStack() as closing, self.remote:
             attempt, workers = self.remote.attempt, self._link.call(Status()).workers
             self._link.call(
                 UpdateJob(attempt, "preparing the data", epochs=self._folds, mode=FOLDS)
             )
             each = self._request.fit.workers or max(len(workers) // self._folds, 1)
-            inputs.prepare_for(workers, each, self.remote)
+            group_bytes = group_bytes_for(workers, each)
+            inputs = Inputs.open(self._request, self.remote, group_bytes, shared=True)
+            closing.callback(inputs.close)
             self._require_enough_rows(inputs)
             limit, turns = (
                 self._request.fit.time_limit,
@@ -101,21 +101,14 @@ class Folds:
         return Fit(self._link, request, self._counts, Trial(inputs.for_fold(fold), facts))
 
     def _train(self, members: list[Fit]) -> list[Outcome]:
-        with ThreadPoolExecutor(len(members), "dtf-fold") as pool:
-            running = {pool.submit(member.run) for member in members}
-            try:
-                while running:
-                    ended = len(members) - len(running)
-                    self._link.call(UpdateJob(self.remote.attempt, "", ended + 1))
-                    done, running = concurrent.futures.wait(running, _POLL_SECONDS, FIRST_EXCEPTION)
-                    if self.remote.stop.is_set():
-                        raise JobCancelled("The job was cancelled.")
-                    for future in done:
-                        future.result()
-            finally:
-                for member in members if running else ():
-                    member.remote.stop.set()
-        members[0].warn_if_cut_short()
+        with contextlib.closing(FitPool[None](self.remote)) as pool:
+            for member in members:
+                pool.start(member, None)
+            while pool:
+                self._link.call(UpdateJob(self.remote.attempt, "", len(members) - len(pool) + 1))
+                for _, _, error in pool.wait():
+                    if error:
+                        raise error
         return [outcome for member in members if (outcome := member.outcome())]
 
     def _averaged(self, outcomes: list[Outcome]) -> Outcome:
@@ -125,4 +118,4 @@ class Folds:
         report = replace(
             first.report, epoch=0, baselines=_mean([one.report.baselines for one in outcomes])
         )
-        return Outcome(blueprint, first.encoding, [], mean_history(outcomes), report)
+        return Outcome(blueprint, first.encoding, {}, mean_history(outcomes), report)

@@ -12,8 +12,9 @@ from typing import Any, NoReturn, TypeVar
 
 from distributed import Client, default_client
 
-from dtf_lab.common import dask_internals, settings
+from dtf_lab.common import dask_internals
 from dtf_lab.common.errors import ClusterError, DeadlineExceeded, DtfError, JobCancelled, NodeLost
+from dtf_lab.common.options import settings
 from dtf_lab.data.store.messages import ListHolders
 from dtf_lab.data.store.service import departure
 from dtf_lab.data.tables.reading import ROUTES

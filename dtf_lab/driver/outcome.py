@@ -8,14 +8,14 @@ from typing import Any
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model.frozen import assign
 from dtf_lab.model.report import Report
-from dtf_lab.model.training.state import Values
+from dtf_lab.model.state import State
 
 
 @dataclass(frozen=True)
 class Outcome:
     blueprint: Any
     encoding: Encoding
-    state: Values
+    state: State
     history: list[dict[str, Any]]
     report: Report
     study: Any = None  # A search's, beside its best model.
@@ -23,10 +23,10 @@ class Outcome:
     @property
     def nbytes(self) -> int:
         ids = sum(one.values.nbytes for one in self.encoding.vocabularies.values())
-        return ids + self.blueprint.nbytes + sum(value.nbytes for value in self.state)
+        return ids + self.blueprint.nbytes + sum(value.nbytes for value in self.state.values())
 
     def model(self) -> Any:
-        from dtf_lab.model.building import tracing
+        from dtf_lab.model.building import tracing, variables
 
         if self.blueprint.spec.WHOLE:
             with self.blueprint.defaults.in_force():
@@ -34,5 +34,5 @@ class Outcome:
         else:
             model = tracing.build(self.blueprint, self.encoding, 0).model
         if self.state:  # Or else the spec holds it.
-            assign(tracing.state_variables(model), self.state)
+            assign(variables.state_of(model), self.state)
         return model

@@ -7,20 +7,21 @@ from dataclasses import replace
 
 from distributed import futures_of
 
-from dtf_lab.common import pickling, settings
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.options import settings
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import limits
-from dtf_lab.data.feed.keeping import KeptRows
-from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.prepared import PreparedRows
-from dtf_lab.data.feed.splits import Split
-from dtf_lab.data.feed.survey import Survey
+from dtf_lab.data.feed.rows import Rows, new_order
+from dtf_lab.data.feed.splits import Holdout
+from dtf_lab.data.feed.survey import Wishes
+from dtf_lab.data.feed.view import View
 from dtf_lab.data.options import DataNeeds, FeedOptions
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.data.store.messages import HoldRows, KeepPrepared
-from dtf_lab.driver.feed.pipelines import group_bytes_for, store_memory
+from dtf_lab.driver.feed.opening import group_bytes_for
 from dtf_lab.driver.feed.supply import Supply
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.protocol.to_scheduler import Status
@@ -39,20 +40,33 @@ def prepare(
         workers = link.call(Status()).workers
         group_bytes = group_bytes_for(workers, len(workers))
         # The seed is fixed, so that a lost partition comes out the same, and so do a fit's results.
-        survey = Survey(source, replace(options, seed=0), DaskEngine(client), given, needs)
-        survey.split, survey.progress = Split(late=True), remote.show_reading
-        pipeline = Pipeline(survey, remote.stop, kept := KeptRows(store_memory(client)))
-        with contextlib.closing(pipeline):
-            link.call(HoldRows(kept.id, remote.attempt.job, client.id))
-            pipeline.prepare(group_bytes)
-            count = pipeline.source.partitions
-            supply = Supply(pipeline, [node.dask_worker for node in workers])
-            for done in supply.store(list(range(count))):
+        fixed = replace(options, seed=0)
+        order = new_order(fixed)
+        opened = Rows.open(
+            source,
+            fixed,
+            DaskEngine(client),
+            remote.stop,
+            wishes=Wishes(given, needs, Holdout(any_later=True)),
+            order=order,
+            keeps=True,
+            progress=remote.show_reading,
+        )
+        with contextlib.closing(opened):
+            link.call(HoldRows(opened.id, remote.attempt.job, client.id))
+            view, count = View.of(opened, fixed, order, group_bytes), opened.source.partitions
+            supply = Supply(view, [node.dask_worker for node in workers], remote.stop)
+            for done in supply.keep(list(range(count))):
                 remote.show_reading("encoding", done, count)
-            if not pipeline.epoch_rows:
-                raise DataError(limits.no_rows("prepare", pipeline.encoding))
-        rows = PreparedRows.of(name, pipeline, options, needs)
-        shared = pickling.pack(rows if pipeline.source.repeatable else replace(rows, origin=None))
+            if not view.epoch_rows:
+                raise DataError(limits.no_rows("prepare", view.encoding))
+        kept = opened.kept
+        assert kept
+        # The skipped images have been named once, which is enough.
+        kept.infos = {index: replace(info, skipped=()) for index, info in kept.infos.items()}
+        survey = replace(opened.survey, encoding=view.learnt_encoding)
+        rows = PreparedRows(name, opened.source, count, options, needs, opened.recipe, survey, kept)
+        shared = pickling.pack(rows if opened.source.repeatable else replace(rows, origin=None))
         if len(shared) > settings.size("runs.kept-bytes", 0):
             shared = pickling.pack(replace(rows, origin=None))
         keys = [future.key for future in futures_of(source.collections)]

@@ -12,11 +12,11 @@ from typing import Any, TypeVar, cast
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
-from dtf_lab.common.kernel import kernel_id
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.data.feed.pipeline import Pipeline
+from dtf_lab.common.process.kernel import kernel_id
 from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.view import View
 from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
@@ -173,24 +173,23 @@ class RemoteJob:
     def feed(
         self,
         producer: Producer,
-        pipeline: Pipeline,
+        view: View,
         start: Position,
         epochs: int,
         flexible: bool = False,
     ) -> None:
         """Produce in the background. A failure reaches the driver by way of the nodes that read."""
-        pipeline.stop = threading.Event()
 
         def produce(stop: threading.Event) -> None:
             try:
                 with producer.reporting():
-                    producer.produce(pipeline, start, epochs, stop, flexible)
+                    producer.produce(view, start, epochs, stop, flexible)
             except JobCancelled:
                 pass
             except Exception as error:
                 self._feed_error = error
 
-        self.aside(produce, pipeline.stop)
+        self.aside(produce, threading.Event())
 
     def aside(self, work: Callable[[threading.Event], None], stop: threading.Event) -> None:
         """Call `work(stop)` in a thread, which ends with the attempt's feeds."""

@@ -14,8 +14,8 @@ from typing import Any, TypeVar
 from distributed import Client, LocalCluster, Security
 from distributed.core import rpc as connect
 
-from dtf_lab.client import discovery
-from dtf_lab.client.discovery import Entry
+from dtf_lab.client.connection import discovery
+from dtf_lab.client.connection.discovery import Entry
 from dtf_lab.common.errors import ClusterError, DeadlineExceeded
 from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page

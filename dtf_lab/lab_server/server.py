@@ -23,7 +23,7 @@ from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.protocol.transport.network import LOOPBACK
 
 if TYPE_CHECKING:
-    from dtf_lab.client.discovery import Entry
+    from dtf_lab.client.connection.discovery import Entry
 
 _MAX_BODY_BYTES = 4096
 
@@ -166,7 +166,7 @@ def _without_panels(model: dict[str, Any], **_: object) -> None:
     cells = (model.get("content") or {}).get("cells", ()) if model.get("type") == "notebook" else ()
     for output in (output for cell in cells for output in cell.get("outputs", ())):
         if 'class="dtf-status"' in "".join(output.get("data", {}).get("text/html", "")):
-            from dtf_lab.client import saved_panels
+            from dtf_lab.client.connection import saved_panels
 
             view = output["data"].pop("application/vnd.jupyter.widget-view+json", {})
             if html := saved_panels.read(view.get("model_id")):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ def is_as_built(value: NDArray[Any]) -> bool:
     return value.shape == (0,)
 
 
-def assign(variables: Sequence[Any], state: Sequence[NDArray[Any]]) -> None:
-    for variable, value in zip(variables, state, strict=True):
-        if not is_as_built(value):
+def assign(variables: Mapping[str, Any], state: Mapping[str, NDArray[Any]]) -> None:
+    for name, variable in variables.items():
+        if not is_as_built(value := state[name]):
             variable.assign(value)

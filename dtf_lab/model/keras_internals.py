@@ -63,11 +63,12 @@ def optimized(optimizer: Any) -> list[Any]:
     return list(optimizer._trainable_variables)
 
 
-def decay_exclusions(optimizer: Any, variables: Sequence[Any]) -> tuple[list[int], Any]:
+def decay_exclusions(optimizer: Any, variables: Sequence[Any]) -> tuple[list[int], str]:
     """What `exclude_from_weight_decay` was given: places among `variables`, and a pattern."""
     keys = getattr(optimizer, "_exclude_from_weight_decay", ())
     places = [place for place, v in enumerate(variables) if optimizer._var_key(v) in keys]
-    return places, getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    return places, pattern.pattern if pattern else ""
 
 
 def decays(optimizer: Any, variable: Any) -> bool:

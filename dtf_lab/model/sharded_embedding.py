@@ -8,12 +8,12 @@ from typing import Any
 
 import keras
 import numpy as np
-import psutil
 import tensorflow as tf
 from dask.utils import format_bytes
 
-from dtf_lab.common import settings
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.options import settings
+from dtf_lab.common.process import memory
 from dtf_lab.data.tables.reading import TableReader
 from dtf_lab.data.tables.table import POOL_ROWS, Table
 from dtf_lab.model import keras_internals
@@ -77,7 +77,7 @@ class ShardedEmbedding(keras.layers.Embedding):
             self.hold(Table(self.input_dim, pool))
             self.built = True
             return
-        if (nbytes := 4 * self.input_dim * self.output_dim) > psutil.virtual_memory().available:
+        if (nbytes := 4 * self.input_dim * self.output_dim) > memory.room()[1]:
             raise ArgumentError(
                 f"The table of {self.name!r} takes {format_bytes(nbytes)}, more than this host has "
                 "free. Start ps nodes to hold it."

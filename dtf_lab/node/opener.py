@@ -10,9 +10,9 @@ from dtf_lab.data.feed.messages import FillQueue
 from dtf_lab.data.tables.table import Table
 from dtf_lab.model.building import id_reads, tracing
 from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.model.training.messages import OpenScorer, OpenServer, OpenTrainer
 from dtf_lab.model.training.sharding import ShardPlan
-from dtf_lab.model.training.state import FitPlan, Opened
 from dtf_lab.model.training.tables import OpenTables, Rule
 from dtf_lab.node.exchange.ps_server import ParameterServer
 from dtf_lab.node.meter import COMPUTING

@@ -17,9 +17,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common import memory, pickling
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, NodeError
 from dtf_lab.common.pickling import Pickled
+from dtf_lab.common.process import memory
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.feed.messages import Predict
 from dtf_lab.data.tables import reading

@@ -14,12 +14,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.model import hub, keras_internals, tensors
-from dtf_lab.model.building import fingerprint, id_reads, optimizers, tracing
+from dtf_lab.model.building import fingerprint, id_reads, optimizers, stored_network, tracing
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.frozen import AS_BUILT
 from dtf_lab.model.sharded_embedding import layers_apart, tables_of
+from dtf_lab.model.state import (
+    FitPlan,
+    Opened,
+    Patch,
+    Round,
+    RoundResult,
+    Tally,
+)
 from dtf_lab.model.training.messages import (
     Connect,
+    DescribeNetwork,
     Export,
     InitialState,
     Load,
@@ -32,14 +41,6 @@ from dtf_lab.model.training.messages import (
     WarmUp,
 )
 from dtf_lab.model.training.sharding import ShardPlan
-from dtf_lab.model.training.state import (
-    FitPlan,
-    Opened,
-    Patch,
-    Round,
-    RoundResult,
-    Tally,
-)
 from dtf_lab.model.training.tables import ConnectTables, DescribeTables, TablesWanted
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Exchange
@@ -97,18 +98,19 @@ class Trainer:
         self._exchange, self._loaded = self._new_exchange(plan), False
         state, changing = self._exchange.state, self._exchange.changing()
         self._frozen = tuple(
-            n
-            for n, v in enumerate(state)
-            if n not in changing and steps.size_of(v) >= _LEAST_FROZEN
+            n for n, v in state.items() if n not in changing and steps.size_of(v) >= _LEAST_FROZEN
         )
-        digests = [0, 0]
-        for number, variable in enumerate(state):
-            part = number not in self._frozen
-            digests[part] = zlib.crc32(_bytes_of(tensors.current(variable)).data, digests[part])
-        self._digests = digests[0], digests[1]
+        frozen = rest = 0
+        for name, variable in state.items():
+            content = _bytes_of(tensors.current(variable)).data
+            if name in self._frozen:
+                frozen = zlib.crc32(content, frozen)
+            else:
+                rest = zlib.crc32(content, rest)
+        self._digests = frozen, rest
         rate = self._model.optimizer.learning_rate
-        places = [n for n, variable in enumerate(self._exchange.state) if variable is rate]
-        self._rate = (places[0], float(rate.numpy())) if places else None
+        names = [name for name, variable in state.items() if variable is rate]
+        self._rate = (names[0], float(rate.numpy())) if names else None
 
     def _new_exchange(self, plan: FitPlan) -> Exchange:
         exchange = _layout(plan)[0](plan, self._trace)
@@ -131,7 +133,7 @@ class Trainer:
         return Opened(
             work.host,
             exchange.port,
-            fingerprint.signature(model, exchange.state),
+            fingerprint.signature(model, list(exchange.state.values())),
             model.steps_per_execution,
             fingerprint.settings_of(model),
             id_reads.untrained_rows(
@@ -145,7 +147,6 @@ class Trainer:
             tuple(exchange.changing()),
             hub.preprocesses(model),
             bool(apart),
-            len(model.weights),
         )
 
     @handles(WarmUp)
@@ -166,7 +167,7 @@ class Trainer:
     @handles(DescribeTables)
     def describe_tables(self) -> TablesWanted:
         stand_ins = [layer.embeddings for layer in layers_apart(self._model)]
-        averaged = id_reads.untrained_rows(self._reads, stand_ins)
+        averaged = id_reads.untrained_rows(self._reads, dict(enumerate(stand_ins)))
         return TablesWanted(tables_of(self._model), rule_of(self._model.optimizer), averaged)
 
     @handles(ConnectTables)
@@ -174,18 +175,25 @@ class Trainer:
         self._lookups.connect(self._work, self._model, places, self._plan.token)
 
     @handles(InitialState)
-    def initial_state(self, left_out: tuple[int, ...]) -> list[NDArray[Any] | tuple[Any, ...]]:
-        state = map(tensors.current, self._exchange.state)
-        return [
-            AS_BUILT if n in left_out else v if _bytes_of(v).any() else (v.shape, v.dtype)
-            for n, v in enumerate(state)
-        ]
+    def initial_state(self, left_out: tuple[str, ...]) -> dict[str, NDArray[Any] | tuple[Any, ...]]:
+        found: dict[str, NDArray[Any] | tuple[Any, ...]] = {}
+        for name, variable in self._exchange.state.items():
+            values = tensors.current(variable)
+            if name in left_out:
+                found[name] = AS_BUILT
+            else:
+                found[name] = values if _bytes_of(values).any() else (values.shape, values.dtype)
+        return found
+
+    @handles(DescribeNetwork)
+    def describe_network(self) -> dict[str, Any]:
+        return stored_network.describe(self._model)
 
     @handles(ShareState)
-    def share_state(self, source: str, blank: list[str], left_out: tuple[int, ...]) -> None:
+    def share_state(self, source: str, blank: list[str], left_out: tuple[str, ...]) -> None:
         """Bytes that are summed with zeros stay as they are."""
-        for number, variable in enumerate(self._exchange.state):
-            if number not in left_out and (own := tensors.current(variable)).size:
+        for name, variable in self._exchange.state.items():
+            if name not in left_out and (own := tensors.current(variable)).size:
                 values = np.array(own) if self._name == source else np.zeros_like(own)
                 self._exchange.circle.sum(_bytes_of(values))
                 if self._name in blank:

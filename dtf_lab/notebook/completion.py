@@ -8,7 +8,7 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 
-from dtf_lab.driver.fit.options import MODES
+from dtf_lab.driver.fit.arguments.options import MODES
 from dtf_lab.notebook.session import Session
 
 _COLUMN_KEYS = ("label", "features", "weight", "window_by", "ids", "categories", "calendar")

@@ -10,10 +10,10 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from dtf_lab.client.prepared import OF_EACH_FIT
+from dtf_lab.client.calls.prepared import OF_EACH_FIT
 from dtf_lab.common.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
 from dtf_lab.data.options import FeedOptions
-from dtf_lab.driver.fit.options import FitOptions
+from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.notebook import cells, completion, words
 from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
@@ -203,11 +203,5 @@ def register(shell: Any) -> None:
     shell.register_magic_function(dtf, "line_cell")
     keys = {name: command.keys for name, command in COMMANDS.items()}
     shell.Completer.custom_matchers.append(completion.matcher(session, keys))
-    for key in ("%dtf", "%%dtf"):  # For front ends that use IPython's older way to complete.
-        shell.set_hook(
-            "complete_command",
-            lambda _, event: completion.offers(session, keys, event.line)[1],
-            str_key=key,
-        )
     if hasattr(shell, "kernel"):
         shell.events.register("post_run_cell", session.announce)

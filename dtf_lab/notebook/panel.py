@@ -10,10 +10,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from dtf_lab.client import saved_panels
+from dtf_lab.client.connection import saved_panels
 from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
 from dtf_lab.common.logs import tolerating
-from dtf_lab.driver.fit.options import MODES
+from dtf_lab.driver.fit.arguments.options import MODES
 from dtf_lab.notebook.runs_view import RunsView
 from dtf_lab.notebook.session import NEW_LOCAL, TABULAR, Session
 from dtf_lab.protocol.status import ClusterStatus
@@ -63,8 +63,7 @@ class Panel(widgets.VBox):
         self.auto.layout = {"width": "170px", "margin": "2px 0 0 12px"}
         widgets.dlink((self.auto, "value"), (self.epochs, "disabled"))
         self.ids = _field(widgets.SelectMultiple, "Ids", 200, rows=6)
-        modes = [("Default", None), *((mode, mode) for mode in MODES)]
-        self.mode = _field(widgets.Dropdown, "Mode", 160, options=modes)
+        self.mode = _field(widgets.Dropdown, "Mode", 160, options=MODES)
         self.held_out = _field(widgets.BoundedIntText, "Hold out %", 160, value=0, max=90)
         self.runs = RunsView()
         self.normalize = widgets.Checkbox(False, description="Normalize numbers", indent=False)

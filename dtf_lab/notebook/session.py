@@ -11,14 +11,15 @@ from typing import Any
 import dask.dataframe as dd
 import pandas as pd
 
-from dtf_lab.client import discovery, startup
+from dtf_lab.client import startup
+from dtf_lab.client.calls.prepared import Prepared
 from dtf_lab.client.cluster import Cluster
-from dtf_lab.client.prepared import Prepared
-from dtf_lab.client.trained import TrainedModel
+from dtf_lab.client.connection import discovery
+from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, suggestion
 from dtf_lab.common.logs import tolerating
-from dtf_lab.common.settings import count
-from dtf_lab.data.sources.collections import is_spark
+from dtf_lab.common.options.settings import count
+from dtf_lab.data.sources.kinds import is_spark
 from dtf_lab.driver.link import Link, current_client
 from dtf_lab.model.tabular.spec import Tabular, tabular
 from dtf_lab.protocol.job_names import checked_counts

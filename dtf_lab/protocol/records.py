@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.protocol.job_names import job_of
 from dtf_lab.protocol.status import PS, WORKER
 

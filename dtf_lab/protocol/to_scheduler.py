@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from dtf_lab.common.errors import DtfError
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.common.settings import ClusterSettings
 from dtf_lab.protocol.messages import Attempt, T, ToAgent, ToNode, ToScheduler
 from dtf_lab.protocol.records import Allocation, NodeRequest, Page, Parcel
 from dtf_lab.protocol.runs import RunFacts

@@ -10,11 +10,11 @@ from typing import Any, Unpack
 
 import dask.dataframe as dd
 
-from dtf_lab.common import images
 from dtf_lab.common.errors import ArgumentError, DataError
-from dtf_lab.common.signatures import spelled_out
-from dtf_lab.readers import files, image_folders, ipc, lakes, parquet, tfrecord
+from dtf_lab.common.options.signatures import spelled_out
+from dtf_lab.readers import files, ipc, lakes, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
+from dtf_lab.readers.images import folders, opening
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
 from dtf_lab.readers.text import delimited, jsonl
 
@@ -70,12 +70,12 @@ def read(
         storage_options: fsspec's options for the store, such as keys.
     """
     found = files.find(path, storage_options)
-    if format == "images" or (format is None and image_folders.is_mostly_images(found)):
+    if format == "images" or (format is None and folders.is_mostly_images(found)):
         for key in options:
             raise ArgumentError(f"read has no option {key!r} for images.")
         for root, store in {file.root: file.store for file in found if storage_options}.items():
-            images.note_access(store.unstrip_protocol(root), storage_options or {})
-        return image_folders.read(found)
+            opening.note_access(store.unstrip_protocol(root), storage_options or {})
+        return folders.read(found)
     if lake := lakes.table_around(found):
         whole = isinstance(path, str | os.PathLike) and not glob.has_magic(os.fspath(path))
         whole = whole and len(found[0].root) <= len(lake[1])

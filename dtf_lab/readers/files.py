@@ -21,15 +21,19 @@ from typing import IO, Any, cast
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from dtf_lab.common import storage
 from dtf_lab.common.errors import ArgumentError, DataError
-from dtf_lab.common.images import has_image_suffix
+from dtf_lab.common.files import storage
 from dtf_lab.readers import spool
 from dtf_lab.readers.framing import starts_a_record
 
+_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
 _BUFFER_BYTES = 4 * 2**20
 # What stores call a file's version, best first.
 _VERSIONS = ("ETag", "etag", "generation", "mtime", "modificationTime")
+
+
+def has_image_suffix(name: object) -> bool:
+    return isinstance(name, str) and name.lower().endswith(_IMAGE_SUFFIXES)
 
 
 def _version(info: Mapping[str, Any]) -> Any:

@@ -21,7 +21,7 @@ FILE_MARK, STREAM_MARK = b"ARROW1", b"\xff\xff\xff\xff"
 
 
 @dataclass(frozen=True)
-class Piece:
+class BatchRange:
     """A range of record batches. A stream can only be read from its start, and is one piece."""
 
     file: File
@@ -39,22 +39,22 @@ def _opened(file: File) -> Iterator[Any]:
             raise DataError(f"{file} is truncated or corrupt: {error}") from None
 
 
-def _scan(file: File, blocksize: int) -> tuple[pa.Schema, list[Piece], frozenset[str]]:
+def _scan(file: File, blocksize: int) -> tuple[pa.Schema, list[BatchRange], frozenset[str]]:
     with _opened(file) as reader:
         if isinstance(reader, pa.RecordBatchStreamReader):
             gapped = frozenset[str]().union(*map(tables.gapped_in, reader))
-            return reader.schema, [Piece(file, None)], gapped
+            return reader.schema, [BatchRange(file, None)], gapped
         pieces, first, size, gapped = [], 0, 0, frozenset()
         for number in range(reader.num_record_batches):
             batch = reader.get_batch(number)
             size, gapped = size + batch.nbytes, gapped | tables.gapped_in(batch)
             if size >= blocksize or number + 1 == reader.num_record_batches:
-                pieces.append(Piece(file, range(first, number + 1)))
+                pieces.append(BatchRange(file, range(first, number + 1)))
                 first, size = number + 1, 0
         return reader.schema, pieces, gapped
 
 
-def _load(schema: pa.Schema, gapped: frozenset[str], piece: Piece) -> pd.DataFrame:
+def _load(schema: pa.Schema, gapped: frozenset[str], piece: BatchRange) -> pd.DataFrame:
     with _opened(piece.file) as reader:
         batches = reader if piece.batches is None else map(reader.get_batch, piece.batches)
         table = pa.Table.from_batches(batches, reader.schema)

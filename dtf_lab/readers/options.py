@@ -9,10 +9,10 @@ from typing import Any, TypedDict
 
 from dask.utils import parse_bytes
 
-from dtf_lab.common import settings
-from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError, suggestion
-from dtf_lab.common.signatures import option
+from dtf_lab.common.options import settings
+from dtf_lab.common.options.checks import whole_number
+from dtf_lab.common.options.signatures import option
 
 _DELIMITED = [
     "sep",

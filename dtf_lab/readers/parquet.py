@@ -61,7 +61,7 @@ def _folder_keys(file: File) -> dict[str, str | None]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RowGroups:
     """`names` maps the table's column names to this file's spelling.
 
     The file lacks the other columns. Each has one value throughout, in `constants`, or none.
@@ -76,7 +76,7 @@ class Piece:
 @dataclass(frozen=True)
 class Footer:
     schema: pa.Schema
-    pieces: list[Piece]
+    pieces: list[RowGroups]
     gapped: set[str]
 
 
@@ -93,7 +93,7 @@ def _footer(file: File, blocksize: int) -> Footer:
     for number in range(metadata.num_row_groups):
         group = metadata.row_group(number)
         if size + group.total_byte_size > blocksize:
-            pieces.append(Piece(file, [], {}, {}))
+            pieces.append(RowGroups(file, [], {}, {}))
             size = 0
         pieces[-1].groups.append(number)
         size += group.total_byte_size
@@ -137,7 +137,7 @@ def _load(
     schema: pa.Schema,
     gapped: frozenset[str],
     index: list[str],
-    piece: Piece,
+    piece: RowGroups,
     columns: list[str] | None = None,
 ) -> pd.DataFrame:
     wanted = schema.names if columns is None else [*columns, *index]

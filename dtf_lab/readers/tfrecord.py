@@ -69,7 +69,7 @@ def _example_class() -> Any:
 
 
 @dataclass(frozen=True)
-class Piece:
+class RecordRange:
     """The records between two offsets of the decompressed file. The first is number `record`."""
 
     file: File
@@ -90,7 +90,7 @@ def _sequence(steps: Any, name_is_taken: bool) -> tuple[str, Any]:
     return kind, _Sequence(step[0] for step in values)
 
 
-def _examples(piece: Piece, limit: int) -> Iterator[tuple[int, dict[str, tuple[str, Any]]]]:
+def _examples(piece: RecordRange, limit: int) -> Iterator[tuple[int, dict[str, tuple[str, Any]]]]:
     """Yield where each record ends, and the kind and values of its features."""
     parse = _example_class().FromString
     offset, number = piece.start, piece.record
@@ -146,10 +146,10 @@ def _is_text(value: bytes) -> bool:
     return True
 
 
-def _scan(file: File, options: ReadOptions) -> tuple[list[Piece], dict[str, Seen], int]:
+def _scan(file: File, options: ReadOptions) -> tuple[list[RecordRange], dict[str, Seen], int]:
     pieces, start, end, first, count = [], 0, 0, 0, 0
     seen: dict[str, Seen] = {}
-    for count, (end, features) in enumerate(_examples(Piece(file), options.max_record), 1):
+    for count, (end, features) in enumerate(_examples(RecordRange(file), options.max_record), 1):
         for name, (kind, values) in features.items():
             if kind == _NESTED and not options.schema:
                 raise DataError(
@@ -161,13 +161,13 @@ def _scan(file: File, options: ReadOptions) -> tuple[list[Piece], dict[str, Seen
                 raise DataError(
                     f"{file}, record {count - 1}: {name!r} is {kind}, but {own.kind} before."
                 )
-            own.longest = max(own.longest, len(values), 2 * isinstance(values, _Sequence))
+            own.longest = max(own.longest, len(values), 2 if isinstance(values, _Sequence) else 0)
             own.present += len(values) > 0
             own.is_text = own.is_text and kind == "bytes" and all(map(_is_text, values))
         if end - start >= options.blocksize:
-            pieces.append(Piece(file, start, end, first))
+            pieces.append(RecordRange(file, start, end, first))
             start, first = end, count
-    return pieces + ([Piece(file, start, end, first)] if count > first else []), seen, count
+    return pieces + ([RecordRange(file, start, end, first)] if count > first else []), seen, count
 
 
 def _inferred(files: list[File], scans: list[Any]) -> tuple[dict[str, str], set[str]]:
@@ -183,7 +183,7 @@ def _inferred(files: list[File], scans: list[Any]) -> tuple[dict[str, str], set[
             merged.present += own.present
             merged.is_text &= own.is_text
     schema = {
-        name: ("string" if seen.is_text else seen.kind) + "[]" * (seen.longest > 1)
+        name: ("string" if seen.is_text else seen.kind) + ("[]" if seen.longest > 1 else "")
         for name, seen in sorted(total.items())
     }
     records = sum(count for _, _, count in scans)
@@ -208,7 +208,7 @@ def _load(
     schema: pa.Schema,
     gapped: frozenset[str],
     limit: int,
-    piece: Piece,
+    piece: RecordRange,
     columns: list[str] | None = None,
 ) -> pd.DataFrame:
     wanted = [
@@ -240,7 +240,7 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
     scanned = [f for f in files if not options.schema or f.size > options.blocksize]
     scans = tables.each(_scan, scanned, options)
     split = {file.path: scan[0] for file, scan in zip(scanned, scans, strict=True)}
-    pieces = [piece for file in files for piece in split.get(file.path, [Piece(file)])]
+    pieces = [piece for file in files for piece in split.get(file.path, [RecordRange(file)])]
     spelt, gaps = (
         (dict(options.schema), set(options.schema)) if options.schema else _inferred(files, scans)
     )

@@ -100,7 +100,10 @@ class Blockages:
                 if waiters & names:
                     first, rows_then = self._since.get(key, (now, rows))
                     since[key] = first, _ = (first if rows == rows_then else now), rows
-                    return text * (now - first > _SHOWN_AFTER_SECONDS), now - first > patience
+                    return (
+                        text if now - first > _SHOWN_AFTER_SECONDS else "",
+                        now - first > patience,
+                    )
             return "", False
 
         for record in self._jobs.running():

@@ -23,7 +23,7 @@ from dtf_lab.common.errors import (
     listing,
 )
 from dtf_lab.common.logs import logger, warn_clients
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.protocol.job_names import checked_counts
 from dtf_lab.protocol.messages import ToAgent, ToNode, handles
 from dtf_lab.protocol.records import NodeReport, Page
@@ -77,7 +77,7 @@ class Controller(SchedulerPlugin):
             return any(allocations.kind(job) != "run" for job in allocations.holders(name))
 
         self.supervisor = Supervisor(scheduler, self._interrupt, in_fit)
-        self._feeds = Feeds(scheduler, self.supervisor, allocations.of)
+        self._feeds = Feeds(scheduler, self.supervisor, allocations.of, self._release)
         self._jobs = Jobs(self.supervisor, self._feeds, machine)
         self._stores = Stores(scheduler, self.supervisor, self._feeds, self._jobs)
         self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs, self._stores)
@@ -109,6 +109,10 @@ class Controller(SchedulerPlugin):
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
+    def _release(self, datasets: list[str]) -> None:
+        if datasets:
+            self._background(self._stores.release(datasets))
+
     def _interrupt(self, error: DtfError, names: Collection[str] | None) -> None:
         self._jobs.interrupt(error, names)
 
@@ -130,8 +134,9 @@ class Controller(SchedulerPlugin):
                         self._background(call)
                 if self.supervisor.state in ("stopped", "failed"):
                     self._stores.clear()
-                for work in self._silence.readmit() + self._stores.sweep():
+                for work in self._silence.readmit():
                     self._background(work)
+                self._release(self._stores.sweep())
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
                 if live and time.time() - last.time > 0.9:
@@ -158,10 +163,11 @@ class Controller(SchedulerPlugin):
             self.supervisor.dask_worker_left(worker, "was retired", NodeRetired)
         else:
             used, limit = self._memory.get(worker, (0, 0))
-            full = (
-                f", after it had used {format_bytes(used)} of its {format_bytes(limit)} of memory"
-            )
-            self.supervisor.dask_worker_left(worker, "died" + full * (0 < 0.6 * limit < used))
+            how = "died"
+            if 0 < 0.6 * limit < used:
+                how += f", after it had used {format_bytes(used)} of its {format_bytes(limit)}"
+                how += " of memory"
+            self.supervisor.dask_worker_left(worker, how)
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         gone = JobCancelled("The client that started it has disconnected.")
@@ -267,9 +273,9 @@ class Controller(SchedulerPlugin):
                 lines, total = await asyncio.wait_for(asking, _LOG_SECONDS)
                 # A node that has moved has left its old log behind.
                 cause = f"--- {nodes[name].error.splitlines()[0]}" if nodes[name].error else ""
-                return [cause] * bool(
-                    cause and not seen[name] and cause not in lines
-                ) + lines, total
+                if cause and not seen[name] and cause not in lines:
+                    lines.insert(0, cause)
+                return lines, total
             return ["Its Dask worker does not answer."], seen[name]
 
         return dict(zip(seen, await asyncio.gather(*map(one, seen)), strict=True))

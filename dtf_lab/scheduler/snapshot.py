@@ -58,8 +58,8 @@ class Snapshots:
             queue_capacity=capacity * max(len(queues), 1) if node.job == WORKER else 0,
             rows=report.rows,
             batches=report.batches,
-            rows_per_second=report.rows_per_second * running,
-            batches_per_second=report.batches_per_second * running,
+            rows_per_second=report.rows_per_second if running else 0.0,
+            batches_per_second=report.batches_per_second if running else 0.0,
             wait_share=report.wait_share,
             compute_share=report.compute_share,
             cpu=report.cpu,
@@ -68,7 +68,7 @@ class Snapshots:
             error=node.error,
             metrics=report.metrics,
             run=run,
-            lookups_per_second=report.lookups_per_second * running,
+            lookups_per_second=report.lookups_per_second if running else 0.0,
         )
 
     def job(self, record: JobRecord) -> JobStatus:

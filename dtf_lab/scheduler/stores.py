@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -59,20 +58,23 @@ class Stores:
         for held in (self._holds, self._tables, self._unsaved):
             held.clear()
 
-    def sweep(self) -> list[Coroutine[Any, Any, Any]]:
-        """Return the call that releases what nobody needs any more, if there is any."""
+    def sweep(self) -> list[str]:
+        """Forget the datasets that nobody needs any more, and return them."""
         jobs, clients = self._jobs.machine.jobs, self._scheduler.clients
         ledgers = [one for one in self._feeds.ledgers.values() if one.ended_at is None]
         needed = {*self._prepared, *(one.layout.dataset for one in ledgers if one.layout)}
         needed.update(*self._tables.values())
         for dataset, holds in self._holds.items():
             holds &= {(j, c) for j, c in holds if j in jobs and not jobs[j].ended and c in clients}
-            needed.update([dataset] * bool(holds))
-        if not (unneeded := list(self._holds.keys() - needed)):
-            return []
+            if holds:
+                needed.add(dataset)
+        unneeded = list(self._holds.keys() - needed)
         for dataset in unneeded:
             del self._holds[dataset]
-        return [self._ask_all(list(self._scheduler.workers), messages.ReleaseRows(unneeded))]
+        return unneeded
+
+    async def release(self, datasets: list[str]) -> None:
+        await self._ask_all(list(self._scheduler.workers), messages.ReleaseRows(datasets))
 
     async def _ask_all(self, dask_workers: list[str], message: ToAgent[T]) -> list[T | None]:
         async def ask(address: str) -> T | None:

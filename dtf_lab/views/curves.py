@@ -33,7 +33,7 @@ def _chart(name: str, lines: dict[tuple[str, bool], pd.Series], legend: list[str
     right, bottom = _WIDTH - _RIGHT, _HEIGHT - _BOTTOM
     parts = [
         f'<path d="M{_LEFT} {_TOP}V{bottom}H{right}" fill="none" stroke="#999"/>',
-        _text(_LEFT, 14, name + " (log)" * (scale is np.log), color=legend[0]),
+        _text(_LEFT, 14, f"{name} (log)" if scale is np.log else name, color=legend[0]),
         _text(right, 14, legend[1], "end", legend[2]),
         _text(_LEFT - 4, _TOP + 4, f"{high:.4g}", "end"),
         _text(_LEFT - 4, bottom, f"{low:.4g}", "end"),
@@ -72,7 +72,9 @@ def learning_curves(
             lines = {(_TRAINING, False): numbers[name]}
             if validated := f"val_{name}" in numbers:
                 lines[_VALIDATION, False] = numbers[f"val_{name}"]
-            charts.append(_chart(name, lines, [_TRAINING, "validation" * validated, _VALIDATION]))
+            charts.append(
+                _chart(name, lines, [_TRAINING, "validation" if validated else "", _VALIDATION])
+            )
     return f"<div><b>{escape(title)}</b></div><div>{''.join(charts)}</div>"
 
 
@@ -92,7 +94,9 @@ def overlaid(runs: Sequence[RunStatus]) -> str:
             )
     drawn = [
         _chart(
-            name, lines, ["currentColor", "dashed: validation" * any(d for _, d in lines), "#888"]
+            name,
+            lines,
+            ["currentColor", "dashed: validation" if any(d for _, d in lines) else "", "#888"],
         )
         for name, lines in list(charts.items())[:4]
     ]

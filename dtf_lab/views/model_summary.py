@@ -25,8 +25,10 @@ def model_summary(
     figures = [[name, f"{own:.4g}", f"{guess:.4g}"] for name, (own, guess) in scores.items()]
     names = sorted(kinds, key=lambda name: name not in leaks)
     columns = [
-        [str(n), kinds[n] + ", and gives the label away" * (n in leaks)] for n in names[:_SHOWN]
+        [str(n), f"{kinds[n]}, and gives the label away" if n in leaks else kinds[n]]
+        for n in names[:_SHOWN]
     ]
-    columns += [["…", f"{len(names) - _SHOWN} more"]] * (len(names) > _SHOWN)
+    if len(names) > _SHOWN:
+        columns.append(["…", f"{len(names) - _SHOWN} more"])
     held_out = _table(["held out", "this model", "always the mean"], *figures) if figures else ""
     return f"<div>{held_out}{_table(['column', 'read as'], *columns)}</div>"

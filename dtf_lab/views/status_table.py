@@ -46,7 +46,9 @@ def stores(status: ClusterStatus) -> list[str]:
     fullest = sorted(status.stores, key=lambda one: -one.memory - one.disk)
     rest = fullest[_HOSTS_SHOWN:]
     memory, disk = sum(one.memory for one in rest), sum(one.disk for one in rest)
-    others = [StoreStatus(f"The rest of the cluster ({len(rest)} more)", memory, disk)] * bool(rest)
+    others = (
+        [StoreStatus(f"The rest of the cluster ({len(rest)} more)", memory, disk)] if rest else []
+    )
     return [f"{one}." for one in fullest[:_HOSTS_SHOWN] + others]
 
 
@@ -55,7 +57,7 @@ def notes(status: ClusterStatus) -> list[str]:
     lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
     lines += [
         f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued"
-        + f" · {feed.error}" * bool(feed.error)
+        + (f" · {feed.error}" if feed.error else "")
         for feed in status.feeds
         if feed.state not in ("finished", "cancelled")
     ]

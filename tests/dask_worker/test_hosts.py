@@ -3,6 +3,7 @@ from distributed import Client
 
 import dtf_lab
 from dtf_lab import DtfError
+from dtf_lab.common.process import memory
 from dtf_lab.dask_worker import hosts
 from tests.support import BIN, running, shell_dask, until
 
@@ -29,7 +30,7 @@ def test_a_limit_on_a_cgroup_further_up_is_found(tmp_path, line, folder, name):
     (tmp_path / folder / "job").mkdir(parents=True)
     (tmp_path / folder / "job" / name).write_text("max\n")
     (tmp_path / folder / name).write_text("5000\n")
-    assert list(hosts.memory_limits(f"3:cpu:/other\n{line}\n", tmp_path)) == [5000]
+    assert dict(memory.limited_cgroups(f"3:cpu:/other\n{line}\n", tmp_path)).keys() == {5000}
 
 
 def pretending(folder, **versions):

@@ -8,7 +8,7 @@ import requests
 from distributed import Client
 
 import dtf_lab
-from dtf_lab.client import discovery
+from dtf_lab.client.connection import discovery
 from tests.lab import TOKEN, jupyter_lab
 from tests.support import dask_client, shell_dask, until
 

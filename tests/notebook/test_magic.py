@@ -6,7 +6,7 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from dtf_lab import Cluster, DtfError, TrainedModel
-from dtf_lab.driver.fit.options import MODES
+from dtf_lab.driver.fit.arguments.options import MODES
 from dtf_lab.notebook import words
 from dtf_lab.notebook.panel import Panel
 from tests.support import learnable, small_model, until
@@ -98,13 +98,12 @@ def test_values_are_never_evaluated():
 
 
 def test_tab_completes_commands_variables_and_keys(shell):
-    assert "restart" in shell.complete("re", "%dtf re")[1]
-    assert "batch_size=" in shell.complete("ba", "%dtf feed df ba")[1]
-
     def offered(line):
         with provisionalcompleter():
             return {line[: c.start] + c.text for c in shell.Completer.completions(line, len(line))}
 
+    assert "%dtf restart" in offered("%dtf re")
+    assert "%dtf feed df batch_size=" in offered("%dtf feed df ba")
     assert offered("%dtf feed ") == {"%dtf feed df"}
     assert "%dtf feed df opening=" not in offered("%dtf feed df op"), "it is no option"
     assert offered("%dtf feed df label=") == {f"%dtf feed df label={c}" for c in ("'a, b'", *"bcy")}

@@ -5,7 +5,7 @@ from distributed import Client, LocalCluster
 from playwright.sync_api import expect
 
 import dtf_lab
-from dtf_lab.client import discovery
+from dtf_lab.client.connection import discovery
 from tests.lab import MODEL, jupyter_lab, run_cell
 from tests.support import until
 

@@ -7,7 +7,7 @@ import pytest
 
 import dtf_lab
 from dtf_lab import DtfError
-from dtf_lab.client.progress import Progress
+from dtf_lab.client.jobs.progress import Progress
 from tests.support import dask_client, learnable, small_model, until
 
 pytestmark = pytest.mark.slow

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dtf_lab.common import memory
-from dtf_lab.common.images import Opening
+from dtf_lab.common.process import memory
 from dtf_lab.data.encoding.codecs.image import Image
 from dtf_lab.data.encoding.columns import (
     Array,
@@ -19,6 +18,7 @@ from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import OWN_INPUTS, Arrays, Encoding
 from dtf_lab.data.encoding.statistics import Moments
 from dtf_lab.data.options import Name
+from dtf_lab.readers.images.opening import Opening
 
 # Rows are interleaved in runs that fit the CPU's cache: several times faster than whole columns.
 _RUN_BYTES = 512 * 1024

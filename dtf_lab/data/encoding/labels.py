@@ -80,7 +80,8 @@ def leaks(table: Table, label: Name, types: Mapping[Name, Type]) -> list[Name]:
         # Even a perfect column changes the label where one class ends and the next begins.
         steps = np.sort(changes(labels[order]))
         borders = min(len(np.unique(values)), len(np.unique(labels)))
-        inner = steps[: len(steps) - (borders - 1) * (borders * 10 < np.count_nonzero(usual))]
+        has_classes = borders * 10 < np.count_nonzero(usual)
+        inner = steps[: len(steps) - (borders - 1)] if has_classes else steps
         if name != label and inner.sum() < _GIVEN_AWAY * usual.sum():
             found.append(name)
     return found

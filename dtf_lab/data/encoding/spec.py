@@ -161,25 +161,16 @@ class Encoding:
 
     def to_json(self) -> dict[str, Any]:
         """All but the vocabularies."""
-        fields = [vars(f) | {"columns": [c.to_json() for c in f.columns]} for f in self.fields]
-        stored = vars(self.bare()) | {"fields": fields, "bounds": [*self.bounds.items()]}
-        return {key: v for key, v in stored.items() if v or key not in ("vocabularies", "bounds")}
-
-    @property
-    def format(self) -> int:
-        """The oldest format of saved models that can hold this encoding."""
-        return max(1 if self.window_by is None else 2, *(c.format for c in self.columns))
+        fields = [vars(f) | {"columns": [*map(codecs.to_json, f.columns)]} for f in self.fields]
+        stored = vars(self) | {"fields": fields, "bounds": [*self.bounds.items()]}
+        del stored["vocabularies"]
+        return stored
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Encoding:
-        fields = []
-        for one in stored["fields"]:
-            columns = tuple(codecs.from_json(column, one["form"]) for column in one["columns"])
-            fields.append(Field(one["role"], one["name"], one["form"], columns))
-        return cls(
-            tuple(fields),
-            stored["window"],
-            stored.get("window_by"),
-            stored.get("transformed", False),
-            {name: tuple(pair) for name, pair in stored.get("bounds", ())},
+        fields = tuple(
+            Field(**one | {"columns": tuple(map(codecs.from_json, one["columns"]))})
+            for one in stored["fields"]
         )
+        bounds = {name: tuple(pair) for name, pair in stored["bounds"]}
+        return cls(**{**stored, "fields": fields, "bounds": bounds})

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.common.images import has_image_suffix
 from dtf_lab.data.encoding.columns import (
     CONVERSIONS,
     Array,
@@ -20,6 +19,7 @@ from dtf_lab.data.encoding.columns import (
     spelt_as,
 )
 from dtf_lab.data.options import Name
+from dtf_lab.readers.files import has_image_suffix
 
 _NUMERIC = ("bool", "int", "float")
 FEW = 32

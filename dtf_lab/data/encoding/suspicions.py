@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 
-from dtf_lab.common.images import has_image_suffix
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.codecs.base import Column
 from dtf_lab.data.encoding.codecs.categories import Category
@@ -14,6 +13,7 @@ from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import FEW
 from dtf_lab.data.encoding.windows import Steps
 from dtf_lab.data.options import FeedOptions, Name, names_in
+from dtf_lab.readers.files import has_image_suffix
 
 _ENTITIES = "user|item|movie|film|customer|product|account|session|device|store|shop|ad|order"
 _LIKE_AN_ID = re.compile(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -22,11 +22,9 @@ from dtf_lab.data.store.service import EXTENSION
 class KeptRows:
     """One dataset. Fits that run side by side share it, under its `lock`.
 
-    `memory` bounds what each Dask worker keeps in memory; None leaves that to its store. Of the
-    partitions in `infos`, the hosts have all but the `lost` rows. Others are `coming`.
+    Of the partitions in `infos`, the hosts have all but the `lost` rows. Others are `coming`.
     """
 
-    memory: int | None
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     infos: dict[int, tasks.BlockInfo] = field(default_factory=dict)
     lost: dict[int, list[Span]] = field(default_factory=dict)
@@ -35,7 +33,7 @@ class KeptRows:
     lock: threading.RLock = field(default_factory=threading.RLock)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return KeptRows, (self.memory, self.id, self.infos)
+        return KeptRows, (self.id, self.infos)
 
     def has(self, index: int) -> bool:
         return index in self.infos and index not in self.lost
@@ -68,23 +66,28 @@ def destinations(whole: Span, homes: Sequence[str], lost: Sequence[Span]) -> lis
 
 
 @dataclass(frozen=True)
-class Keep:
-    """A Dask task: encode a partition, and leave each slot's rows on the host of its `homes`."""
+class Target:
+    """Where blocks go: into a `dataset`, on the hosts of the slots' `homes` or else where they are.
 
-    make: Callable[..., tasks.Encoded]
-    index: int
-    scored: bool
+    Of a block that has `lost` rows, only those are stored.
+    """
+
     dataset: str
-    memory: int | None
-    homes: Sequence[str]
-    lost: Sequence[Span]
+    homes: Sequence[str] = ()
+    lost: Mapping[int, Sequence[Span]] = field(default_factory=dict)
 
-    def __call__(self, *inputs: Any) -> tasks.BlockInfo:
-        encoded, worker = self.make(*inputs), get_worker()
-        info = tasks.describe(encoded, self.scored)
-        homes = destinations(Span(self.index, info.rows, 0, info.rows), self.homes, self.lost)
-        storing = worker.extensions[EXTENSION].deposit(
-            self.dataset, encoded.block, homes, self.memory
-        )
-        stored = asyncio.run_coroutine_threadsafe(storing, worker.loop.asyncio_loop).result()
-        return replace(info, stored=stored)
+    def of(self, index: int) -> Target:
+        return replace(self, lost={index: self.lost.get(index, ())})
+
+
+def deposit(
+    make: Callable[..., tasks.Encoded], recipe: tasks.Recipe, index: int, into: Target, *inputs: Any
+) -> tasks.BlockInfo:
+    """A Dask task: encode a partition, and leave its rows in the stores."""
+    encoded, worker = make(*inputs), get_worker()
+    info = tasks.describe(encoded, recipe)
+    whole = Span(index, info.rows, 0, info.rows)
+    homes = destinations(whole, into.homes or [worker.address], into.lost[index])
+    storing = worker.extensions[EXTENSION].deposit(into.dataset, encoded.block, homes)
+    stored = asyncio.run_coroutine_threadsafe(storing, worker.loop.asyncio_loop).result()
+    return replace(info, stored=stored)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,16 +16,15 @@ from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.plan import Ticket
 from dtf_lab.data.feed.splits import Split
-from dtf_lab.protocol.messages import Attempt, Step, ToAgent, ToNode, ToScheduler
-
-Holders = dict[str, str | None]
+from dtf_lab.data.store.pieces import Span
+from dtf_lab.protocol.messages import Attempt, Step, ToNode, ToScheduler
 
 
 @dataclass(frozen=True)
 class Layout:
     """What a consumer must know to turn a feed's tickets into batches.
 
-    Stored rows are those of `dataset`. In a `flexible` feed, no row belongs to a certain worker.
+    Kept rows are those of `dataset`. In a `flexible` feed, no row belongs to a certain worker.
     """
 
     feed: str
@@ -33,7 +33,6 @@ class Layout:
     epoch_rows: int = 0
     split: Split = Split()  # noqa: RUF009 (it is frozen)
     dataset: str = ""
-    memory: int | None = None
     flexible: bool = False
 
 
@@ -43,12 +42,12 @@ class NoTicket(enum.Enum):
     END = "the feed is over"
 
 
-class Part(NamedTuple):
-    """A range of rows in the block that Dask holds under `key`."""
+class Lack(NamedTuple):
+    """Rows of a dataset that a consumer needs in this epoch, and has found on no host."""
 
-    key: str
-    start: int
-    stop: int
+    dataset: str
+    epoch: int
+    spans: list[Span]
 
 
 class OpenFeed(ToScheduler[tuple[str, dict[str, str], int]]):
@@ -100,36 +99,27 @@ class Detach(ToScheduler[None]):
 
 
 class TakeTickets(ToScheduler[NoTicket | list[Ticket]]):
-    """A worker that `helps` also takes the rows of those that lag behind it."""
+    """A worker that `helps` also takes the rows of those that lag behind it.
+
+    `done` are the passing datasets of the tickets that it has read since it last asked.
+    """
 
     feed: str
     consumer: str
     hungry: bool
     helps: bool
+    done: Sequence[str] = ()
 
 
 class RowsLacking(ToScheduler[None]):
-    """From a consumer, which has found some stored rows on no host."""
+    feed: str
+    lack: Lack
+
+
+class AwaitLack(ToScheduler[list[Lack] | None]):
+    """Answered with None once the feed is over."""
 
     feed: str
-
-
-class AwaitLack(ToScheduler[bool | None]):
-    """Answered with whether rows are lacking, or with None once the feed is over."""
-
-    feed: str
-
-
-class FindHolders(ToScheduler[Holders]):
-    """The Dask worker that holds each block, or None while it is being computed again."""
-
-    feed: str
-    keys: list[str]
-
-
-class Fetched(ToScheduler[None]):
-    feed: str
-    keys: list[str]
 
 
 class FillQueues(ToScheduler[Layout]):
@@ -142,11 +132,6 @@ class FillQueues(ToScheduler[Layout]):
 
 class FillQueue(Step[None]):
     name: str
-
-
-class FetchBlocks(ToAgent[list[Block]]):
-    feed: str
-    parts: list[Part]
 
 
 class Predict(ToNode[NDArray[np.float32] | None]):

@@ -27,9 +27,24 @@ _MOST_STRIPED = 128
 Numbers = NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class RowOrder:
+    """All that settles the order of a job's rows. A `group_size` of 0 is still to be chosen.
+
+    Without `fixed_shares`, each epoch cuts the partitions afresh. Unless it is `striped`, a group
+    is always whole partitions. One that `splits_first` sets rows aside before they are shuffled.
+    """
+
+    seed: int
+    group_size: int = 0
+    fixed_shares: bool = True
+    striped: bool = True
+    splits_first: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Cut:
-    """How a group is divided. Dask holds the partitions in `keys`, and the stores the others.
+    """How a group is divided. Its partitions are in the feed's dataset, or else in `passing` ones.
 
     Of a slot's range in partition number n, the group takes the stripe `offsets[n] + stripe`.
     """
@@ -39,7 +54,7 @@ class Cut:
     slots: int
     first: int = 0
     fixed: bool = True
-    keys: Mapping[int, str] = field(default_factory=dict)
+    passing: Mapping[int, str] = field(default_factory=dict)
     stripes: int = 1
     stripe: int = 0
     offsets: Numbers | int = 0
@@ -88,9 +103,9 @@ class Ticket:
         return round(self.rows * self.row_bytes)
 
     @property
-    def keys(self) -> list[str]:
-        """Those of the blocks that must be fetched from Dask."""
-        return list(self.cut.keys.values()) if self.cut else []
+    def passing(self) -> set[str]:
+        """The datasets that it needs, of those that last only until they are read."""
+        return set(self.cut.passing.values()) if self.cut else set()
 
     @property
     def ends_epoch(self) -> bool:

@@ -31,6 +31,7 @@ class Holdout:
     by: Name | None = None
     folds: int | None = None
     usual: float = USUAL_SHARE
+    any_later: bool = False  # Whether the rows are for fits that will each say this for themselves.
 
     def shares(self, rows: int) -> list[float]:
         """The share of the rows below each edge."""
@@ -40,6 +41,13 @@ class Holdout:
             most = USUAL_SHARE if rows < _FEW_ROWS else self.usual
             return [float(np.clip(_ENOUGH_ROWS / max(rows, 1), _LEAST_SHARE, most))]
         return [self.share] if self.share else []
+
+    def split(self, rows: int) -> Split:
+        """With `by`, the edges are still shares. Folds share one encoding, so none is held yet."""
+        shares = tuple(self.shares(rows))
+        if self.folds or not shares:
+            return Split(shares, by=self.by)
+        return Split(shares, shares[0], self.by, held=0)
 
 
 def places_by(name: Name, values: Values) -> Array:
@@ -97,21 +105,13 @@ class Places:
 
 @dataclass(frozen=True)
 class Split:
-    """The part `held`, about `share` of the rows, is set aside. `held_out` takes just that.
-
-    A `late` split is made as the rows are read, so that fits can share one encoded block.
-    """
+    """The part `held`, about `share` of the rows, is set aside. `held_out` takes just that."""
 
     edges: tuple[float, ...] = ()
     share: float = 0.0
     by: Name | None = None
     held: int | None = None
     held_out: bool = False
-    late: bool = False
-
-    def __bool__(self) -> bool:
-        """Whether rows are left out before they are encoded."""
-        return self.held is not None and not self.late
 
     def places(self, table: Table, index: int) -> Array:
         if self.by is None:
@@ -124,9 +124,8 @@ class Split:
         return np.flatnonzero((parts == self.held) == self.held_out)
 
     @property
-    def read_share(self) -> float:
-        """About how much of an encoded block is fed."""
-        if self.held is None or not self.late:
+    def taken_share(self) -> float:
+        if self.held is None:
             return 1.0
         return self.share if self.held_out else 1 - self.share
 
@@ -135,7 +134,11 @@ class Split:
         if (places := block.arrays.get(PLACES)) is None:
             return block
         block = replace(block, arrays={k: v for k, v in block.arrays.items() if k != PLACES})
-        return block if self.held is None else block.taken(self.chosen(places[block.places]))
+        if self.held is None:
+            return block
+        chosen = self.chosen(places[block.places])
+        # Most of a block is better picked out as batches are made, which copies it anyway.
+        return block.taken(chosen) if self.held_out else replace(block, ends=block.places[chosen])
 
     def for_fold(self, fold: int) -> Split:
         return replace(self, held=fold, share=1 / (len(self.edges) + 1))

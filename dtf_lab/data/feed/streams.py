@@ -11,11 +11,9 @@ from typing import Any
 from dtf_lab.common.errors import JobCancelled
 from dtf_lab.data.blocks import CHUNK_BYTES, Block, Mixture, Tensors, chunks
 from dtf_lab.data.feed.messages import (
-    FetchBlocks,
-    Fetched,
+    Lack,
     Layout,
     NoTicket,
-    Part,
     RowsLacking,
     TakeTickets,
 )
@@ -41,7 +39,8 @@ class Stream:
     ) -> None:
         self.layout, self.helps = layout, False
         self._consumer, self._ask, self._waiting = consumer, ask, waiting
-        self._reader = Reader(layout.dataset, layout.memory, ask)
+        self._reader = Reader(layout.dataset, ask)
+        self._done: list[str] = []
         self._ready: deque[tuple[Ticket, Mixture]] = deque()
         self._changed = threading.Condition()
         self._hungry = self._over = self._closed = False
@@ -66,8 +65,9 @@ class Stream:
                     self._accept(tickets.popleft())
                     continue
                 hungry = self._hungry and not self._ready
+                done, self._done = self._done, []
                 answer = self._ask(
-                    TakeTickets(self.layout.feed, self._consumer, hungry, self.helps)
+                    TakeTickets(self.layout.feed, self._consumer, hungry, self.helps, done)
                 )
                 if answer is NoTicket.END:
                     break
@@ -82,27 +82,32 @@ class Stream:
             self._over = True
             self._changed.notify_all()
 
-    def _stored(self, spans: list[Span], kept: list[Span]) -> list[list[Block]]:
+    def _stored(self, lack: Lack, kept: list[Span]) -> list[list[Block]]:
         """Rows that were lost with their host are waited for, while they are computed again."""
-        while (blocks := self._reader.read(spans, kept)) is None:
-            self._ask(RowsLacking(self.layout.feed))
+        is_kept = lack.dataset == self.layout.dataset
+        reader = self._reader if is_kept else Reader(lack.dataset, self._ask)
+        while (blocks := reader.read(lack.spans, kept if is_kept else [])) is None:
+            self._ask(RowsLacking(self.layout.feed, lack))
             time.sleep(_LOOK_AGAIN_SECONDS)
         return blocks
 
     def _blocks(self, ticket: Ticket, cut: Cut) -> Iterator[Block]:
         facts = cut.partitions, cut.rows, cut.ranges()[ticket.slot], cut.shares()[ticket.slot]
-        wanted = [
-            (Span(index, rows, start, stop), share)
-            for index, rows, (start, stop), share in zip(*(f.tolist() for f in facts), strict=True)
-            if stop > start
-        ]
-        parts = [Part(cut.keys[s.block], s.start, s.stop) for s, _ in wanted if s.block in cut.keys]
-        fetched = iter(self._ask(FetchBlocks(self.layout.feed, parts)) if parts else ())
-        rest = [(span, share) for span, share in wanted if span.block not in cut.keys]
-        kept = [span.between(*share) if cut.fixed else span for span, share in rest]
-        stored = iter(self._stored([span for span, _ in rest], [] if ticket.borrowed else kept))
-        for span, _ in wanted:
-            yield from [next(fetched)] if span.block in cut.keys else next(stored)
+        wanted: dict[str, list[Span]] = {}
+        kept, datasets = [], []
+        for index, rows, (start, stop), share in zip(*(f.tolist() for f in facts), strict=True):
+            if stop > start:
+                span = Span(index, rows, start, stop)
+                datasets.append(cut.passing.get(index, self.layout.dataset))
+                wanted.setdefault(datasets[-1], []).append(span)
+                if index not in cut.passing and not ticket.borrowed:
+                    kept.append(span.between(*share) if cut.fixed else span)
+        found = {
+            dataset: iter(self._stored(Lack(dataset, ticket.epoch, spans), kept))
+            for dataset, spans in wanted.items()
+        }
+        for dataset in datasets:
+            yield from next(found[dataset])
 
     def _accept(self, ticket: Ticket) -> None:
         place = ticket.epoch, ticket.group, ticket.slot
@@ -110,8 +115,7 @@ class Stream:
         if whole is None:
             blocks = self._blocks(ticket, ticket.cut) if ticket.cut else ()
             whole = Mixture([self.layout.split.read(block) for block in blocks], ticket.seed)
-        if ticket.keys:
-            self._ask(Fetched(self.layout.feed, ticket.keys))
+        self._done += ticket.passing
         self._begun = {place: whole} if ticket.stop else {}
         mixture = whole.between(ticket.skip, ticket.stop)
         with self._changed:

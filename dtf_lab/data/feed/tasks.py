@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import inspect
 import random
 import threading
@@ -16,7 +15,6 @@ import pandas as pd
 from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.common.images import Opening
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import codecs, drift, labels, windows
 from dtf_lab.data.encoding.codecs.base import Question
@@ -26,8 +24,10 @@ from dtf_lab.data.encoding.ids import Gathered, Vocabulary
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary
+from dtf_lab.data.feed import checksums
 from dtf_lab.data.feed.splits import PLACES, Places, Split
 from dtf_lab.data.options import Name
+from dtf_lab.readers.images.opening import Opening
 
 _GLOBAL_RANDOM = threading.Lock()
 _TRANSFORM, _SHUFFLE = 1, 2
@@ -37,7 +37,8 @@ _TRANSFORM, _SHUFFLE = 1, 2
 class Recipe:
     """What is done to every partition. `repeatable` says that the user gave the seed.
 
-    The `split` sets rows aside, or else whole `windows`.
+    The `split` sets rows aside, or else whole `windows`. A `late` one only notes each row's place,
+    and is made as the rows are read, so that all jobs can share one block.
     With `fixed_shares` a block is shuffled alike in every epoch.
     """
 
@@ -46,17 +47,23 @@ class Recipe:
     repeatable: bool = False
     shuffle: bool = False
     split: Split = Split()  # noqa: RUF009 (it is frozen)
+    late: bool = False
     windows: bool = False
     fixed_shares: bool = False
     trained: bool = False  # Whether the encoding is a trained model's, from which rows may drift.
 
     opening: Opening | None = None
 
+    @property
+    def sets_aside(self) -> bool:
+        """Whether rows are left out before they are encoded."""
+        return self.split.held is not None and not self.late
+
     def chosen(self, table: Table, index: int) -> Array:
         return self.split.chosen(self.split.places(table, index))
 
     def apply(self, partition: Any, epoch: int, index: int) -> Any:
-        if self.split and not self.windows:
+        if self.sets_aside and not self.windows:
             partition = _take(partition, self.chosen(as_table(partition), index))
         if self.transform is None:
             return partition
@@ -112,16 +119,6 @@ class Probe:
     glances: dict[Name, Summary]
 
 
-def _digest(table: Table) -> str:
-    """A hash of some rows, spread over the partition, that tells one data set from another."""
-    rows = row_count(table)
-    digest = hashlib.sha256(str(rows).encode())
-    for sample in rows_of(table, slice(None, None, rows // 32 + 1)).values():
-        is_numeric = isinstance(sample, np.ndarray) and sample.dtype != object
-        digest.update(sample.tobytes() if is_numeric else repr(sample.tolist()).encode())
-    return digest.hexdigest()
-
-
 def probe(
     partition: Any,
     recipe: Recipe,
@@ -131,7 +128,9 @@ def probe(
     label: Any,
     glanced: Mapping[Name, Question],
 ) -> Probe:
-    digest = _digest({name: v for name, v in as_table(partition).items() if name not in ignored})
+    digest = checksums.sample_digest(
+        {name: v for name, v in as_table(partition).items() if name not in ignored}
+    )
     nbytes, partition = sizeof(partition), recipe.apply(partition, 0, index)
     table = as_table(partition)
     types: dict[Name, Type | DataError] = {}
@@ -183,14 +182,14 @@ def survey(
     encoding: Encoding,
 ) -> Findings:
     table = whole = as_table(recipe.apply(partition, 0, index))
-    if not row_count(table) and not recipe.split:
+    if not row_count(table) and not recipe.sets_aside:
         return Findings()
     require_columns([*questions, *encoding.column_names], table)
     tail = windows.tail(table, encoding) if row_count(table) else {}
     steps = windows.steps_in(table, encoding)
-    if recipe.split and recipe.windows:
+    if recipe.sets_aside and recipe.windows:
         table = rows_of(table, recipe.chosen(table, index))
-    elif recipe.split and recipe.transform is None:
+    elif recipe.sets_aside and recipe.transform is None:
         whole = as_table(partition)
     targets = {column.name for field in encoding.role("y") for column in field.columns}
     summaries, ids = {}, {}
@@ -231,6 +230,7 @@ class Encoded:
     whole: Array | None = None
     drifts: drift.Drifts = field(default_factory=dict)
     skipped: tuple[str, ...] = ()  # The images that could not be opened.
+    checksum: int = 0  # That of the partition as the source gave it.
 
     def __sizeof__(self) -> int:
         return self.block.nbytes
@@ -285,15 +285,16 @@ def make_block(
     past: list[Table],
 ) -> Encoded:
     table = as_table(recipe.apply(partition, epoch, index))
-    chosen = recipe.chosen(table, index) if recipe.split and recipe.windows else None
+    chosen = recipe.chosen(table, index) if recipe.sets_aside and recipe.windows else None
     encoding = replace(encoding, vocabularies=vocabularies)
-    places = recipe.split.places(table, index) if recipe.split.late else None
+    places = recipe.split.places(table, index) if recipe.late else None
     encoded = to_block(table, encoding, past, chosen, places, recipe.opening)
     if recipe.shuffle and not encoded.block.lead:
         seed = [recipe.seed, _SHUFFLE, 0 if recipe.fixed_shares else epoch, index]
         encoded = replace(encoded, block=encoded.block.shuffled(seed))
     drifts = drift.measure(encoding, table) if recipe.trained else {}
-    return replace(encoded, whole=None, drifts=drifts)
+    checksum = checksums.checksum(as_table(partition))
+    return replace(encoded, whole=None, drifts=drifts, checksum=checksum)
 
 
 @dataclass(frozen=True)
@@ -304,16 +305,26 @@ class BlockInfo:
     drifts: drift.Drifts
     label: labels.LabelStatistics
     skipped: tuple[str, ...]
+    checksum: int
     stored: bool = False
 
 
-def describe(encoded: Encoded, scored: bool) -> BlockInfo:
-    """Of rows that are `scored`, the label is described too, if there is a single one."""
+def describe(encoded: Encoded, recipe: Recipe) -> BlockInfo:
+    """Of rows that may be scored, the label is described too, if there is a single one."""
     block, label = encoded.block, labels.LabelStatistics()
-    if scored and block.rows and (values := block.arrays.get("y")) is not None and values.ndim == 1:
-        label = labels.LabelStatistics.of(values[block.places])
+    values = block.arrays.get("y")
+    may_be_scored = recipe.split.held_out or recipe.late or recipe.trained
+    if may_be_scored and block.rows and values is not None and values.ndim == 1:
+        scored = replace(recipe.split, held_out=True).read(block)
+        label = labels.LabelStatistics.of(scored.arrays["y"][scored.places])
     return BlockInfo(
-        block.rows, block.nbytes, encoded.moments, encoded.drifts, label, encoded.skipped
+        block.rows,
+        block.nbytes,
+        encoded.moments,
+        encoded.drifts,
+        label,
+        encoded.skipped,
+        encoded.checksum,
     )
 
 

@@ -18,7 +18,7 @@ from distributed.comm.addressing import get_address_host
 from dtf_lab.common.dask_internals import DataNode
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.logs import tolerating
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.data.options import Name
 from dtf_lab.data.sources import spark_receiver
 from dtf_lab.data.sources.base import Source

@@ -16,8 +16,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import psutil
-
+from dtf_lab.common.process import memory
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.store import pieces
 from dtf_lab.data.store.pieces import File, Piece, Span
@@ -54,10 +53,10 @@ class _Dataset:
 
 
 class RowStore:
-    """Any thread may call it. `memory` is how many bytes it keeps there, unless it is told."""
+    """Any thread may call it. `memory` is how many bytes of lasting rows it keeps there."""
 
     def __init__(self, holder: str, folder: str, memory: int) -> None:
-        self._holder, self._folder, self._memory = holder, folder, memory
+        self._holder, self._folder, self.memory = holder, folder, memory
         self._datasets: dict[str, _Dataset] = {}
         self._released: deque[str] = deque(maxlen=_RELEASED_REMEMBERED)
         self._lock = threading.RLock()
@@ -69,25 +68,29 @@ class RowStore:
         on_disk = sum(arena.size for arena in arenas if arena.file.on_disk)
         return sum(arena.size for arena in arenas) - on_disk, on_disk
 
-    def _fits_memory(self, nbytes: int, most: int | None) -> bool:
-        host = psutil.virtual_memory()
-        fits = self.usage()[0] + nbytes <= (self._memory if most is None else most)
-        return fits and host.available - nbytes > 2 * _SPARE_SHARE * host.total
+    def _fits_memory(self, dataset: str, nbytes: int) -> bool:
+        """Passing rows are bounded by the queues."""
+        is_passing = pieces.owner_of(dataset) != dataset
+        fits = is_passing or self.usage()[0] + nbytes <= self.memory
+        total, available = memory.room()
+        return fits and available - nbytes > 2 * _SPARE_SHARE * total
 
     def _fits_disk(self, nbytes: int) -> bool:
         disk = shutil.disk_usage(self._folder)
         return disk.free - nbytes > min(_SPARE_DISK_BYTES, _SPARE_SHARE * disk.total)
 
-    def put(self, dataset: str, span: Span, block: Block, memory: int | None) -> bool:
+    def put(self, dataset: str, span: Span, block: Block, to_disk: bool = False) -> bool:
         """Return whether there was room."""
         if not pieces.gaps([piece.span for piece in self.find(dataset, [span])], span):
             return True
         arrays, writes, size = pieces.laid_out(block)
         try:
             with self._lock:
-                if dataset in self._released:  # A task that was cancelled has run on.
+                if (
+                    pieces.owner_of(dataset) in self._released
+                ):  # A task that was cancelled has run on.
                     return True
-                on_disk = not self._fits_memory(size, memory)
+                on_disk = to_disk or not self._fits_memory(dataset, size)
                 if on_disk and not self._fits_disk(size):
                     return False
                 own = self._datasets.setdefault(dataset, _Dataset())
@@ -130,6 +133,8 @@ class RowStore:
     def release(self, datasets: Iterable[str] | None = None) -> None:
         """With None, all of them."""
         with self._lock:
-            for dataset in list(self._datasets if datasets is None else datasets):
-                self._datasets.pop(dataset, None)
-                self._released.append(dataset)
+            names = set(self._datasets if datasets is None else datasets)
+            for dataset in list(self._datasets):
+                if names & {dataset, pieces.owner_of(dataset)}:
+                    del self._datasets[dataset]
+            self._released += (name for name in names if name == pieces.owner_of(name))

@@ -59,7 +59,7 @@ class PutRows(ToAgent[bool]):
     dataset: str
     span: Span
     block: Block
-    memory: int | None
+    to_disk: bool = False
 
 
 class OwnPieces(ToAgent[list[Piece]]):
@@ -94,4 +94,3 @@ class CopyRows(ToAgent[list[Block | None]]):
     holder: str
     spans: list[Span]
     keep: bool
-    memory: int | None

@@ -20,6 +20,15 @@ _ENDS = ""
 _ALIGNMENT = 64
 
 
+def part_of(owner: str, name: str) -> str:
+    """A dataset that goes when its `owner` does, if not before."""
+    return f"{owner}/{name}"
+
+
+def owner_of(dataset: str) -> str:
+    return dataset.partition("/")[0]
+
+
 class Span(NamedTuple):
     """Rows `start` to `stop` of a numbered block.
 

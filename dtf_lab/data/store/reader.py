@@ -15,8 +15,8 @@ from dtf_lab.data.store.pieces import File, Piece, Span
 class Reader:
     """It remembers where the pieces are, so rows that are read again cost no message."""
 
-    def __init__(self, dataset: str, memory: int | None, ask: Callable[[Any], Any]) -> None:
-        self._dataset, self._memory, self._ask = dataset, memory, ask
+    def __init__(self, dataset: str, ask: Callable[[Any], Any]) -> None:
+        self._dataset, self._ask = dataset, ask
         self._known: dict[int, list[Piece]] = {}
         self._near: set[File] = set()
 
@@ -30,7 +30,8 @@ class Reader:
             known = self._known.setdefault(piece.span.block, [])
             if piece not in known:
                 known.insert(0 if near else len(known), piece)
-                self._near.update([piece.file] * near)
+                if near:
+                    self._near.add(piece.file)
 
     def read(self, spans: Sequence[Span], kept: Sequence[Span] = ()) -> list[list[Block]] | None:
         """The blocks that make up each span, or None if no host has some of the rows now.
@@ -66,7 +67,7 @@ class Reader:
         self, file: File, wanted: list[tuple[Span, Span]], keep: bool, into: dict[Span, Block]
     ) -> bool:
         whole = [span for _, span in wanted]
-        copies = self._ask(CopyRows(self._dataset, file.holder, whole, keep, self._memory))
+        copies = self._ask(CopyRows(self._dataset, file.holder, whole, keep))
         for (part, span), block in zip(wanted, copies, strict=True):
             if block is None:
                 return False

@@ -48,8 +48,8 @@ class StoreService:
         return None
 
     @handles(messages.PutRows)
-    async def put(self, dataset: str, span: Span, block: Block, memory: int | None) -> bool:
-        return await asyncio.to_thread(self.store.put, dataset, span, block, memory)
+    async def put(self, dataset: str, span: Span, block: Block, to_disk: bool = False) -> bool:
+        return await asyncio.to_thread(self.store.put, dataset, span, block, to_disk)
 
     @handles(messages.OwnPieces)
     def own_pieces(self, dataset: str, spans: list[Span]) -> list[Piece]:
@@ -81,7 +81,7 @@ class StoreService:
 
     @handles(messages.CopyRows)
     async def copy(
-        self, dataset: str, holder: str, spans: list[Span], keep: bool, memory: int | None
+        self, dataset: str, holder: str, spans: list[Span], keep: bool
     ) -> list[Block | None]:
         if holder == self.address:
             return self.read(dataset, spans)
@@ -89,12 +89,10 @@ class StoreService:
         if keep and self.address and not self.is_near(holder):
             for span, block in zip(spans, blocks, strict=True):
                 if block:
-                    await self.put(dataset, span, block, memory)
+                    await self.put(dataset, span, block)
         return blocks
 
-    async def deposit(
-        self, dataset: str, block: Block, homes: Sequence[tuple[str, Span]], memory: int | None
-    ) -> bool:
+    async def deposit(self, dataset: str, block: Block, homes: Sequence[tuple[str, Span]]) -> bool:
         """Put each span on its home's host or, failing that, on any that is named."""
 
         async def one(home: str, span: Span) -> bool:
@@ -102,9 +100,9 @@ class StoreService:
             first = self.address if self.is_near(home) else home
             for place in dict.fromkeys([first, self.address, *(other for other, _ in homes)]):
                 if place == self.address:
-                    if await self.put(dataset, span, rows, memory):
+                    if await self.put(dataset, span, rows):
                         return True
-                elif await self.ask(place, messages.PutRows(dataset, span, rows, memory)):
+                elif await self.ask(place, messages.PutRows(dataset, span, rows)):
                     return True
             return False
 

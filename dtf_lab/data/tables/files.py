@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from dtf_lab.common import storage
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.files import storage
 from dtf_lab.data.encoding.spec import Arrays
 from dtf_lab.data.tables.table import Segment
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common import storage
+from dtf_lab.common.files import storage
 from dtf_lab.common.logs import tolerating
 from dtf_lab.data.store.service import StoreService
 from dtf_lab.data.tables import files, table

@@ -55,7 +55,8 @@ class TableReader:
         if holder not in self._mute and (route := self.route):
             with contextlib.suppress(DtfError):
                 answer = route.ask_holder(holder, message)
-            self._mute.update([holder] * (answer is None))
+            if answer is None:
+                self._mute.add(holder)
         return answer
 
     def _near(self, segment: Segment) -> Arrays | None:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from fsspec.implementations.local import LocalFileSystem
 
-from dtf_lab.common import storage
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.files import storage
 from dtf_lab.common.logs import tolerating
 from dtf_lab.data.tables import files
 from dtf_lab.data.tables.messages import WriteSegment

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common.hashing import mixed
 from dtf_lab.data.encoding.spec import Arrays
+from dtf_lab.data.hashing import mixed
 from dtf_lab.data.store.pieces import Span
 
 POOL_ROWS = 1024

@@ -7,16 +7,17 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 
-from dtf_lab.common.errors import DtfError, FeedError, JobCancelled, NodeLost
+from dtf_lab.common.errors import DtfError, FeedError, JobCancelled
 from dtf_lab.common.logs import tolerating
-from dtf_lab.data.feed.keeping import KeptRows
 from dtf_lab.data.feed.messages import AwaitLack, EndFeed, LayOut, Layout, OpenFeed, Publish, Room
-from dtf_lab.data.feed.pipeline import Pipeline
 from dtf_lab.data.feed.plan import Position, Ticket
+from dtf_lab.data.feed.view import View
 from dtf_lab.data.store.messages import HoldRows, ListStored
+from dtf_lab.data.store.pieces import Span
 from dtf_lab.driver.feed.supply import Pending, Supply
-from dtf_lab.driver.feed.tickets import Dealt, Step, TicketCutter
+from dtf_lab.driver.feed.tickets import Dealt, PlannedGroup, TicketCutter
 from dtf_lab.driver.link import Link
 from dtf_lab.protocol.messages import Attempt
 
@@ -62,100 +63,91 @@ class Producer:
             self.end(type(error)(str(error)) if own else FeedError(repr(error)))  # type: ignore[arg-type]
             raise
 
-    def _check(self, kept: KeptRows, stop: threading.Event) -> None:
-        kept.check(lambda: self._link.long_call(ListStored(kept.id), stop))
+    def _stored(self, dataset: str) -> list[Span]:
+        return self._link.long_call(ListStored(dataset), self._stop)
 
-    def _restore(self, pipeline: Pipeline, kept: KeptRows, stop: threading.Event) -> None:
-        self._check(kept, stop)
-        rows = {index: kept.infos[index].rows for index in kept.lost}
-        deque(Supply(pipeline, self._homes).store(list(rows)), 0)
-        # Tickets that are out already could never be served. A fit cuts new ones.
-        if kept.full and any(index in kept.lost for index in rows):
-            raise NodeLost("Stored rows were lost, and no host has room for them.")
-        if any(kept.infos[index].rows != count for index, count in rows.items()):
-            raise NodeLost("Stored rows were lost, and their source has changed.")
-
-    def _mend(self, pipeline: Pipeline, kept: KeptRows, stop: threading.Event) -> None:
+    def _mend(self) -> None:
         """Store again what a consumer finds on no host, for as long as the feed is read."""
         over = contextlib.suppress(JobCancelled)
         with tolerating("store lost rows again", Exception), self.reporting(), over:
-            while (lacking := self._link.long_call(AwaitLack(self.feed), stop)) is not None:
-                if lacking:
-                    self._restore(pipeline, kept, stop)
+            while (lacks := self._link.long_call(AwaitLack(self.feed), self._stop)) is not None:
+                for lack in lacks:
+                    self._supply.restore(lack, partial(self._stored, lack.dataset))
 
     def produce(
         self,
-        pipeline: Pipeline,
+        view: View,
         start: Position,
         epochs: int,
         stop: threading.Event,
         flexible: bool = False,
     ) -> int:
         """Return the number of rows queued, once all are or once nobody wants more."""
-        link, kept = self._link, pipeline.kept
-        facts = pipeline.encoding, pipeline.options.batch_size, pipeline.epoch_rows, pipeline.split
-        where = (kept.id, kept.memory) if kept else ("", None)
-        link.call(LayOut(Layout(self.feed, *facts, *where, flexible)))
-        if kept:
-            link.call(HoldRows(kept.id, self._job, link.client.id))
-            if self._is_retry:
-                self._check(kept, stop)
-            self.mending = threading.Thread(
-                target=self._mend, args=(pipeline, kept, stop), name="dtf-mend", daemon=True
-            )
-            self.mending.start()
-        self._pipeline, self._stop, self._started = pipeline, stop, 0
-        self._supply = Supply(pipeline, self._homes)
-        self._cutter = TicketCutter(pipeline, self._slots, start)
-        if self._fill(iter(range(start.epoch, epochs))):
-            link.call(Publish(self.feed, [], True))
+        link, rows = self._link, view.rows
+        self._view, self._stop, self._started = view, stop, 0
+        self._supply = Supply(view, self._homes, stop, self.feed)
+        self._cutter = TicketCutter(view, self._slots, start)
+        facts = view.encoding, view.batch_size, view.epoch_rows, view.split, rows.id, flexible
+        link.call(LayOut(Layout(self.feed, *facts)))
+        link.call(HoldRows(rows.id, self._job, link.client.id))
+        if rows.kept and self._is_retry:
+            rows.kept.check(partial(self._stored, rows.id))
+        self.mending = threading.Thread(target=self._mend, name="dtf-mend", daemon=True)
+        self.mending.start()
+        with contextlib.closing(self._supply):
+            if self._fill(iter(range(start.epoch, epochs))):
+                link.call(Publish(self.feed, [], True))
         return self.rows
 
     def _fill(self, epochs: Iterator[int]) -> bool:
         """Return whether all was wanted."""
-        pipeline, link = self._pipeline, self._link
+        view, link = self._view, self._link
         epoch = next(epochs, None)
-        steps: deque[Step] | None = None
+        planned: deque[PlannedGroup] | None = None
         # A batch of groups is published in one message. With an epoch, the batch ends that.
-        running: deque[tuple[list[Step], Pending | None, int | None]] = deque()
+        running: deque[tuple[list[PlannedGroup], Pending | None, int | None]] = deque()
         while epoch is not None or running:
             if self._stop.is_set():
                 raise JobCancelled("The feed was cancelled.")
-            each, groups = pipeline.group_bytes // self._slots, len(running)
+            each, groups = view.group_bytes // self._slots, len(running)
             # How an epoch goes depends on what the one before it has stored.
-            undecided = steps is None and pipeline.kept and running
-            if epoch is not None and groups < pipeline.lookahead and not undecided:
+            undecided = planned is None and view.rows.kept and running
+            if epoch is not None and groups < view.lookahead and not undecided:
                 if epoch > self._allowed[0] or self._started >= self._allowed[1]:
                     self._stop.wait(0 if running else 0.02)
                 elif (room := link.call(Room(self.feed, each, not running))) is None:
                     return False
                 elif room[0] >= (groups + 1) * each or (room[1] and room[0] > 0 and not groups):
-                    steps = deque(self._cutter.steps(epoch)) if steps is None else steps
-                    batch, pending = self._next_batch(steps)
-                    running.append((batch, pending, None if steps else epoch))
-                    if not steps:
-                        epoch, steps = next(epochs, None), None
+                    planned = deque(self._cutter.planned(epoch)) if planned is None else planned
+                    batch, pending = self._next_batch(planned)
+                    running.append((batch, pending, None if planned else epoch))
+                    if not planned:
+                        epoch, planned = next(epochs, None), None
                     self._started += 1
                     continue
             if running:
                 self._publish(*running.popleft())
         return True
 
-    def _next_batch(self, steps: deque[Step]) -> tuple[list[Step], Pending | None]:
+    def _next_batch(
+        self, planned: deque[PlannedGroup]
+    ) -> tuple[list[PlannedGroup], Pending | None]:
         """One group or, if all that is left of the epoch is stored, all of them."""
-        if not steps:
+        if not planned:
             return [], None
-        batch, indices = [steps.popleft()], None
+        batch, indices = [planned.popleft()], None
         if self._supply.is_stored(batch[0].indices):
-            sets = {step.mixed: step.indices for step in (*batch, *steps)}
+            sets = {group.mixed: group.indices for group in (*batch, *planned)}
             if all(map(self._supply.is_stored, sets.values())):
                 indices = [index for some in sets.values() for index in some]
-                batch += [steps.popleft() for _ in range(len(steps))]
+                batch += [planned.popleft() for _ in range(len(planned))]
         return batch, self._supply.start(batch[0].epoch, indices or batch[0].indices)
 
-    def _publish(self, steps: list[Step], pending: Pending | None, ended: int | None) -> None:
+    def _publish(
+        self, planned: list[PlannedGroup], pending: Pending | None, ended: int | None
+    ) -> None:
         blocks = self._supply.wait(pending) if pending else {}
-        dealt: Dealt = [one for step in steps for one in self._cutter.tickets(step, blocks)]
+        dealt: Dealt = [one for group in planned for one in self._cutter.tickets(group, blocks)]
         tickets = []
         for taker, ticket in dealt + ([] if ended is None else [(0, Ticket(ended))]):
             self.rows += ticket.rows

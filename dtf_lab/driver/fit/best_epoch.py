@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dtf_lab.driver.fit import averaging
-from dtf_lab.driver.fit.kept import Kept
 from dtf_lab.driver.fit.schedule import Schedule
-from dtf_lab.model.training.state import whole_patches
+from dtf_lab.driver.fit.state import averaging
+from dtf_lab.driver.fit.state.kept import Kept
 
 
 def follow(kept: Kept, schedule: Schedule) -> None:
@@ -16,11 +15,7 @@ def follow(kept: Kept, schedule: Schedule) -> None:
     if schedule.is_over(found):
         kept.update(stopped=True)
     elif found.plateau:
-        kept.now = averaging.at_best(kept.now)
-        kept.update(tables=kept.now.best_tables)
-        kept.patch(whole_patches(kept.now.best, but=kept.now.frozen))
-        if kept.tables:
-            kept.tables.go_back_to(kept.now.tables)
+        kept.go_back_to(averaging.at_best(kept.now))
 
 
 def settle(kept: Kept, schedule: Schedule) -> int:

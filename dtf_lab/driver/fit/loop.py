@@ -26,30 +26,33 @@ from dtf_lab.common.errors import (
 from dtf_lab.common.logs import event, tolerating
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.plan import Position
+from dtf_lab.data.feed.view import View
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.caller_thread import CallerThread
 from dtf_lab.driver.feed.producer import Producer
-from dtf_lab.driver.fit import averaging, best_epoch, resuming, states
-from dtf_lab.driver.fit.checkpoints import Checkpoint
-from dtf_lab.driver.fit.hooks import Hooks
+from dtf_lab.driver.fit import best_epoch, state_machine
+from dtf_lab.driver.fit.arguments.request import FitRequest
+from dtf_lab.driver.fit.callbacks.hooks import Hooks
 from dtf_lab.driver.fit.inputs import Inputs
-from dtf_lab.driver.fit.kept import Kept
-from dtf_lab.driver.fit.node_group import NodeGroup
 from dtf_lab.driver.fit.planner import Planner
-from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.resize import Resize
-from dtf_lab.driver.fit.tables import ShardedTables
+from dtf_lab.driver.fit.state import averaging, resuming
+from dtf_lab.driver.fit.state.kept import Kept
+from dtf_lab.driver.fit.state.node_group import NodeGroup
+from dtf_lab.driver.fit.state.tables import ShardedTables
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.model.report import Report
-from dtf_lab.model.training.state import (
+from dtf_lab.model.state import (
+    STEP_COUNT,
     FitPlan,
     Opened,
     Patch,
     Round,
+    State,
     Tally,
-    Values,
     patched,
     unseen_rows,
     whole_patches,
@@ -77,12 +80,12 @@ class Fit:
     ) -> None:
         self._trial = trial
         self._request = request
-        self._mode = request.fit.mode or ("ps" if PS in counts else "sync")
+        self._mode = request.fit.mode
         if self._mode == "ps" and counts and PS not in counts:
             raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
-        self._machine = states.FitMachine(request.max_restarts, request.interval)
-        self._inputs = trial.inputs if trial else Inputs(request)
-        self._planner = Planner(request, self._inputs, self._mode, PS in counts)
+        self._machine = state_machine.FitMachine(request.max_restarts, request.interval)
+        self._inputs = trial.inputs if trial else None
+        self._planner = Planner(request, self._mode, PS in counts)
         self._report = Report()
         self._stored: Checkpoint | None = None
         self._begun = False  # From then on there are `_kept` and `_hooks`.
@@ -102,6 +105,10 @@ class Fit:
         return self._planner.schedule.epochs
 
     @property
+    def _view(self) -> View:
+        return self._planner.view
+
+    @property
     def model(self) -> Any:
         return self._hooks.model if self._begun else None
 
@@ -109,7 +116,7 @@ class Fit:
         """The state as last kept. Any thread may ask, during the fit or after it."""
         if not self._begun:
             return None
-        kept, encoding = self._now, self._inputs.training.learnt_encoding
+        kept, encoding = self._now, self._view.learnt_encoding
         state = kept.state
         if kept.position.marks:
             state = patched(state, unseen_rows(state, self._opened.id_tables))
@@ -121,11 +128,8 @@ class Fit:
             self._report,
         )
 
-    def warn_if_cut_short(self) -> None:
-        self._planner.warn_if_cut_short()
-
     def run(self) -> None:
-        with contextlib.closing(self._inputs), self.remote:
+        with contextlib.ExitStack() as self._closing, self.remote:
             try:
                 self._train()
             finally:
@@ -137,8 +141,8 @@ class Fit:
     def _train(self) -> None:
         checkpoints, self._started = self._request.checkpoints, time.monotonic()
         self._stored = checkpoints.latest() if checkpoints else None
-        instruction: states.Instruction = states.Prepare()
-        while not isinstance(instruction, states.Finish):
+        instruction: state_machine.Instruction = state_machine.Prepare()
+        while not isinstance(instruction, state_machine.Finish):
             try:
                 happened = self._follow(instruction)
             except NodeLost as loss:
@@ -146,63 +150,69 @@ class Fit:
             instruction = self._machine.handle(happened)
         self._finish()
 
-    def _follow(self, instruction: states.Instruction) -> states.Event:
+    def _follow(self, instruction: state_machine.Instruction) -> state_machine.Event:
         match instruction:
-            case states.TrainRound(seconds, prepare_resize):
+            case state_machine.TrainRound(seconds, prepare_resize):
                 if prepare_resize:
                     self._resize = Resize(self.remote, self._planner)
                 return self._standing(self._round(seconds))
-            case states.Drain():
+            case state_machine.Drain():
                 if self._tables:  # Their copies may all lie on Dask workers that are leaving.
                     self._write()
                 self.remote.retry(None)
-            case states.Recover(loss, pause):
+            case state_machine.Recover(loss, pause):
                 try:
                     self.remote.stop.wait(pause)
                     self.remote.retry(str(loss))
-                    self._inputs.forget()
+                    if self._inputs:
+                        self._inputs.forget()
                 except ClusterError as error:
                     self._give_up(str(error), loss)
-            case states.GiveUp(loss, losses):
+            case state_machine.GiveUp(loss, losses):
                 why = f"Nodes were lost {losses} times with no training kept in between"
                 self._give_up(f"{why} (dtf.recovery.max-restarts).", loss)
             case _:
                 self._prepare()
                 return self._standing(False)
-        return states.Drained()
+        return state_machine.Drained()
 
     def _give_up(self, why: str, loss: NodeLost) -> NoReturn:
         kept = " The last good weights are in this error's `trained`." if self._begun else ""
-        hint = " Use smaller partitions, or more memory." * ("of memory" in str(loss))
+        hint = " Use smaller partitions, or more memory." if "of memory" in str(loss) else ""
         raise TrainingFailed(
             f"Training could not go on. {why}{kept}{hint} Last loss: {loss}"
         ) from None
 
-    def _standing(self, progressed: bool) -> states.Standing:
+    def _standing(self, progressed: bool) -> state_machine.Standing:
         """Tell the views where the fit is, and hear whether its nodes are to change."""
-        at, rows = self._now.position, self._inputs.training.epoch_rows
+        at, rows = self._now.position, self._view.epoch_rows
         out_of_time = self._planner.schedule.seconds_left <= 0 and at.epoch and not at.marks
         if at.epoch >= self._epochs or self._now.stopped or out_of_time:
-            return states.Standing(done=True)
+            return state_machine.Standing(done=True)
         update = UpdateJob(self.remote.attempt, "", at.epoch + 1, None, at.rows, rows)
         wanted = self.remote.link.call(update)
-        return states.Standing(False, progressed, wanted, bool(self._resize and self._resize.ready))
+        return state_machine.Standing(
+            False, progressed, wanted, bool(self._resize and self._resize.ready)
+        )
 
     def _prepare(self) -> None:
-        remote, inputs, stored = self.remote, self._inputs, self._stored
+        remote, stored = self.remote, self._stored
         self._resize, self._producers = None, [remote.producer("fit")]
         remote.link.call(UpdateJob(remote.attempt, "preparing the data", mode=self._mode))
-        inputs.prepare(self._producers[0].group_bytes, remote, stored)
+        if self._inputs is None:
+            group_bytes, setup = self._producers[0].group_bytes, stored.setup if stored else None
+            self._inputs = Inputs.open(self._request, remote, group_bytes, resumed=setup)
+            self._closing.callback(self._inputs.close)
+        inputs = self._inputs
         if stored:
-            resuming.require_same_data(stored, inputs.training.fingerprint())
-            inputs.training.group_size = stored.group_size
-        self._planner.settle(remote.allocation, stored, self._started)
+            resuming.require_same_data(stored, inputs.training, self._request.options)
+        self._planner.settle(inputs.training, remote.allocation, stored, self._started)
         resumed = self._now if self._begun else stored
         start = resumed.position if resumed else Position()
         plan, flexible = self._planner.plan(remote.allocation), self._mode != "sync"
         flexible &= len(remote.allocation.workers) > 1
         self._producers[0].allow(start.epoch + 1, groups=1)
-        remote.feed(self._producers[0], inputs.training, start, self._epochs, flexible)
+        remote.feed(self._producers[0], self._view, start, self._epochs, flexible)
         if inputs.validation:
             self._producers.append(producer := remote.producer("validation"))
             producer.allow(start.epoch, groups=0)
@@ -213,15 +223,17 @@ class Fit:
             remote.retry(None, (PS,))  # Only the built model shows that the fit needs them.
             return self._prepare()
         if nodes.opened.sharded and self._tables is None:
-            self._tables = ShardedTables(remote, self._request)
+            self._tables = ShardedTables(
+                remote, self._request.local_table_bytes, bool(self._request.checkpoints)
+            )
         as_built = not self._begun and stored is None
         if not self._begun:
             self._begin(nodes, plan)
         self._kept.nodes = nodes
-        nodes.restore(self._now, as_built)
+        nodes.fill(self._now, as_built)
         if self._tables:
             self._tables.open(self._now.tables, plan.token)
-            self._kept.commit_tables()
+            self._kept.now = self._tables.commit(self._now)
         self._hooks.begin_training()
 
     def _begin(self, nodes: NodeGroup, plan: FitPlan) -> None:
@@ -229,7 +241,15 @@ class Fit:
         if self._tables:
             first = resuming.with_tables(first, self._tables.first)
         self._kept = Kept(first, nodes, self._tables)
-        self._hooks = Hooks(self._request, self._planner, self._kept, self.caller, self.remote.stop)
+        earlier = len(self._request.earlier_history)
+        self._hooks = Hooks(
+            self._request.callbacks,
+            self._planner.model,
+            range(earlier, earlier + self._epochs),
+            self._kept,
+            self.caller,
+            self.remote.stop,
+        )
         self._begun = True
         self._note_epochs(0)
 
@@ -255,10 +275,10 @@ class Fit:
         """Train for a while and keep the outcome. Return whether any step was made."""
         nodes, position, schedule = self._kept.nodes, self._now.position, self._planner.schedule
         if schedule.sets_rate and self._opened.rate:
-            done = position.epoch + position.rows / max(self._inputs.training.epoch_rows, 1)
-            index, highest = self._opened.rate
+            done = position.epoch + position.rows / max(self._view.epoch_rows, 1)
+            name, highest = self._opened.rate
             rate = highest * schedule.rate(done, schedule.review(self._now.history))
-            self._kept.patch([Patch(index, 0, np.array(rate, self._now.state[index].dtype))])
+            self._kept.patch([Patch(name, 0, np.array(rate, self._now.state[name].dtype))])
         for producer, ahead in zip(self._producers, (1, 0), strict=False):
             producer.allow(position.epoch + ahead)
         self._hooks.begin_round(position.epoch)
@@ -268,11 +288,9 @@ class Fit:
             else schedule.round_steps(self._epoch_steps)
         )
         seconds = schedule.round_seconds(seconds)
-        step = int(self._now.state[self._opened.counter]) if self._tables else 0
+        step = int(self._now.state[STEP_COUNT]) if self._tables else 0
         results = nodes.train(Round(self._producers[0].name, position.epoch, seconds, steps, step))
-        self._kept.update(
-            state=patched(self._now.state, nodes.export()),
-            tables=self._tables.commit(self._now.tables) if self._tables else (),
+        self._kept.commit(
             position=position.advanced(mark for result in results for mark in result.marks),
             tally=sum((result.tally for result in results), self._now.tally),
         )
@@ -292,16 +310,13 @@ class Fit:
 
     def _end_epoch(self, epoch: int) -> None:
         if not self._now.tally.rows:
-            raise DataError(limits.no_rows("train on", self._inputs.training.encoding))
+            raise DataError(limits.no_rows("train on", self._view.encoding))
         began, kept, schedule = time.monotonic(), self._kept, self._planner.schedule
-        kept.patch(unseen_rows(kept.now.state, self._opened.id_tables))
-        if self._tables:
-            self._tables.average_unseen()
-            kept.commit_tables()
+        kept.average_unseen()
         logs = kept.nodes.results(kept.now.tally)
         share = None if self._tables else schedule.share_of(epoch)
-        average = averaging.blended(kept.now, self._opened.counter, share) if share else []
-        if self._inputs.validation:
+        average = averaging.blended(kept.now, share) if share else {}
+        if self._inputs and self._inputs.validation:
             logs |= {f"val_{name}": value for name, value in self._validate(average).items()}
         # The epoch counts as done before its callbacks run, so that a loss never repeats them.
         history = [*kept.now.history, logs]
@@ -317,7 +332,7 @@ class Fit:
             kept.update(stopped=True)
             self.remote.last_note = PRUNED
 
-    def _validate(self, average: Values) -> dict[str, Any]:
+    def _validate(self, average: State) -> dict[str, Any]:
         """With an `average` of the weights, it is that which is scored."""
         remote, nodes, rows = self.remote, self._kept.nodes, self._now.position.rows
         remote.link.call(UpdateJob(remote.attempt, rows=rows, note="validating"))
@@ -326,7 +341,9 @@ class Fit:
         found = evaluation.score(
             remote, self._producers[1].name, "There are no rows to validate on."
         )
-        nodes.load(whole_patches(self._now.state[: len(average)], but=self._now.frozen))
+        nodes.load(
+            whole_patches({name: self._now.state[name] for name in average}, but=self._now.frozen)
+        )
         self._hooks.notify("on_test_end", found)
         return found
 
@@ -340,7 +357,11 @@ class Fit:
         if self._request.detached and now - self._shared_at >= self._request.interval:
             self._shared_at = now
             self.remote.keep(self.outcome())
-        if (checkpoints := self._request.checkpoints) and (written := checkpoints.write(self._now)):
+        if (checkpoints := self._request.checkpoints) is None:
+            return
+        checksums = {} if self._request.options.transform else self._view.rows.checksums[0].copy()
+        self._kept.update(callbacks=self._hooks.states(), checksums=checksums)
+        if written := checkpoints.write(self._now):
             self._kept.now, at = written, written.position
             event(
                 self.remote.link.client,
@@ -354,7 +375,6 @@ class Fit:
         self.remote.stop_feeding()
         epochs = best_epoch.settle(self._kept, self._planner.schedule)
         earlier = len(self._request.earlier_history)
-        self._report = self._inputs.report(earlier + epochs, self._now.settings or {})
-        if not self._trial:
-            self.warn_if_cut_short()
+        assert self._inputs
+        self._report = self._inputs.report(earlier + epochs, self._opened.settings)
         self._hooks.end_training()

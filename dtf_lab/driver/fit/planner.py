@@ -10,14 +10,15 @@ from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.logs import warn
-from dtf_lab.driver.fit import resuming
-from dtf_lab.driver.fit.checkpoints import Checkpoint
-from dtf_lab.driver.fit.inputs import Inputs
-from dtf_lab.driver.fit.node_group import NodeGroup
-from dtf_lab.driver.fit.request import FitRequest
+from dtf_lab.data.feed.view import View
+from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.schedule import Schedule
-from dtf_lab.model.building import tracing
-from dtf_lab.model.training.state import FitPlan
+from dtf_lab.driver.fit.state import resuming
+from dtf_lab.driver.fit.state.node_group import NodeGroup
+from dtf_lab.formats.checkpoints import Checkpoint
+from dtf_lab.formats.setups import Setup, describe_data
+from dtf_lab.model.building import stored_network, tracing
+from dtf_lab.model.state import FitPlan
 from dtf_lab.protocol.records import Allocation
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
@@ -29,30 +30,31 @@ _UNHARMED_BY_LAG = 3  # In ps mode, more workers than this need a lower rate.
 class Planner:
     """The model and the use of XLA follow from the allocation with which training first begins."""
 
-    def __init__(self, request: FitRequest, inputs: Inputs, mode: str, has_ps: bool) -> None:
-        self._has_ps = has_ps
-        self._request, self._inputs, self._mode = request, inputs, mode
+    def __init__(self, request: FitRequest, mode: str, has_ps: bool) -> None:
+        self._request, self._mode, self._has_ps = request, mode, has_ps
         self.blueprint = request.blueprint
         self._compiled_steps, self._settled = 0, False
         self._copy: Any = None
 
-    def settle(self, allocation: Allocation, stored: Checkpoint | None, started: float) -> None:
+    def settle(
+        self, view: View, allocation: Allocation, stored: Checkpoint | None, started: float
+    ) -> None:
         """Once the data is known, and again until training has begun."""
         if self._settled:
             return
         request, workers = self._request, len(allocation.workers)
-        rows, options = self._inputs.training.epoch_rows, request.options
-        spec = request.blueprint.spec.as_of(stored.recipe) if stored else request.blueprint.spec
+        rows = self._rows = (stored and stored.setup.rows) or view.epoch_rows
+        options, spec = request.options, request.blueprint.spec
+        spec = stored.setup.spec_for(spec) if stored else spec
         sharing, pace = 1 if self._mode == "ps" else workers, spec.pace(rows)
-        if pace and self._inputs.training.encoding.role("w"):
+        if pace and view.encoding.role("w"):
             pace = replace(pace, scores=())  # Only the loss knows of the rows' weights.
         self.schedule = schedule = Schedule(
             request.fit, options.epochs, options.batch_size, rows, sharing, pace, started
         )
         if self._mode == "ps":
             schedule.highest = min(_UNHARMED_BY_LAG / workers, 1)
-        training = self._inputs.training
-        training.options = replace(training.options, batch_size=schedule.batch_size)
+        self.view = replace(view, batch_size=schedule.batch_size)
         steps = math.ceil(rows / schedule.batch_size / workers)
         likely_epochs = min(schedule.epochs, _LIKELY_EPOCHS) if schedule.auto else schedule.epochs
         hurried = (request.fit.time_limit or math.inf) < _XLA_PAYS_SECONDS
@@ -64,25 +66,17 @@ class Planner:
         apart = bool(stored.tables) if stored and self._has_ps else self._has_ps
         self.blueprint = replace(sized, defaults=replace(sized.defaults, tables_apart=apart))
         self._copy = None
-        self._too_few = updates if pace and not schedule.auto and updates < pace.least_steps else 0
-
-    def warn_if_cut_short(self) -> None:
-        if self._too_few:
-            warn(
-                f"The model got only {self._too_few} updates, which is too few to learn much. Pass "
-                'epochs="auto" to train it for as long as it improves.'
-            )
 
     def plan(self, allocation: Allocation) -> FitPlan:
-        request, pipeline = self._request, self._inputs.training
+        request, view = self._request, self.view
         size, epochs = self.schedule.batch_size, self.schedule.epochs
-        steps = math.ceil(pipeline.epoch_rows / size / len(allocation.workers))
+        steps = math.ceil(view.epoch_rows / size / len(allocation.workers))
         return FitPlan(
             blueprint=self.blueprint,
-            encoding=pipeline.encoding,
+            encoding=view.encoding,
             mode=self._mode,
-            seed=pipeline.seed,
-            class_weight=request.class_weights(pipeline.encoding),
+            seed=view.order.seed,
+            class_weight=request.class_weights(view.encoding),
             allocation=allocation,
             token=secrets.token_bytes(32),
             batch_size=size,
@@ -95,38 +89,45 @@ class Planner:
     def model(self) -> Any:
         """The driver's own copy of what the nodes build."""
         if self._copy is None:
-            pipeline = self._inputs.training
-            self._copy = tracing.build(self.blueprint, pipeline.encoding, pipeline.seed).model
+            view = self.view
+            self._copy = tracing.build(self.blueprint, view.encoding, view.order.seed).model
         return self._copy
 
+    def _setup(self, group: NodeGroup, plan: FitPlan) -> Setup:
+        request, view, spec = self._request, self.view, self.blueprint.spec
+        settings = (spec.arguments or group.opened.settings) | {
+            "class_weight": str(plan.class_weight)
+        }
+        if request.fit.has_batch_size:
+            settings["batch_size"] = str(plan.batch_size)
+        network = None
+        if spec.version and request.checkpoints:
+            network = stored_network.with_habits(group.network(), spec, self._rows)
+        return Setup(
+            view.order,
+            group.opened.signature,
+            settings,
+            describe_data(view, request.options),
+            group.opened.digests[0],
+            network,
+            view.rows.survey.encoding,
+            self._rows,
+        )
+
     def first_state(self, group: NodeGroup, plan: FitPlan, stored: Checkpoint | None) -> Checkpoint:
-        pipeline, signature = self._inputs.training, group.opened.signature
-        chosen = {"class_weight": str(plan.class_weight), "batch_size": str(plan.batch_size)}
-        chosen |= group.opened.settings
+        view, chosen = self.view, group.opened.settings
         if group.opened.preprocesses and self._request.fit.folds:
             raise ArgumentError("folds cannot average models that each have a preprocessor.")
-        if pipeline.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
+        if view.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
             warn(
                 f"The label holds classes, which are numbered in sorted order, and the loss {loss} "
                 "takes them for amounts. Use sparse_categorical_crossentropy or, for two classes, "
                 "binary_crossentropy."
             )
+        setup, built = self._setup(group, plan), group.initial_state()
+        state = Checkpoint(built, setup, frozen=group.frozen)
         if stored:
-            resuming.announce(stored, signature, chosen, plan.epochs)
-            state = replace(stored, settings=stored.settings or chosen)
-            if stored.frozen:
-                state = resuming.with_frozen(state, group.opened, group.initial_state())
-        else:
-            facts = pipeline.seed, pipeline.group_size, signature, pipeline.fingerprint()
-            state = Checkpoint(
-                group.initial_state(),
-                *facts,
-                settings=chosen,
-                fixed_shares=pipeline.fixed_shares,
-                recipe=self.blueprint.spec.recipe,
-                striped=pipeline.striped,
-                frozen=group.frozen,
-                frozen_digest=group.opened.digests[0],
-            )
+            rate = group.opened.rate[0] if group.opened.rate else None
+            state = resuming.resumed(stored, setup, built, rate, plan.epochs)
         self._settled = True
         return state

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from dtf_lab.driver.fit.options import FitOptions
+from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.model.building.spec import Pace
 
 _GAIN = 0.001  # The least share by which the loss must fall to count as falling.
@@ -98,7 +98,7 @@ class Schedule:
         return review([logs.get(key, math.nan) for logs in history], self._patience)
 
     def is_over(self, found: Review) -> bool:
-        return found.drops > _DROPS * self.sets_rate
+        return found.drops > (_DROPS if self.sets_rate else 0)
 
     def rate(self, epochs_done: float, found: Review) -> float:
         """As a share of the model's. It falls with the epochs or the time, whichever ends first."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import inspect
 import math
 import re
@@ -10,7 +9,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
@@ -27,12 +25,14 @@ from dtf_lab.common.errors import (
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.messages import KeepTables
-from dtf_lab.driver.fit.callbacks import best_epochs
+from dtf_lab.driver.feed.opening import group_bytes_for
+from dtf_lab.driver.fit.arguments.request import FitRequest
+from dtf_lab.driver.fit.callbacks.model_copy import best_epochs
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.loop import Fit, Trial
-from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.driver.pool import FitPool
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.driver.search import directions, studies
 from dtf_lab.model.building.functions import ForTrial, Replay
@@ -43,7 +43,6 @@ from dtf_lab.protocol.to_scheduler import Status, UpdateJob
 
 _MODELS_KEPT = 3
 _FAILURES_ALIKE = 5
-_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class Searcher:
         self.remote = RemoteJob(link, NodeRequest("search"), replace(self._facts, resumable=True))
         self._shared = request.fit
         self._inputs: Inputs | None = None
-        self._running: dict[Future[None], tuple[Any, Fit, list[Any]]] = {}
+        self._running: FitPool[tuple[Any, list[Any]]] = FitPool(self.remote)
         # Pruned or not, the value with lower as better, the trial's number, its job, its model.
         self._best: list[tuple[bool, float, int, str, Outcome]] = []
         self._failures: list[BaseException] = []
@@ -96,13 +95,11 @@ class Searcher:
         )
 
     def run(self) -> None:
-        with self.remote, ThreadPoolExecutor(1024, "dtf-trial") as self._threads:
+        with self.remote:
             try:
                 self._search()
             finally:
-                for _, fit, _ in self._running.values():
-                    fit.remote.stop.set()
-                self._collect(concurrent.futures.wait(self._running).done)
+                self._collect(self._running.close())
                 if self._inputs:
                     self._inputs.close()
                 self.remote.keep(self.outcome())
@@ -213,11 +210,8 @@ class Searcher:
         return max(workers // (self._shared.fit.workers or 1), 1)
 
     def _wait(self) -> None:
-        done, _ = concurrent.futures.wait(self._running, _POLL_SECONDS, FIRST_COMPLETED)
-        if self.remote.stop.is_set():
-            raise JobCancelled("The search was cancelled.")
-        self._collect(done)
-        if done:
+        if done := self._running.wait():
+            self._collect(done)
             self._leave_progress()
 
     def _give_up(self, why: str) -> NoReturn:
@@ -236,9 +230,9 @@ class Searcher:
     def _prepared(self) -> Inputs:
         if self._inputs is None:
             self._link.call(UpdateJob(self.remote.attempt, note="preparing the data"))
-            self._inputs = Inputs(self._shared, shared=True)
             workers = self._link.call(Status()).workers
-            self._inputs.prepare_for(workers, self._shared.fit.workers or 1, self.remote)
+            group_bytes = group_bytes_for(workers, self._shared.fit.workers or 1)
+            self._inputs = Inputs.open(self._shared, self.remote, group_bytes, shared=True)
         return self._inputs
 
     def _model_function(self, trial: Any) -> Any:
@@ -277,7 +271,7 @@ class Searcher:
             function = self._tried(trial)
             if self._direction not in (None, studies.direction_of(self.study)):
                 function = self._tried(trial := self._turned(trial))
-            inputs = self._prepared().fork()
+            inputs = self._prepared()
         except BaseException as error:
             self._tell(trial, error)
             raise
@@ -289,7 +283,7 @@ class Searcher:
         request = shared.for_trial(blueprint, shared.fit.workers or 1, left)
         part = Trial(inputs, self._facts_of(trial), partial(self._prunes, trial))
         fit = Fit(self._link, request, self._link.call(Status()).counts, part)
-        self._running[self._threads.submit(fit.run)] = trial, fit, request.callbacks
+        self._running.start(fit, (trial, request.callbacks))
 
     def _tried(self, trial: Any) -> Any:
         """The trial's model function, or None if the user's own code has ended the trial."""
@@ -297,7 +291,8 @@ class Searcher:
             return self._model_function(trial)
         except Exception as error:
             run = RemoteJob(self._link, NodeRequest("fit"), self._facts_of(trial))
-            run.last_note = PRUNED * (pruned := isinstance(error, studies.optuna().TrialPruned))
+            pruned = isinstance(error, studies.optuna().TrialPruned)
+            run.last_note = PRUNED if pruned else ""
             run.begin()
             run.__exit__(None, None if pruned else error, None)
             self._tell(trial, error)
@@ -329,10 +324,11 @@ class Searcher:
             del self._asked[trial.number]
             self._exhausted |= not studies.tell(self.study, trial, result)
 
-    def _collect(self, done: Iterable[Future[None]]) -> None:
-        for future in done:
-            trial, fit, callbacks = self._running.pop(future)
-            if (error := future.exception()) or (outcome := fit.outcome()) is None:
+    def _collect(
+        self, done: Iterable[tuple[Fit, tuple[Any, list[Any]], BaseException | None]]
+    ) -> None:
+        for fit, (trial, callbacks), error in done:
+            if error or (outcome := fit.outcome()) is None:
                 self._tell(trial, error or DtfError("It gave no model."))
                 self._forget(fit.remote.attempt.job)
                 continue

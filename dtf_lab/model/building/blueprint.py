@@ -24,9 +24,8 @@ from dtf_lab.model import hub, keras_internals
 from dtf_lab.model.building import functions, optimizers
 from dtf_lab.model.building.defaults import KerasDefaults
 from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.building.variables import Path, layers_by_path
 from dtf_lab.model.sharded_embedding import ShardedEmbedding, hold_tables, tables_of
-
-Path = tuple[int, ...]
 
 _LIBRARIES = ("keras", "tensorflow", "builtins", "numpy", "functools", "collections")
 _USE_A_FUNCTION = "Pass a function that builds and compiles the model instead of the model itself."
@@ -97,15 +96,6 @@ def tolerant(thing: Any) -> Any:
     return Loader
 
 
-def _layers(layer: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    yield path, layer
-    children = keras_internals.children(layer)
-    for number, child in enumerate(
-        c for c in children if not isinstance(c, keras.layers.InputLayer)
-    ):
-        yield from _layers(child, (*path, number))
-
-
 @dataclass(frozen=True)
 class _LayerState:
     """What a layer's config leaves out."""
@@ -142,7 +132,7 @@ class Blueprint:
     objects: dict[str, Any] = field(default_factory=dict)
     layers: dict[Path, _LayerState] = field(default_factory=dict)
     optimizer_values: list[Any] = field(default_factory=list)
-    undecayed: list[tuple[list[int], Any]] = field(default_factory=list)
+    undecayed: list[tuple[list[int], str]] = field(default_factory=list)
     defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
     tables: tuple[Table, ...] = ()  # Those of a fit's result, in the order of its layers.
 
@@ -151,7 +141,7 @@ class Blueprint:
         """`function` is what made the model, to fall back on if Keras cannot copy it."""
         require_tensorflow()
         if function is not None and isinstance(model, keras.Model):
-            layers = {path: _LayerState.of(layer) for path, layer in _layers(model)}
+            layers = {path: _LayerState.of(layer) for path, layer in layers_by_path(model)}
             values = [v.numpy() for v in model.optimizer.variables]
             try:
                 copied = cls.of(model)
@@ -192,7 +182,7 @@ class Blueprint:
             config=config,
             compile_config=compile_config,
             objects=objects,
-            layers={path: _LayerState.of(layer) for path, layer in _layers(model)},
+            layers={path: _LayerState.of(layer) for path, layer in layers_by_path(model)},
             optimizer_values=[v.numpy() for v in optimizer.variables] if optimizer.built else [],
             undecayed=[
                 keras_internals.decay_exclusions(leaf, model.weights)
@@ -257,7 +247,11 @@ class Blueprint:
         return model
 
     def _matched(self, model: Any) -> list[tuple[Any, _LayerState]]:
-        return [(layer, self.layers[path]) for path, layer in _layers(model) if path in self.layers]
+        return [
+            (layer, self.layers[path])
+            for path, layer in layers_by_path(model)
+            if path in self.layers
+        ]
 
     def fill(self, model: Any) -> None:
         """Copy the weights and the frozen flags into whatever layers are built."""
@@ -275,21 +269,23 @@ class Blueprint:
                 layer.finalize_state()
         hold_tables(model, self.tables)
 
+    def exclude_from_decay(self, model: Any) -> None:
+        leaves = optimizers.leaves(model.optimizer)
+        for leaf, (places, pattern) in zip(leaves, self.undecayed, strict=False):
+            if places or pattern:
+                names = [pattern] if pattern else None
+                leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
+
     def build_optimizer(self, model: Any) -> None:
         optimizer = model.optimizer
         if optimizer is None or optimizer.built:
             return
-        for leaf, (places, pattern) in zip(
-            optimizers.leaves(optimizer), self.undecayed, strict=False
-        ):
-            if places or pattern:
-                names = [pattern.pattern] if pattern else None
-                leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
+        self.exclude_from_decay(model)
         optimizer.build(model.trainable_variables)
         shapes = [tuple(variable.shape) for variable in optimizer.variables]
         given = [np.shape(value) for value in self.optimizer_values]
         # A table that has moved to or from the ps nodes starts with a fresh optimizer state.
-        first = int(any(isinstance(layer, ShardedEmbedding) for _, layer in _layers(model)))
+        first = int(any(isinstance(layer, ShardedEmbedding) for _, layer in layers_by_path(model)))
         if [shape[first:] for shape in shapes] == [shape[first:] for shape in given]:
             # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
             for variable, value in zip(optimizer.variables, self.optimizer_values, strict=True):

@@ -9,7 +9,7 @@ from typing import Any
 
 import keras
 
-from dtf_lab.common.context import setting
+from dtf_lab.common.process.context import setting
 from dtf_lab.model.sharded_embedding import APART
 
 _NAMES = ("floatx", "epsilon", "image_data_format", "dtype_policy")

@@ -9,18 +9,19 @@ import keras
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals, tensors
-from dtf_lab.model.building import tracing
+from dtf_lab.model.building import tracing, variables
 from dtf_lab.model.building.blueprint import Blueprint, custom_objects
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.frozen import assign
+from dtf_lab.model.state import State
 
 
-def _member(blueprint: Blueprint, state: list[Any], encoding: Encoding, number: int) -> Any:
+def _member(blueprint: Blueprint, state: State, encoding: Encoding, number: int) -> Any:
     whole = blueprint.spec.WHOLE
     model = (
         blueprint.instantiate(encoding) if whole else tracing.build(blueprint, encoding, 0).model
     )
-    assign(model.weights, state[: len(model.weights)])
+    assign(variables.weights_of(model), state)
     model.name = f"fold_{number + 1}"
     return model
 
@@ -29,11 +30,11 @@ def _member(blueprint: Blueprint, state: list[Any], encoding: Encoding, number: 
 class Ensemble(ModelSpec):
     WHOLE = True
 
-    members: list[tuple[Blueprint, list[Any]]]
+    members: list[tuple[Blueprint, State]]
 
     @property
     def nbytes(self) -> int:
-        return sum(value.nbytes for _, state in self.members for value in state)
+        return sum(value.nbytes for _, state in self.members for value in state.values())
 
     def __call__(self, encoding: Encoding) -> Any:
         members = [_member(*one, encoding, number) for number, one in enumerate(self.members)]

@@ -64,7 +64,7 @@ def settings_of(model: Any) -> dict[str, str]:
 
 
 def differences(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    changed = [name for name in {**old, **new} if old.get(name) != new.get(name)]
-    said = [f"{n} was {old.get(n, 'not set')} and is now {new.get(n, 'not set')}" for n in changed]
+    changed = [name for name in old if new.get(name, old[name]) != old[name]]
+    said = [f"{name} was {old[name]} and is now {new[name]}" for name in changed]
     more = f"; and {len(said) - _SHOWN} more" if len(said) > _SHOWN else ""
     return "; ".join(said[:_SHOWN]) + more

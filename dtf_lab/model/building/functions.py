@@ -15,17 +15,14 @@ from dtf_lab.model.building.spec import ModelSpec
 
 
 def _arguments(
-    function: Callable[..., Any], encoding: Encoding, may_be_spec: bool
+    function: Callable[..., Any], encoding: Encoding
 ) -> tuple[list[Any], dict[str, Any]]:
-    """`may_be_spec` lets a first parameter that is called `sizes` take the spec, without ids."""
     parameters = dict(inspect.signature(function).parameters)
     named: dict[str, Any] = {}
-    if (sizes := parameters.get("sizes")) is not None:
-        required, first = sizes.default is sizes.empty, next(iter(parameters)) == "sizes"
-        is_spec = may_be_spec and first and sizes.kind <= sizes.POSITIONAL_OR_KEYWORD
-        if (required or sizes.default is None) if encoding.sizes else (required and not is_spec):
-            named["sizes"] = encoding.sizes
-            del parameters["sizes"]
+    sizes = parameters.get("sizes")
+    if sizes and (sizes.default is sizes.empty or (encoding.sizes and sizes.default is None)):
+        named["sizes"] = encoding.sizes
+        del parameters["sizes"]
     positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     if not any(p.default is p.empty or "spec" in p.name for p in positional[:1]):
         return [], named
@@ -53,7 +50,6 @@ class Replay:
         return self.params[name]
 
     suggest_float = suggest_int = suggest_categorical = _suggest
-    suggest_uniform = suggest_loguniform = suggest_discrete_uniform = _suggest
 
     def set_user_attr(self, key: str, value: Any) -> None:
         """The real trial has noted it already."""
@@ -68,12 +64,12 @@ class ForTrial(ModelSpec):
 
     def __call__(self, encoding: Encoding) -> Any:
         bound = partial(self.function, self.trial)
-        given, named = _arguments(bound, encoding, may_be_spec=False)
+        given, named = _arguments(bound, encoding)
         return bound(*given, **named)
 
 
 def call(function: Callable[..., Any], encoding: Encoding) -> Any:
     if isinstance(function, ModelSpec):
         return function(encoding)
-    given, named = _arguments(function, encoding, may_be_spec=True)
+    given, named = _arguments(function, encoding)
     return function(*given, **named)

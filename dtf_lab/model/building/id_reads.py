@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -21,6 +21,7 @@ from dtf_lab.model import tensors
 from dtf_lab.model.building import embeddings
 from dtf_lab.model.building.tracing import replaced
 
+K = TypeVar("K")
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice"}
 _MASKS = ("begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask")
 # With this many gaps in its column, the row for unseen ids has been trained like any other.
@@ -51,7 +52,8 @@ def origin_of(ids: Any, batch: Sequence[Any]) -> tuple[int, list[int] | None] | 
     """The tensor that `ids` come from unchanged and, if they are cut out of it, their places."""
     cuts = []
     while ids.op.type in _KEEP_VALUES:
-        cuts += [ids.op] * (ids.op.type == "StridedSlice")
+        if ids.op.type == "StridedSlice":
+            cuts.append(ids.op)
         ids = ids.op.inputs[0]
     number = next((n for n, tensor in enumerate(batch) if tensor is ids), None)
     if number is None or not cuts:
@@ -108,12 +110,12 @@ def unchecked(reads: Sequence[Read]) -> list[Read]:
     return [read for read in reads if not read.column.size]
 
 
-def untrained_rows(reads: Sequence[Read], state: Sequence[Any]) -> dict[int, int]:
+def untrained_rows(reads: Sequence[Read], state: Mapping[K, Any]) -> dict[K, int]:
     """For each table whose row for unseen ids gets next to no training: its rows in use."""
     found = {}
-    for index, variable in enumerate(state):
+    for key, variable in state.items():
         columns = [read.column for read in reads if read.layer.embeddings is variable]
         gaps = sum(c.gaps if isinstance(c, Ids) else _ENOUGH_GAPS for c in columns)
         if columns and variable.trainable and gaps < _ENOUGH_GAPS:
-            found[index] = max(column.size for column in columns)
+            found[key] = max(column.size for column in columns)
     return found

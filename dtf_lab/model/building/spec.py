@@ -12,14 +12,13 @@ from dtf_lab.data.options import DataNeeds
 
 @dataclass(frozen=True)
 class Pace:
-    """How a model would be trained: the rows in an update, and the least and most updates.
+    """How a model would be trained: the rows in an update, and the most updates.
 
     The first of `scores` that it reports says better than its loss how well it predicts. Its
     weights are best averaged over about `averaged_steps` updates.
     """
 
     batch_rows: int
-    least_steps: int
     most_steps: int
     scores: tuple[str, ...] = ()
     averaged_steps: int = 0
@@ -29,10 +28,13 @@ class ModelSpec:
     """A model function that is built from the whole encoding, and may have a say in it."""
 
     WHOLE: ClassVar[bool] = False  # Whether its model has all its weights before a step is traced.
-    recipe: int = 1  # A checkpoint notes it, and resumes with the same.
+    # Those of dtf_lab's own count their networks. A checkpoint of another one brings its network.
+    version: int = 0
 
-    def as_of(self, recipe: int) -> Self:
-        return self
+    @property
+    def arguments(self) -> dict[str, str]:
+        """What the user has chosen of a network of dtf_lab's own."""
+        return {}
 
     @property
     def needs(self) -> DataNeeds:

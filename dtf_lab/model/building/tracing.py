@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DtfError
+from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import embeddings, input_errors
@@ -225,8 +225,3 @@ def _initializers_seeded(seed: int) -> Iterator[None]:
         yield
     finally:
         random.setstate(before)
-
-
-def state_variables(model: Any) -> list[Any]:
-    """Everything that training changes, in the order that checkpoints keep."""
-    return [*model.weights, *model.optimizer.variables]

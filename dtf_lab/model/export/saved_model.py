@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import psutil
 import tensorflow as tf
 from dask.utils import format_bytes
 
-from dtf_lab.common import storage
-from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.files import storage
 from dtf_lab.common.logs import warn
+from dtf_lab.common.process import memory
+from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building.tracing import replaced
@@ -57,7 +57,7 @@ def _answers(model: Any, encoding: Encoding, batch: list[Any]) -> dict[str, Any]
 def _whole_tables(model: Any) -> dict[int, Any]:
     layers = layers_apart(model)
     sizes = [4 * layer.input_dim * layer.output_dim for layer in layers]
-    if (needed := sum(sizes) + max(sizes, default=0)) > psutil.virtual_memory().available:
+    if (needed := sum(sizes) + max(sizes, default=0)) > memory.room()[1]:
         raise ArgumentError(
             f"An export holds whole tables, for which this process needs {format_bytes(needed)} of "
             "free memory. Save the model, and export it on a machine that could serve it."

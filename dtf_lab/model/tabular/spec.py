@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal, Self
 
-from dtf_lab.common.checks import whole_number
 from dtf_lab.common.errors import ArgumentError, listing
+from dtf_lab.common.options.checks import whole_number
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import DataNeeds
 from dtf_lab.model.building.spec import ModelSpec, Pace
@@ -17,7 +17,7 @@ _TASKS = ("auto", "number", "classes")
 _SCORES = ("log_loss", "rmse")
 
 
-def _batch_rows(wanted: float, least: int, most: int) -> int:
+def power_of_two(wanted: float, least: int, most: int) -> int:
     return min(max(1 << round(math.log2(max(wanted, 1))), least), most)
 
 
@@ -31,34 +31,30 @@ class Tabular(ModelSpec):
     steps: int | None = field(default=1000, repr=False)
     rows: int = field(default=100_000, repr=False)
     batch_rows: int = field(default=512, repr=False)
-    recipe: int = field(default=3, repr=False)
+    version: int = field(default=3, repr=False)
 
-    def as_of(self, recipe: int) -> Self:
-        return replace(self, recipe=recipe)
+    @property
+    def arguments(self) -> dict[str, str]:
+        return {name: str(getattr(self, name)) for name in ("task", "learning_rate", "width")}
 
     @property
     def needs(self) -> DataNeeds:
-        return (
-            DataNeeds(True, self.task) if self.recipe == 1 else DataNeeds("robust", self.task, True)
-        )
+        return DataNeeds("robust", self.task, guesses=True)
 
     def pace(self, rows: int) -> Pace:
-        if self.recipe < 3:
-            most = 512 if rows < 200_000 else 2048
-            return Pace(_batch_rows(rows / 32, 32, most), 200, 12_000, _SCORES)
-        most = _batch_rows(rows / 128, 512, 2048)
-        return Pace(_batch_rows(rows / 32, 32, most), 200, 4000, _SCORES, averaged_steps=320)
+        most = power_of_two(rows / 128, 512, 2048)
+        return Pace(power_of_two(rows / 32, 32, most), 4000, _SCORES, averaged_steps=320)
 
     @property
     def held_share(self) -> float:
         """Averaged weights give a smooth score, so fewer rows tell when to stop."""
-        return super().held_share if self.recipe < 3 else 0.1
+        return 0.1
 
     def sized(self, steps: int | None, rows: int, batch_rows: int) -> Self:
         return replace(self, steps=steps, rows=max(rows, 1), batch_rows=batch_rows)
 
     def __call__(self, encoding: Encoding) -> Any:
-        from dtf_lab.model.tabular import network, old_networks
+        from dtf_lab.model.tabular import network
 
         if not isinstance(encoding, Encoding):
             raise ArgumentError(
@@ -67,8 +63,6 @@ class Tabular(ModelSpec):
         if not encoding.role("y"):
             raise ArgumentError("tabular needs label=, the column to predict.")
         given = encoding, self.width, self.learning_rate, self.steps, self.rows
-        if self.recipe < 3:
-            return (old_networks.first, old_networks.second)[self.recipe - 1](*given)
         return network.build(*given, self.batch_rows)
 
 
@@ -81,7 +75,7 @@ def tabular(
     """A model function for any table, to pass to `fit`.
 
     With it, numbers are scaled by quantiles, dates get a calendar, free text becomes n-grams, and
-    other text with too many values for one-hot becomes ids. Fit it with `epochs="auto"`.
+    other text with too many values for one-hot becomes ids. It trains until it stops improving.
 
     Args:
         task: What the label holds. "auto" takes text, any two values and the whole numbers from 0

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
+from dtf_lab.model.state import FitPlan, Opened, Patch, Round, RoundResult, Tally
 from dtf_lab.model.training.sharding import ShardPlan
-from dtf_lab.model.training.state import FitPlan, Opened, Patch, Round, RoundResult, Tally
 from dtf_lab.protocol.messages import Step
 
 if TYPE_CHECKING:  # It imports TensorFlow, which a client that only sends these may not need yet.
@@ -36,10 +36,14 @@ class Connect(Step[None]):
     places: dict[str, Opened]
 
 
-class InitialState(Step[list[NDArray[Any] | tuple[Any, ...]]]):
+class InitialState(Step[dict[str, NDArray[Any] | tuple[Any, ...]]]):
     """An array of zeros is answered with its shape and type. Those `left_out` are `AS_BUILT`."""
 
-    left_out: tuple[int, ...]
+    left_out: tuple[str, ...]
+
+
+class DescribeNetwork(Step[dict[str, Any]]):
+    """What a checkpoint needs to build the model without the code that made it."""
 
 
 class ShareState(Step[None]):
@@ -47,7 +51,7 @@ class ShareState(Step[None]):
 
     source: str
     blank: list[str]
-    left_out: tuple[int, ...]
+    left_out: tuple[str, ...]
 
 
 class Load(Step[None]):

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Weight:
-    """`index` is its place in the state. A "written" weight gets changes in place of gradients."""
+    """`path` is Keras's name for it. A "written" weight gets changes in place of gradients."""
 
-    index: int
+    name: str
     path: str
     shape: tuple[int, ...]
     dtype: str
@@ -26,7 +26,7 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Piece:
+class WeightPart:
     """A range of a weight's flat values. A table is cut between rows."""
 
     weight: Weight
@@ -52,11 +52,11 @@ class Piece:
 class ShardPlan:
     """All that the ps nodes need. They never see the model's layers."""
 
-    shards: list[list[Piece]]
+    shards: list[list[WeightPart]]
     optimizer_config: dict[str, Any]
     objects: dict[str, Any]
     optimized: list[Weight]
-    first_optimizer_index: int
+    optimizer_state: list[str]  # The names of its variables, in order.
     dtype: str
     token: bytes
     servers: list[str]
@@ -64,14 +64,14 @@ class ShardPlan:
     compiled_steps: int
 
 
-def spread(weights: list[Weight], servers: int) -> list[list[Piece]]:
+def spread(weights: list[Weight], servers: int) -> list[list[WeightPart]]:
     """Cut tables into equal parts, place whole weights largest first, and level with the rest."""
-    shards: list[list[Piece]] = [[] for _ in range(servers)]
+    shards: list[list[WeightPart]] = [[] for _ in range(servers)]
     loads = [0] * servers
 
     def place(server: int, weight: Weight, start: int, stop: int) -> None:
         if stop > start:
-            shards[server].append(Piece(weight, start, stop))
+            shards[server].append(WeightPart(weight, start, stop))
             loads[server] += stop - start
 
     liquid = []

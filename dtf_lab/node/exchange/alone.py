@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from dtf_lab.model.building import optimizers, tracing
-from dtf_lab.model.training.state import FitPlan
+from dtf_lab.model.state import FitPlan
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.training.loops import Loop

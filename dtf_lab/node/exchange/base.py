@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.model import tensors
-from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building import optimizers, tracing, variables
 from dtf_lab.model.building.embeddings import Lookup
-from dtf_lab.model.training.state import FitPlan, Opened, Patch
+from dtf_lab.model.state import OPTIMIZER, FitPlan, Opened, Patch
 from dtf_lab.node.sockets.peers import Circle
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
@@ -37,7 +37,7 @@ class Exchange:
     def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
         self.plan, self.trace = plan, trace
         self.optimizer = trace.model.optimizer
-        self.state = tracing.state_variables(trace.model)
+        self.state = variables.state_of(trace.model)
         self.tallier = steps.Tallier(trace)
         self.lookup = Lookup(remote=trace.remote)
         self.tables = trace.tables
@@ -49,15 +49,18 @@ class Exchange:
         """For sharded tables: the optimizer's steps for each one here, and this worker's weight."""
         return 1, 1.0
 
+    def name_of(self, variable: Any) -> str:
+        return next(name for name, other in self.state.items() if other is variable)
+
     def is_table(self, variable: Any) -> bool:
         return any(variable is table for table in self.tables)
 
     def slots_of(self, table: Any) -> list[Any]:
         """The optimizer's variables that hold a row for each of the table's."""
-        name = table.path.replace("/", "_") + "_"
-        twins = sum(other.path == table.path for other in self.trace.model.weights) > 1
-        found = [v for v in self.optimizer.variables if v.name.startswith(name)]
-        return [] if twins else [v for v in found if v.shape == table.shape]
+        if sum(other.path == table.path for other in self.trace.model.weights) > 1:
+            return []  # Keras gives their slots the same names.
+        prefix = f"{OPTIMIZER}/{self.name_of(table)}/"
+        return [v for n, v in self.state.items() if n.startswith(prefix) and v.shape == table.shape]
 
     def wants_xla(self) -> bool:
         work = self.plan.batch_size * sum(map(steps.size_of, self.trace.graded))
@@ -96,18 +99,18 @@ class Exchange:
                 self._changed |= {id(v): mask for v in (table, *self.slots_of(table))}
             self._changed[id(table)][ids] = True
 
-    def changing(self) -> set[int]:
-        """The places in the state that a step may change."""
+    def changing(self) -> set[str]:
+        """The names in the state that a step may change."""
         ids = {*map(id, [*self.trace.graded, *self.trace.written, *self.optimizer.variables])}
-        return {index for index, variable in enumerate(self.state) if id(variable) in ids}
+        return {name for name, variable in self.state.items() if id(variable) in ids}
 
     def export(self) -> list[Patch]:
         changing, patches = self.changing(), []
-        for index, variable in enumerate(self.state):
+        for name, variable in self.state.items():
             if (mask := self._changed.get(id(variable))) is not None:
                 rows = np.flatnonzero(mask)
-                patches.append(Patch(index, 0, variable.value.sparse_read(rows).numpy(), rows))
-            elif index in changing:
-                patches.append(Patch(index, 0, tensors.current(variable)))
+                patches.append(Patch(name, 0, variable.value.sparse_read(rows).numpy(), rows))
+            elif name in changing:
+                patches.append(Patch(name, 0, tensors.current(variable)))
         self._changed.clear()
         return patches

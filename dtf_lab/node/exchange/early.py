@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.common import memory
+from dtf_lab.common.process import memory
 from dtf_lab.model import tf_internals
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
 from dtf_lab.node.training import steps

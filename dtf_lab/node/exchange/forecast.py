@@ -14,7 +14,7 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.model.training.sharding import Piece
+from dtf_lab.model.training.sharding import WeightPart
 
 _REMEMBERED_UPDATES = 50
 # In simulations of Adam and SGD with 3 and 8 workers, twice the lag is steadier than once.
@@ -34,7 +34,7 @@ def _momentum(optimizer: Any) -> float:
 class Forecast:
     """For flat vectors that hold `pieces` one after another."""
 
-    def __init__(self, optimizer: Any, pieces: Sequence[Piece]) -> None:
+    def __init__(self, optimizer: Any, pieces: Sequence[WeightPart]) -> None:
         self._momentum = _momentum(optimizer)
         self._lag, self._count = 0.0, 0
         self._exact: list[slice] = []

@@ -16,7 +16,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.model.building import tracing
-from dtf_lab.model.training.state import FitPlan, Opened
+from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node.exchange import outer
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Turn

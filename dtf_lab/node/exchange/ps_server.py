@@ -18,9 +18,9 @@ from dtf_lab.common.errors import NodeError
 from dtf_lab.model import keras_internals, tensors
 from dtf_lab.model.building import optimizers, tracing
 from dtf_lab.model.building.blueprint import tolerant
+from dtf_lab.model.state import Opened, Patch
 from dtf_lab.model.training.messages import Export, Load
-from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
-from dtf_lab.model.training.state import Opened, Patch
+from dtf_lab.model.training.sharding import ShardPlan, Weight, WeightPart
 from dtf_lab.node.exchange.forecast import Forecast
 from dtf_lab.node.sockets import peers, ps_wire
 from dtf_lab.node.training import calls, steps
@@ -28,14 +28,16 @@ from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.to_scheduler import Fail
 
-_MARK = re.compile(r"__state(\d+)__")
+_MARK = re.compile(r"__state([0-9a-f]+)__")
 # An optimizer's variable: the weight that it shadows, if any, and which such variable it is.
-_Slot = tuple[int | None, int]
+_Slot = tuple[str | None, int]
 
 
 def _variable(weight: Weight, shape: tuple[int, ...], marked: bool) -> Any:
     """A stand-in for a weight. Optimizers choose by its path, and some name slots by its name."""
-    name = weight.path.rsplit("/", 1)[-1] + (f"__state{weight.index}__" if marked else "")
+    name = weight.path.rsplit("/", 1)[-1] + (
+        f"__state{weight.name.encode().hex()}__" if marked else ""
+    )
     variable = keras.Variable("zeros", shape, weight.dtype, name=name)
     keras_internals.set_path(variable, weight.path)
     variable.constraint = weight.constraint
@@ -48,23 +50,23 @@ class ParameterServer:
         pieces = plan.shards[plan.servers.index(work.spec.name)]
         self._dense = [piece for piece in pieces if piece.weight.role != "table"]
         self._tables = [piece for piece in pieces if piece.weight.role == "table"]
-        shapes = {piece.weight.index: (piece.weight, piece.shape) for piece in pieces}
+        shapes = {piece.weight.name: (piece.weight, piece.shape) for piece in pieces}
         if plan.undivided and pieces:
-            shapes |= {weight.index: (weight, weight.shape) for weight in plan.optimized}
-        self._variables = {i: _variable(*shapes[i], not plan.undivided) for i in shapes}
+            shapes |= {weight.name: (weight, weight.shape) for weight in plan.optimized}
+        self._variables = {n: _variable(*shapes[n], not plan.undivided) for n in shapes}
         optimized = [
             w
             for w in plan.optimized
-            if w.index in shapes and (plan.undivided or w.role != "written")
+            if w.name in shapes and (plan.undivided or w.role != "written")
         ]
         self._optimizer, slots = self._new_optimizer(
-            [(w, self._variables[w.index]) for w in optimized]
+            [(w, self._variables[w.name]) for w in optimized]
         )
         self._map_state(pieces, slots)
         self._lock = threading.Lock()
         # Where updates leave the other rows alone: which rows have changed since the last export.
         self._touched = {
-            piece.weight.index: np.zeros(piece.shape[0], bool)
+            piece.weight.name: np.zeros(piece.shape[0], bool)
             for piece in self._tables
             if optimizers.updates_rows_alone(self._optimizer)
         }
@@ -94,8 +96,8 @@ class ParameterServer:
         port = peers.listen(work, plan.token, self._serve)
         return Opened(work.host, port, loaded=self._loaded)
 
-    def _of(self, piece: Piece) -> Any:
-        return self._variables[piece.weight.index]
+    def _of(self, piece: WeightPart) -> Any:
+        return self._variables[piece.weight.name]
 
     def _new_optimizer(self, variables: list[tuple[Weight, Any]]) -> tuple[Any, list[_Slot]]:
         objects = {name: tolerant(thing) for name, thing in self._plan.objects.items()}
@@ -107,36 +109,36 @@ class ParameterServer:
         for number, leaf in enumerate(optimizers.leaves(optimizer)):
             if undecayed := [v for weight, v in variables if not weight.decays[number]]:
                 leaf.exclude_from_weight_decay(undecayed)
-        indices, add = {id(v): w.index for w, v in variables}, optimizer.add_variable_from_reference
-        owners: dict[int, int | None] = {}
+        names, add = {id(v): w.name for w, v in variables}, optimizer.add_variable_from_reference
+        owners: dict[int, str | None] = {}
 
         def noting(reference_variable: Any, *args: Any, **kwargs: Any) -> Any:
             slot = add(reference_variable, *args, **kwargs)
-            owners[id(slot)] = indices.get(id(reference_variable))
+            owners[id(slot)] = names.get(id(reference_variable))
             return slot
 
         with tracing.replaced(optimizer, "add_variable_from_reference", noting):
             optimizer.build([variable for _, variable in variables])
-        seen: Counter[int | None] = Counter()
+        seen: Counter[str | None] = Counter()
         slots = []
         for variable in optimizer.variables:
             mark = _MARK.search(variable.name)
-            owner = int(mark[1]) if mark else owners.get(id(variable))
+            owner = bytes.fromhex(mark[1]).decode() if mark else owners.get(id(variable))
             slots.append((owner, seen[owner]))
             seen[owner] += 1
         return optimizer, slots
 
-    def _map_state(self, pieces: list[Piece], slots: list[_Slot]) -> None:
-        """Find each variable here in the whole model's state: state index → (variable, start)."""
+    def _map_state(self, pieces: list[WeightPart], slots: list[_Slot]) -> None:
+        """Find each variable here in the whole model's state: name → (variable, start)."""
         plan, everyones = self._plan, slots if pieces else []
         if not plan.undivided:
             # An optimizer over tiny stand-ins for all weights has the model's slots, in order.
             stand_ins = [(w, _variable(w, (1,) * len(w.shape), True)) for w in plan.optimized]
             _, everyones = self._new_optimizer(stand_ins)
-        places = {slot: plan.first_optimizer_index + n for n, slot in enumerate(everyones)}
-        starts = {piece.weight.index: piece.start for piece in pieces}
-        self._state = {index: (v, starts.get(index, 0)) for index, v in self._variables.items()}
-        self._owners: dict[int, int | None] = {index: index for index in self._variables}
+        places = dict(zip(everyones, plan.optimizer_state, strict=False))
+        starts = {piece.weight.name: piece.start for piece in pieces}
+        self._state = {name: (v, starts.get(name, 0)) for name, v in self._variables.items()}
+        self._owners: dict[str, str | None] = {name: name for name in self._variables}
         for slot, variable in zip(slots, self._optimizer.variables, strict=True):
             if slot in places:
                 self._state[places[slot]] = (
@@ -148,9 +150,9 @@ class ParameterServer:
     @handles(Load)
     def load(self, patches: list[Patch]) -> None:
         for patch in patches:
-            if patch.index not in self._state:
+            if patch.name not in self._state:
                 continue
-            variable, start = self._state[patch.index]
+            variable, start = self._state[patch.name]
             if patch.rows is None:
                 values = patch.values.reshape(-1)[start : start + steps.size_of(variable)]
                 variable.assign(values.reshape(variable.shape))
@@ -167,15 +169,15 @@ class ParameterServer:
     def export(self) -> list[Patch]:
         # Step counts and the learning rate are alike on every ps node that optimises anything.
         optimises = bool(keras_internals.optimized(self._optimizer))
-        changed = {index: np.flatnonzero(mask) for index, mask in self._touched.items()}
+        changed = {name: np.flatnonzero(mask) for name, mask in self._touched.items()}
         patches = []
-        for index, (variable, start) in self._state.items():
-            owner = self._owners[index]
+        for name, (variable, start) in self._state.items():
+            owner = self._owners[name]
             if owner is not None and (rows := changed.get(owner)) is not None:
                 values = variable.value.sparse_read(rows).numpy()
-                patches.append(Patch(index, start, values, rows))
+                patches.append(Patch(name, start, values, rows))
             elif owner is not None or optimises:
-                patches.append(Patch(index, start, tensors.current(variable)))
+                patches.append(Patch(name, start, tensors.current(variable)))
         for mask in self._touched.values():
             mask[:] = False
         return patches
@@ -183,7 +185,7 @@ class ParameterServer:
     def _flat(self) -> Any:
         return steps.flatten([self._of(piece).value for piece in self._dense], self._plan.dtype)
 
-    def _rows(self, piece: Piece, ids: Any) -> Any:
+    def _rows(self, piece: WeightPart, ids: Any) -> Any:
         return tf.cast(tf.gather(self._of(piece).value, ids), self._plan.dtype)
 
     def _apply(self, vector: Any, *rows: Any) -> Any:
@@ -227,7 +229,7 @@ class ParameterServer:
             for piece, count in zip(self._tables, counts, strict=True):
                 arrays.append(ps_wire.array(peer, count, "int64"))
                 if self._touched:
-                    self._touched[piece.weight.index][arrays[-1]] = True
+                    self._touched[piece.weight.name][arrays[-1]] = True
                 arrays.append(ps_wire.array(peer, (count, piece.shape[1]), dtype))
             with self._lock:
                 before = self._latest

@@ -19,9 +19,9 @@ from dtf_lab.model import keras_internals
 from dtf_lab.model.building import optimizers, tracing
 from dtf_lab.model.building.blueprint import custom_objects
 from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.state import OPTIMIZER, FitPlan, Opened
 from dtf_lab.model.training import sharding
-from dtf_lab.model.training.sharding import Piece, ShardPlan, Weight
-from dtf_lab.model.training.state import FitPlan, Opened
+from dtf_lab.model.training.sharding import ShardPlan, Weight, WeightPart
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
@@ -36,13 +36,13 @@ class _Server(NamedTuple):
     """`weights` and `update` are its ranges in the flat vectors."""
 
     peer: socket.socket
-    dense: list[Piece]
-    tables: list[Piece]
+    dense: list[WeightPart]
+    tables: list[WeightPart]
     weights: slice
     update: slice
 
 
-def _after(earlier: slice, pieces: Iterable[Piece]) -> slice:
+def _after(earlier: slice, pieces: Iterable[WeightPart]) -> slice:
     return slice(earlier.stop, earlier.stop + sum(piece.size for piece in pieces))
 
 
@@ -100,7 +100,7 @@ class PsWorker(Exchange):
         cuttable = optimizers.is_elementwise(self.optimizer) and variable.constraint is None
         leaves = optimizers.leaves(self.optimizer)
         return Weight(
-            index=next(i for i, other in enumerate(self.state) if other is variable),
+            name=self.name_of(variable),
             path=variable.path,
             shape=tuple(variable.shape),
             dtype=variable.dtype,
@@ -119,7 +119,7 @@ class PsWorker(Exchange):
             optimized=[
                 self._describe(variable) for variable in keras_internals.optimized(optimizer)
             ],
-            first_optimizer_index=len(self.trace.model.weights),
+            optimizer_state=[name for name in self.state if name.startswith(OPTIMIZER)],
             dtype=self._dtype,
             token=self.plan.token,
             servers=self.plan.allocation.servers,
@@ -128,7 +128,7 @@ class PsWorker(Exchange):
         )
 
     def _fetch(self, variable: Any, wanted: Any) -> None:
-        for table in (table for table in self._tables if self.state[table.index] is variable):
+        for table in (table for table in self._tables if self.state[table.name] is variable):
             # Ids out of range are wrapped here, and left for the gather to refuse.
             ids = tf.unique(tf.reshape(wanted, [-1]) % table.shape[0]).y
             rows = tf.numpy_function(partial(self._rows_of, table), [ids], self._dtype)
@@ -142,7 +142,7 @@ class PsWorker(Exchange):
                 for piece in (piece for piece in pieces if piece.weight is table):
                     own = (ids >= piece.rows.start) & (ids < piece.rows.stop)
                     if count := int(own.sum()):
-                        counts = [count * (other is piece) for other in pieces]
+                        counts = [count if other is piece else 0 for other in pieces]
                         ps_wire.send(peer, [ps_wire.ROWS, *counts], [ids[own] - piece.rows.start])
                         asked.append((peer, own, count))
             for peer, own, count in asked:
@@ -157,12 +157,12 @@ class PsWorker(Exchange):
         return NodeLost(f"{self.work.spec.name} lost a ps node: {error}.")
 
     def _take_weights(self, vector: Any) -> None:
-        parts: dict[int, list[Any]] = {}
+        parts: dict[str, list[Any]] = {}
         values = tf.split(vector, [piece.size for piece in self._dense]) if self._dense else []
         for piece, value in zip(self._dense, values, strict=True):
-            parts.setdefault(piece.weight.index, []).append(value)
-        for index, pieces in parts.items():
-            variable = self.state[index]
+            parts.setdefault(piece.weight.name, []).append(value)
+        for name, pieces in parts.items():
+            variable = self.state[name]
             variable.value.assign(steps.unflatten(tf.concat(pieces, 0), [variable])[0])
 
     def _compute(self, vector: Any, *batch: Any) -> list[Any]:
@@ -186,13 +186,13 @@ class PsWorker(Exchange):
         self._early.post(by_id, 1)
         flat = []
         for piece in filter(self._is_late, self._dense):
-            whole = tf.reshape(by_id[id(self.state[piece.weight.index])], [-1])
+            whole = tf.reshape(by_id[id(self.state[piece.weight.name])], [-1])
             flat.append(
                 whole if piece.size == piece.weight.size else whole[piece.start : piece.stop]
             )
         outputs = [steps.flatten(flat, self._dtype)]
         for table in self._tables:
-            key = id(self.state[table.index])
+            key = id(self.state[table.name])
             outputs += [ids[key], tf.cast(by_id[key], self._dtype)]
         return outputs
 
@@ -215,14 +215,14 @@ class PsWorker(Exchange):
             weights, update = _after(weights, dense), _after(update, filter(self._is_late, dense))
             self._peers.append(_Server(peer, dense, tables, weights, update))
 
-    def _is_late(self, piece: Piece) -> bool:
-        return not self._early.has(self.state[piece.weight.index])
+    def _is_late(self, piece: WeightPart) -> bool:
+        return not self._early.has(self.state[piece.weight.name])
 
     def _send_ahead(self, variable: Any, gradient: NDArray[Any]) -> None:
         try:
             for server in self._peers:
                 for number, piece in enumerate(server.dense):
-                    if self.state[piece.weight.index] is variable:
+                    if self.state[piece.weight.name] is variable:
                         values = gradient[piece.start : piece.stop]
                         ps_wire.send(server.peer, [ps_wire.PIECE, number], [values])
         except OSError as error:

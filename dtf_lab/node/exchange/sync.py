@@ -19,7 +19,7 @@ from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building import optimizers, tracing
-from dtf_lab.model.training.state import FitPlan, Opened
+from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
 from dtf_lab.node.sockets.peers import Circle

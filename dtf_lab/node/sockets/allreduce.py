@@ -63,7 +63,9 @@ def _swap_encrypted(peer: ssl.SSLSocket, out: memoryview, into: memoryview) -> N
                         raise ConnectionResetError("the peer closed the connection")
                     into = into[count:]
             if len(out) + len(into) == before:
-                poller.register(peer, select.POLLIN * bool(into) | select.POLLOUT * bool(out))
+                poller.register(
+                    peer, (select.POLLIN if into else 0) | (select.POLLOUT if out else 0)
+                )
                 while not poller.poll(0 if time.perf_counter() < awake_until else None):
                     os.sched_yield()
     finally:

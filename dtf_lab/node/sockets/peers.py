@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from dtf_lab.common.errors import NodeLost
 from dtf_lab.common.logs import tolerating
-from dtf_lab.model.training.state import FitPlan, Opened
+from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node.meter import COMPUTING, EXCHANGING
 from dtf_lab.node.sockets import allreduce
 from dtf_lab.node.work import Work

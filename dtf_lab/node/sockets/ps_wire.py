@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common import memory
+from dtf_lab.common.process import memory
 from dtf_lab.protocol.transport import network
 
 # A PIECE is a part of the next UPDATE, sent ahead after its number. It gets no answer.

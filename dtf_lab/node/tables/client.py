@@ -18,7 +18,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import NodeLost
-from dtf_lab.model.training.state import Opened
+from dtf_lab.model.state import Opened
 from dtf_lab.model.training.tables import Keys, Spread
 from dtf_lab.node.sockets import peers, ps_wire
 from dtf_lab.node.tables import server

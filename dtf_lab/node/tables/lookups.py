@@ -13,8 +13,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.common.context import setting
 from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.process.context import setting
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.model import keras_internals, sharded_embedding
 from dtf_lab.model.building import id_reads, optimizers
@@ -133,7 +133,8 @@ class Lookups:
             with contextlib.suppress(Exception):  # The job has ended, which the loop will notice.
                 figures = [float(rate), self._step, bundle.decay]
                 self._client.update(bundle.fetched, gradient * np.float32(self._scale), figures)
-        self._step += self._stride * last
+        if last:
+            self._step += self._stride
 
     def _rows(
         self,

@@ -64,7 +64,7 @@ class TableServer:
         self._banks = banks
 
     def _stored(self, segment: Segment, holders: list[str]) -> Segment:
-        order = PutRows(segment.dataset, segment.span, Block(segment.arrays or {}), 0)
+        order = PutRows(segment.dataset, segment.span, Block(segment.arrays or {}), to_disk=True)
         taken: list[str] = []
         for holder in holders:
             if len(taken) < _COPIES and self._work.ask(AskPeer(holder, order)):

@@ -13,8 +13,8 @@ from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.options import Name
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.id_reads import Read
+from dtf_lab.model.state import Tally
 from dtf_lab.model.training.messages import Permute, Score, ScoreResults
-from dtf_lab.model.training.state import Tally
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.tables.lookups import Lookups
 from dtf_lab.node.training import calls, permutation, steps

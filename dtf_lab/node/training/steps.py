@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dtf_lab.model.building.tracing import Trace
-from dtf_lab.model.training.state import Patch, Tally
+from dtf_lab.model.state import Patch, Tally
 
 
 def size_of(variable: Any) -> int:
@@ -43,13 +43,13 @@ def unflatten(vector: Any, variables: Sequence[Any]) -> list[Any]:
     return [tf.cast(tf.reshape(piece, v.shape), v.dtype) for piece, v in pairs]
 
 
-def assign(variables: Sequence[Any], patches: Sequence[Patch]) -> None:
+def assign(variables: Mapping[str, Any], patches: Sequence[Patch]) -> None:
     """Apply patches that each cover a whole variable, or some rows of one."""
     for patch in patches:
         if patch.rows is None:
-            variables[patch.index].assign(patch.values)
+            variables[patch.name].assign(patch.values)
         else:
-            variables[patch.index].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
+            variables[patch.name].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
 
 
 def _once(function: Callable[[], Any]) -> Callable[[], Any]:

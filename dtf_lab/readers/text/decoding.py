@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 
 import chardet
@@ -12,13 +12,7 @@ import chardet
 from dtf_lab.common.errors import DataError
 from dtf_lab.readers.files import File
 
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-]
-_ENCODINGS = ["utf-8", "cp1252", "utf-16-le", "utf-16-be"]
+_ENCODINGS = ("utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _READ_BYTES = 1024 * 1024
 _SAMPLE_BYTES = 4096
 _FIRST_FOREIGN = re.compile(rb"[\x80-\xff][^\n]{0,4096}\n?")
@@ -37,11 +31,21 @@ class Span:
 
 @dataclass(frozen=True)
 class Spelling:
-    """`mark` is the byte-order mark's length. `escaped` makes `\\"` a quote, as in Spark."""
+    """`escaped` makes `\\"` a quote, as in Spark. A file that is no text has a `mime_type`.
+
+    A block from the middle needs the file's byte-order `mark` before it.
+    """
 
     encoding: str
-    mark: int
+    mark: bytes
     escaped: bool
+    mime_type: str = ""
+
+    def decode(self, content: bytes) -> str:
+        return (self.mark + content).decode(self.encoding)
+
+    def size_of(self, text: str) -> int:
+        return len(text.encode(self.encoding)) - len(self.mark)
 
 
 def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelling:
@@ -62,14 +66,13 @@ def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelli
                 )
             escaped = escaped or (b"\\" in last + chunk and bool(escape.search(last + chunk)))
             last, chunk = chunk[-16:], content.read(_READ_BYTES)
-    for mark, name in _BOMS:  # A block from the middle has no mark to tell its byte order by.
-        if head.startswith(mark):
-            return Spelling(name, len(mark), escaped)
-    if given in (None, "utf-16", "utf-8-sig"):
-        given = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
-    return Spelling(codecs.lookup(given or "utf-8").name, 0, escaped)
+    allowed = [name for name in _ENCODINGS if name.startswith((given or "").removesuffix("-sig"))]
+    found = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=allowed or _ENCODINGS)
+    encoding = (found["encoding"] if allowed else None) or given or "utf-8"
+    mime_type = "" if found["encoding"] or given else found["mime_type"] or ""
+    return Spelling(
+        codecs.lookup(encoding).name, head[: len("".encode(encoding))], escaped, mime_type
+    )
 
 
 def unescaped(block: str, sep: str) -> str:
@@ -101,11 +104,11 @@ def _whole_records(text: str, record: re.Pattern[str], quoted: bool) -> int:
 
 def blocks(
     file: File, spelling: Spelling, first: Span, sep: str | None, blocksize: int, max_record: int
-) -> Iterator[tuple[Span, str]]:
+) -> Generator[tuple[Span, str], None, None]:
     """Yield the text from `first.stop` on. With a `sep`, line breaks in quotes end no record."""
     record, encoding = record_pattern(sep, spelling.escaped), spelling.encoding
     decoder = codecs.getincrementaldecoder(encoding)()
-    start, line, rest = first.stop, first.line, ""
+    start, line, rest = first.stop, first.line, decoder.decode(spelling.mark)
     whole: list[str] = []
     held = 0
     with file.open(start) as content:
@@ -114,7 +117,11 @@ def blocks(
             try:
                 text = rest + decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
-                _refuse_binary(file)
+                if spelling.mime_type:
+                    raise DataError(
+                        f"{file} is binary ({spelling.mime_type}), and in no format that read "
+                        "knows. Those are CSV, JSON Lines, Parquet, Arrow and TFRecord."
+                    ) from None
                 before = error.object[: error.start]
                 where = line + sum(
                     map(count_lines, [*whole, rest, before.decode(encoding, "ignore")])
@@ -141,19 +148,11 @@ def blocks(
             held, rest = held + min(cut, len(text)), text[cut:]
             if held >= blocksize or (held and not data):
                 block = "".join(whole)
-                stop = start + len(block.encode(encoding))
+                stop = start + spelling.size_of(block)
                 yield Span(start, stop, line), block
                 start, line, whole, held = stop, line + count_lines(block), [], 0
             if not data:
                 return
-
-
-def _refuse_binary(file: File) -> None:
-    if (found := chardet.detect(file.read(0, _SAMPLE_BYTES)))["encoding"] is None:
-        raise DataError(
-            f"{file} is binary ({found['mime_type']}), and in no format that read knows. Those are "
-            "CSV, JSON Lines, Parquet, Arrow and TFRecord."
-        ) from None
 
 
 def _problem(text: str, too_long: bool, limit: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import re
 import warnings
@@ -74,7 +75,7 @@ def _columns(block: str, file: File, line: int, form: dialect.Dialect, limit: in
 @dataclass(frozen=True)
 class Scan:
     file: File
-    encoding: str
+    spelling: decoding.Spelling
     form: dialect.Dialect
     spans: list[decoding.Span]
     evidence: list[Evidence]
@@ -85,23 +86,14 @@ class Scan:
 
 def scan(file: File, options: ReadOptions) -> Scan:
     spelling = decoding.spelling_of(file, options.encoding, options.sep)
-    head, encoding, mark = file.read(0, _SNIFF_BYTES), spelling.encoding, spelling.mark
-    opening = head[mark:].decode(encoding, "ignore" if encoding.startswith("utf-16") else "replace")
-    if len(head) == _SNIFF_BYTES:
-        whole = decoding.blocks(
-            file, spelling, decoding.Span(0, mark, 1), None, 1 + len(head), options.max_record
-        )
-        opening = next(whole)[1]
-    elif "\0" in opening or "\ufffd" in opening:
-        list(
-            decoding.blocks(
-                file, spelling, decoding.Span(0, mark, 1), None, len(head), options.max_record
-            )
-        )
+    start = decoding.Span(0, len(spelling.mark), 1)
+    with contextlib.closing(
+        decoding.blocks(file, spelling, start, None, _SNIFF_BYTES, options.max_record)
+    ) as blocks:
+        opening = next(blocks, (start, ""))[1]
     form = dialect.sniff(opening, file, options, spelling.escaped)
-    before = decoding.Span(
-        0, mark + len(opening[: form.characters].encode(encoding)), form.lines + 1
-    )
+    stop = start.stop + spelling.size_of(opening[: form.characters])
+    before = decoding.Span(0, stop, form.lines + 1)
     spans, evidence = [], [Evidence()] * len(form.names)
     misses, alike = [NearMiss()] * len(form.names), [Collisions()] * len(form.names)
     total = None
@@ -116,7 +108,7 @@ def scan(file: File, options: ReadOptions) -> Scan:
         if len(columns[0]):
             total = totals.closing_label(columns)
         spans.append(span)
-    return Scan(file, encoding, form, spans, evidence, misses, alike, total)
+    return Scan(file, spelling, form, spans, evidence, misses, alike, total)
 
 
 def _either(scan: Scan, first: str, second: str) -> str | None:
@@ -210,20 +202,20 @@ _TEXT = pd.StringDtype("pyarrow")
 
 
 @dataclass(frozen=True)
-class Piece:
+class TextBlock:
     """`plan` gives each column's place in the file, its reading, and its dtype."""
 
     file: File
-    encoding: str
+    spelling: decoding.Spelling
     form: dialect.Dialect
     span: decoding.Span
     plan: dict[Any, tuple[int, str, Any]]
     options: ReadOptions
 
 
-def _load(piece: Piece, columns: list[Any] | None = None) -> pd.DataFrame:
+def _load(piece: TextBlock, columns: list[Any] | None = None) -> pd.DataFrame:
     span, options = piece.span, piece.options
-    block = piece.file.read(span.start, span.stop).decode(piece.encoding, "replace")
+    block = piece.spelling.decode(piece.file.read(span.start, span.stop))
     raw = _columns(block, piece.file, span.line, piece.form, options.max_record)
     frame = {}
     for name in piece.plan if columns is None else columns:
@@ -283,7 +275,7 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
         for plan, number, reading in zip(plans, numbers, readings, strict=True):
             plan[name] = (number, reading, dtype)
     pieces = [
-        Piece(one.file, one.encoding, one.form, span, plan, options)
+        TextBlock(one.file, one.spelling, one.form, span, plan, options)
         for one, plan in zip(scans, plans, strict=True)
         for span in one.spans
     ]

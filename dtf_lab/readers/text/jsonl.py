@@ -48,40 +48,40 @@ def _parse(block: str, file: File, line: int) -> pa.Table:
 
 
 @dataclass(frozen=True)
-class Piece:
+class JsonBlock:
     file: File
-    encoding: str
+    spelling: decoding.Spelling
     span: decoding.Span
     schema: pa.Schema
     complete: frozenset[str]
 
 
-def _scan(file: File, options: ReadOptions) -> list[Piece]:
+def _scan(file: File, options: ReadOptions) -> list[JsonBlock]:
     spelling = decoding.spelling_of(file, None)
     pieces = []
-    start = decoding.Span(0, spelling.mark, 1)
+    start = decoding.Span(0, len(spelling.mark), 1)
     for span, block in decoding.blocks(
         file, spelling, start, None, options.blocksize, options.max_record
     ):
         if block.strip():
             table = _parse(block, file, span.line)
             complete = frozenset(name for name in table.column_names if not table[name].null_count)
-            pieces.append(Piece(file, spelling.encoding, span, table.schema, complete))
+            pieces.append(JsonBlock(file, spelling, span, table.schema, complete))
     return pieces
 
 
 Aliases = dict[str, dict[str, str]]  # By path, the names that a file spells otherwise.
 
 
-def _renamed(aliases: Aliases, piece: Piece, names: Iterable[str]) -> list[str]:
+def _renamed(aliases: Aliases, piece: JsonBlock, names: Iterable[str]) -> list[str]:
     own = aliases.get(piece.file.path, {})
     return [own.get(name, name) for name in names]
 
 
 def _load(
-    schema: pa.Schema, gapped: frozenset[str], aliases: Aliases, piece: Piece
+    schema: pa.Schema, gapped: frozenset[str], aliases: Aliases, piece: JsonBlock
 ) -> pd.DataFrame:
-    block = piece.file.read(piece.span.start, piece.span.stop).decode(piece.encoding)
+    block = piece.spelling.decode(piece.file.read(piece.span.start, piece.span.stop))
     table = _parse(block, piece.file, piece.span.line)
     names = _renamed(aliases, piece, table.column_names)
     found = dict(zip(names, table.columns, strict=True))

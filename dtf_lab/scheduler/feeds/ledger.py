@@ -9,14 +9,16 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
 from dtf_lab.common.errors import DtfError
-from dtf_lab.data.feed.messages import Layout, NoTicket
+from dtf_lab.data.feed.messages import Lack, Layout, NoTicket
 from dtf_lab.data.feed.plan import Ticket
+from dtf_lab.data.store.pieces import owner_of
 from dtf_lab.protocol.status import FeedState, FeedStatus
 
 # How long a worker's rows are kept for it while others starve and it shows no interest.
 PATIENCE_SECONDS = 5.0
 # What a ticket costs the scheduler, so that a stream of tiny blocks is bounded too.
 _TICKET_BYTES = 16 * 1024
+_MOST_PASSING = 64  # Each passing dataset takes a descriptor in its Dask workers.
 # A job's worker takes its rows of an epoch in about so many portions, however many tickets.
 _PORTIONS = 8
 _BRIEF_SECONDS, _LAGGING = 0.5, 0.75
@@ -72,9 +74,10 @@ class Ledger:
         self.error: DtfError | None = None
         self.consumers: set[str] = set()
         self.left: set[str] = set()
-        self.holds: Counter[str] = Counter()
+        self.holds: Counter[str] = Counter()  # The tickets that need each passing dataset.
         self.published_all = False
-        self.blocked = self.lacking = False
+        self.blocked = False
+        self.lacks: dict[str, Lack] = {}
         self.delivered = 0
         self.ended_at: float | None = None
         self._starved_since: dict[str, float] = {}
@@ -101,25 +104,25 @@ class Ledger:
 
     def room(self) -> tuple[int, bool]:
         """The bytes that the fullest queue can still take, and whether all queues are empty."""
+        if len(self.holds) >= _MOST_PASSING and self.rows:
+            return 0, False
         return self.capacity - max(q.load for q in self.queues.values()), not self.rows
 
-    def publish(self, tickets: Iterable[tuple[str, Ticket]]) -> set[str]:
-        """Queue tickets; return the keys of the blocks that they need."""
-        keys: set[str] = set()
+    def _hold(self, ticket: Ticket) -> None:
+        """Those that several fits share belong to their job, and not to this feed."""
+        self.holds.update(name for name in ticket.passing if owner_of(name) == self.id)
+
+    def publish(self, tickets: Iterable[tuple[str, Ticket]]) -> None:
         for worker, ticket in tickets:
             if not (self.broadcast and worker in self.left):
                 self.queues[worker].push(ticket)
-                self.holds.update(ticket.keys)
-                keys.update(ticket.keys)
-        return keys
+                self._hold(ticket)
 
-    def fetched(self, keys: list[str]) -> list[str]:
-        """Return the keys of the blocks that nobody needs any more."""
-        self.holds.subtract(keys)
-        unneeded = [key for key in keys if self.holds[key] <= 0]
-        for key in unneeded:
-            del self.holds[key]
-        return unneeded
+    def read(self, datasets: Iterable[str]) -> list[str]:
+        """Note that a ticket for each has been read. Return those that nobody needs any more."""
+        before = list(self.holds)
+        self.holds -= Counter(datasets)
+        return [name for name in before if name not in self.holds]
 
     def take(
         self,
@@ -186,10 +189,13 @@ class Ledger:
         if layout.flexible and not own.brief and first.rows > 1.5 * most:
             tickets[0], rest = first.divided(most)
             queue.push(rest, first=True)
-            self.holds.update(rest.keys)
+            self._hold(rest)
         left = most - first.rows
         while (
-            left > 0 and queue.tickets and first.cut and not (first.keys or queue.tickets[0].keys)
+            left > 0
+            and queue.tickets
+            and first.cut
+            and not (first.passing or queue.tickets[0].passing)
         ):
             if queue.tickets[0].ends_epoch or (layout.flexible and queue.tickets[0].rows > left):
                 break
@@ -210,18 +216,16 @@ class Ledger:
         return [ticket]
 
     def leave(self, consumer: str) -> list[str]:
-        """Return the keys that only this consumer still needed."""
+        """Return the datasets that only this consumer still needed."""
         self.consumers.discard(consumer)
         self.left.add(consumer)
         unneeded = []
         while self.broadcast and consumer in self.queues and self.queues[consumer].tickets:
-            unneeded += self.fetched(self.queues[consumer].pop().keys)
+            unneeded += self.read(self.queues[consumer].pop().passing)
         return unneeded
 
-    def end(self, error: DtfError | None) -> list[str]:
-        """Drop whatever is queued; return the keys that were held."""
+    def end(self, error: DtfError | None) -> None:
+        """Drop whatever is queued."""
         self.error, self.ended_at, self.published_all = error, time.monotonic(), True
         self.queues = {worker: Queue() for worker in self.queues}
-        keys = list(self.holds)
         self.holds.clear()
-        return keys

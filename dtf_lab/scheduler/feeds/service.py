@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dtf_lab.common.errors import (
@@ -22,8 +22,7 @@ from dtf_lab.data.feed.messages import (
     AwaitLack,
     Detach,
     EndFeed,
-    Fetched,
-    FindHolders,
+    Lack,
     LayOut,
     Layout,
     NoTicket,
@@ -39,18 +38,23 @@ from dtf_lab.protocol.records import Allocation
 from dtf_lab.scheduler.feeds.ledger import Ledger
 from dtf_lab.scheduler.nodes.supervisor import Supervisor
 
-# Dask keeps a block for as long as some client wants it. This one stands for the queues.
-_HOLDER = "dtf-feeds"
 _POLL_SECONDS = 0.5
 _APPEAR_SECONDS, _WATCH_SECONDS = 5.0, 30.0
 _ENDED_KEPT = 20
 
 
 class Feeds:
+    """`release` frees datasets on all hosts."""
+
     def __init__(
-        self, scheduler: Any, supervisor: Supervisor, nodes_of: Callable[[str], Allocation]
+        self,
+        scheduler: Any,
+        supervisor: Supervisor,
+        nodes_of: Callable[[str], Allocation],
+        release: Callable[[list[str]], None],
     ) -> None:
         self._scheduler, self._supervisor, self._nodes_of = scheduler, supervisor, nodes_of
+        self._release = release
         self.ledgers: dict[str, Ledger] = {}
         self.running: dict[str, float] = {}  # The nodes inside `run`, and since when.
         self._changed = asyncio.Event()
@@ -75,10 +79,6 @@ class Feeds:
 
     def _named(self, name: str) -> Ledger | None:
         return next((one for one in reversed(self.ledgers.values()) if one.name == name), None)
-
-    def _release(self, keys: list[str]) -> None:
-        if keys and _HOLDER in self._scheduler.clients:
-            self._scheduler.client_releases_keys(keys=keys, client=_HOLDER)
 
     @handles(OpenFeed)
     def open_feed(
@@ -126,7 +126,7 @@ class Feeds:
     def publish(self, feed: str, tickets: list[tuple[str, Ticket]], last: bool) -> None:
         ledger = self._ledger(feed)
         if ledger.ended_at is None:
-            self._scheduler.client_desires_keys(keys=ledger.publish(tickets), client=_HOLDER)
+            ledger.publish(tickets)
             ledger.published_all = last
             self._wake()
 
@@ -135,7 +135,8 @@ class Feeds:
         ledger = self.ledgers.get(feed)
         if ledger is None or ledger.ended_at is not None:
             return False
-        self._release(ledger.end(error))
+        ledger.end(error)
+        self._release([feed])
         self._wake()
         return True
 
@@ -189,8 +190,11 @@ class Feeds:
 
     @handles(TakeTickets)
     async def take(
-        self, feed: str, consumer: str, hungry: bool, helps: bool
+        self, feed: str, consumer: str, hungry: bool, helps: bool, done: Sequence[str] = ()
     ) -> NoTicket | list[Ticket]:
+        if spent := self._ledger(feed).read(done):
+            self._release(spent)
+            self._wake()
         answer: list[Ticket] | NoTicket = NoTicket.AGAIN
         attachment = self.running.get(consumer)
 
@@ -211,34 +215,18 @@ class Feeds:
         return answer
 
     @handles(RowsLacking)
-    def rows_lacking(self, feed: str) -> None:
+    def rows_lacking(self, feed: str, lack: Lack) -> None:
         if (ledger := self._ledger(feed)).owner not in self._scheduler.clients:
             raise FeedError(f"Rows of the feed {ledger.name!r} were lost, and its client is gone.")
-        ledger.lacking = True
+        ledger.lacks[lack.dataset] = lack
         self._wake()
 
     @handles(AwaitLack)
-    async def await_lack(self, feed: str) -> bool | None:
+    async def await_lack(self, feed: str) -> list[Lack] | None:
         ledger = self._ledger(feed)
-        await self._until(lambda: ledger.lacking or ledger.ended_at, _WATCH_SECONDS)
-        lacking, ledger.lacking = ledger.lacking, False
-        return None if ledger.ended_at else lacking
-
-    @handles(FindHolders)
-    def holders(self, feed: str, keys: list[str]) -> dict[str, str | None]:
-        name = self._ledger(feed).name
-        return {key: self._holder(name, key) for key in keys}
-
-    def _holder(self, name: str, key: str) -> str | None:
-        task = self._scheduler.tasks.get(key)
-        if task is None or task.state in ("erred", "forgotten", "released"):
-            cause = getattr(getattr(task, "exception_blame", None), "exception_text", "")
-            raise FeedError(f"A block of the feed {name!r} was lost for good. {cause}".strip())
-        return min((held.address for held in task.who_has or ()), default=None)
-
-    @handles(Fetched)
-    def fetched(self, feed: str, keys: list[str]) -> None:
-        self._release(self._ledger(feed).fetched(keys))
+        await self._until(lambda: ledger.lacks or ledger.ended_at, _WATCH_SECONDS)
+        lacks, ledger.lacks = list(ledger.lacks.values()), {}
+        return None if ledger.ended_at else lacks
 
     @handles(Detach)
     def detach(self, consumer: str) -> None:

@@ -71,7 +71,7 @@ class Allocations:
         if not request.workers and not (chosen and request.kind == "evaluate"):
             for name in (name for name in nodes if job_of(name) in request.groups):
                 if rival := self._rival(job, request, name):
-                    hint = " With workers=n, a fit waits its turn." * (request.kind == "fit")
+                    hint = " With workers=n, a fit waits its turn." if request.kind == "fit" else ""
                     raise ClusterError(
                         f"{name} is busy with a {self.kind(rival)} job. Wait for it or cancel "
                         f"it.{hint}"

@@ -295,7 +295,7 @@ class JobMachine:
         if found.driver is None:
             found.driver = found.attempt.number
         else:
-            remedy = " With checkpoint_dir, it would go on." * bool(found.request.groups)
+            remedy = " With checkpoint_dir, it would go on." if found.request.groups else ""
             text = f"The Dask worker that drove this {found.request.kind} was lost.{remedy}"
             self._lose_driver(found, ClusterError(text), replaced=True)
 

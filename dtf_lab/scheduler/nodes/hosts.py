@@ -9,7 +9,7 @@ from typing import Any
 from dtf_lab.common import versions
 from dtf_lab.common.errors import ClusterError, DtfError, NodeLost
 from dtf_lab.common.logs import tolerating, warn_clients
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.protocol.records import Host
 from dtf_lab.protocol.to_hosts import Describe
 from dtf_lab.protocol.transport import rpc

@@ -16,7 +16,7 @@ from dtf_lab.common.errors import (
     NodeLost,
     NodeRetired,
 )
-from dtf_lab.common.settings import ClusterSettings
+from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.protocol.job_names import job_of
 from dtf_lab.protocol.messages import ToAgent, ToNode, handles
 from dtf_lab.protocol.records import Host, NodeReport, NodeSpec
@@ -284,7 +284,8 @@ class Supervisor:
                         failures += 1
                         # Dask workers that die, as of too large a partition, are started again.
                         lost = isinstance(error, NodeLost)
-                        if (first and not lost) or failures >= _LAUNCH_ATTEMPTS * (1 + 2 * lost):
+                        most = 3 * _LAUNCH_ATTEMPTS if lost else _LAUNCH_ATTEMPTS
+                        if (first and not lost) or failures >= most:
                             raise
                         await asyncio.sleep(0.2 * failures)
             self.life.move("ready")

@@ -13,11 +13,12 @@ from dtf_lab.data.encoding.codecs import CODECS
 from dtf_lab.data.encoding.codecs.hashed import HashedIds
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.feed.survey import Survey
-from dtf_lab.data.feed.tasks import Recipe, to_block
+from dtf_lab.data.feed.rows import Rows, new_order
+from dtf_lab.data.feed.survey import Wishes
+from dtf_lab.data.feed.tasks import to_block
 from dtf_lab.data.options import DataNeeds, FeedOptions
-from dtf_lab.data.sources.collections import as_source
 from dtf_lab.data.sources.engines import LocalEngine
+from dtf_lab.data.sources.kinds import as_source
 from dtf_lab.model.export.raw_inputs import RawInputs
 from tests.pictures import encoded, picture
 
@@ -74,8 +75,10 @@ def test_an_export_equals_its_encoder(codec, values, options, served, normalize)
     frame, stop = pd.DataFrame({"c": values}), threading.Event()
     given = {"normalize": normalize, **options}
     needs = given.pop("needs", None)
-    survey = Survey(as_source(frame), FeedOptions.parse(given), LocalEngine(), needs=needs)
-    encoding = survey.settle(Recipe(), stop).with_moments(survey.moments(stop))
+    options = FeedOptions.parse(given)
+    how = {"wishes": Wishes(needs=needs or DataNeeds()), "order": new_order(options)}
+    rows = Rows.open(as_source(frame), options, LocalEngine(), stop, **how)
+    encoding = rows.survey.encoding.with_moments(rows.moments(stop))
     assert [type(column).__name__ for column in encoding.columns] == [codec]
     assert Encoding.from_json(json.loads(json.dumps(encoding.to_json()))) == encoding
     block = to_block(as_table(frame), encoding, []).block

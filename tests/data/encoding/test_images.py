@@ -7,8 +7,8 @@ import tensorflow as tf
 from PIL import Image
 
 import dtf_lab
-from dtf_lab.common.images import Opening
 from dtf_lab.data.encoding import image_ops
+from dtf_lab.readers.images.opening import Opening
 from tests.pictures import class_folders, encoded, picture
 
 SHOWN = picture(40, 30)

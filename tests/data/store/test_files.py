@@ -31,7 +31,7 @@ def contents(block):
 )
 def test_rows_come_back_as_they_were_from_a_private_file_with_no_name(tmp_path, block, memory):
     store, span = RowStore("here", str(tmp_path), memory), Span(7, block.rows, 1, 6)
-    assert store.put("d", span, block.cut(1, 6), None)
+    assert store.put("d", span, block.cut(1, 6))
     assert [bool(nbytes) for nbytes in store.usage()] == [bool(memory), not memory]
     (piece,) = store.find("d", [span])
     for found in (store.read("d", span.between(2, 5)), piece.block(piece.file.mapped(), 2, 5)):
@@ -41,14 +41,14 @@ def test_rows_come_back_as_they_were_from_a_private_file_with_no_name(tmp_path, 
     assert not list(tmp_path.iterdir())
     store.release(["d"])
     assert piece.file.mapped() is None and store.usage() == (0, 0)
-    store.put("d", span, block.cut(1, 6), None)
+    store.put("d", span, block.cut(1, 6))
     assert store.usage() == (0, 0), "a late task leaves nothing"
 
 
 def test_the_last_of_a_disk_is_left_to_dask(tmp_path, monkeypatch):
     nearly_full = shutil.disk_usage(tmp_path)._replace(total=10**6, free=10**4)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
-    assert not RowStore("here", str(tmp_path), 0).put("d", Span(0, 20, 0, 20), Block(ARRAYS), None)
+    assert not RowStore("here", str(tmp_path), 0).put("d", Span(0, 20, 0, 20), Block(ARRAYS))
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(1, 9)), max_size=6), st.integers(1, 4))
@@ -58,3 +58,12 @@ def test_only_lost_rows_are_sent_again_and_all_of_them(held, hosts):
     homes = [f"tcp://10.0.0.{slot % hosts}:1" for slot in range(4)]
     sent = destinations(whole, homes, pieces.gaps(spans, whole)) if lost else []
     assert {row for _, span in sent for row in range(span.start, span.stop)} == lost
+
+
+def test_passing_rows_are_in_memory_whatever_the_bound_and_go_with_their_feed(tmp_path):
+    store, span = RowStore("here", str(tmp_path), 0), Span(0, 20, 0, 20)
+    store.put(pieces.part_of("feed", "a"), span, Block(ARRAYS))
+    assert [bool(nbytes) for nbytes in store.usage()] == [True, False]
+    store.release(["feed"])
+    store.put(pieces.part_of("feed", "late"), span, Block(ARRAYS))
+    assert store.usage() == (0, 0)

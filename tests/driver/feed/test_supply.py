@@ -23,6 +23,7 @@ from tests.support import (
     read_labels,
     sleeper,
     small_model,
+    store_memory,
     stored,
     until,
     visit_counter,
@@ -37,7 +38,7 @@ def small_groups(monkeypatch):
     monkeypatch.setattr(plan, "group_size", lambda *_: 2)
 
 
-@pytest.mark.parametrize(("shuffle", "memory"), [(True, "0B"), (False, None)])
+@pytest.mark.parametrize(("shuffle", "memory"), [(True, 0), (False, None)])
 def test_a_later_epoch_reads_nothing_and_is_one_message(
     cluster, tmp_path, monkeypatch, small_groups, shuffle, memory
 ):
@@ -53,10 +54,10 @@ def test_a_later_epoch_reads_nothing_and_is_one_message(
     data, reads = logged(partitioned(numbered(600), SIZES), tmp_path)
     look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: held.append(stored(cluster)))
     options = {"epochs": 4, "mode": "local", "shuffle": shuffle, "callbacks": [look], **COUNTED}
-    with dask.config.set({"dtf.feed.cache-bytes": memory}):
+    with store_memory(cluster, memory):
         assert visits(cluster.fit(visit_counter(600), data, **options)) == {4}
     assert reads() == len(SIZES) and published == [0] * 5 + [1, 2, 3]
-    assert {(near > 0, far > 0) for near, far in held} == {(not memory, bool(memory))}
+    assert {(near > 0, far > 0) for near, far in held} == {(memory is None, memory == 0)}
     until(lambda: stored(cluster) == (0, 0))
 
 
@@ -89,11 +90,11 @@ def test_a_seeded_fit_learns_the_same_from_memory_and_from_disk(cluster, small_g
         return made
 
     def fit(budget):
-        with dask.config.set({"dtf.feed.cache-bytes": budget}):
+        with store_memory(cluster, budget):
             usual = {"label": "y", "epochs": 3, "batch_size": 16, "mode": "sync", "seed": 1}
             return cluster.fit(model, partitioned(learnable(600), SIZES), **usual, **options)
 
-    plain, mixed = fit("0B"), fit("5kB")
+    plain, mixed = fit(0), fit(2500)
     assert_same_weights(mixed.model, plain.model, 0)
     np.testing.assert_array_equal(mixed.history, plain.history)
 
@@ -125,7 +126,7 @@ def test_a_full_disk_warns_once_and_the_rest_is_streamed(cluster, tmp_path, smal
     data, reads = logged(partitioned(numbered(600), [50] * 12), tmp_path)
     limit_disk(cluster, 2)
     try:
-        with dask.config.set({"dtf.feed.cache-bytes": 0}), pytest.warns(UserWarning) as caught:
+        with store_memory(cluster, 0), pytest.warns(UserWarning) as caught:
             trained = cluster.fit(visit_counter(600), data, epochs=4, mode="sync", **COUNTED)
     finally:
         limit_disk(cluster, None)
@@ -163,3 +164,46 @@ def test_fast_workers_take_over_the_rows_of_a_slow_one(cluster, mode):
     trained = cluster.fit(model, numbered(2400), epochs=2, batch_size=4, mode=mode, **COUNTED)
     rows = np.array([node.rows for node in cluster.status().workers]) - before
     assert visits(trained) == {2} and rows.sum() == 4800 and rows[1] < 0.2 * 4800
+
+
+@pytest.mark.parametrize(("model", "most"), [(small_model, 1), (dtf_lab.tabular, 2)])
+def test_a_validated_fit_reads_its_source_once_or_twice_with_statistics(
+    cluster, tmp_path, model, most
+):
+    data, reads = logged(partitioned(learnable(600), [100] * 6), tmp_path)
+    cluster.fit(model(), data, label="y", validation_split=0.2, epochs=2, workers=1)
+    assert 6 <= reads() <= 6 * most
+
+
+def test_rows_that_are_read_once_are_freed_as_they_are_read(cluster, small_groups):
+    data = partitioned(numbered(60_000), [1000] * 60)
+    cluster.feed(data, label="id", batch_size=500).result(30)
+    whole, batches = sum(stored(cluster)), iter(cluster.dataset())
+    for _ in range(100):
+        next(batches)
+    until(lambda: 0 < sum(stored(cluster)) < whole / 3)
+    assert len(list(batches)) == 20
+    until(lambda: stored(cluster) == (0, 0))
+
+
+def drop_stored_rows(dask_worker):
+    dask_worker.extensions["dtf-store"].store._datasets.clear()
+
+
+def test_rows_that_are_lost_before_they_are_read_are_encoded_again(cluster, small_groups):
+    cluster.feed(partitioned(numbered(600), SIZES), label="id", transform=lambda f: f).result(30)
+    cluster.client.run(drop_stored_rows)
+    assert sorted(row for own in cluster.run(read_labels) for row in own) == list(range(600))
+
+
+def test_lost_rows_whose_source_has_changed_are_never_mixed_with_the_old(cluster, tmp_path):
+    def partition(number):
+        return numbered(100).assign(v=float((tmp_path / "v").read_text()))
+
+    (tmp_path / "v").write_text("1")
+    rows = cluster.prepare(dask.dataframe.from_map(partition, range(4)), **COUNTED)
+    (tmp_path / "v").write_text("2")
+    cluster.client.run(drop_stored_rows)
+    with pytest.raises(dtf_lab.DtfError, match="its rows or their order have changed"):
+        cluster.fit(visit_counter(100), rows)
+    rows.release()

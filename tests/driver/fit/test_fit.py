@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from dtf_lab import DtfError
-from dtf_lab.driver.fit.node_group import NodeGroup
+from dtf_lab.driver.fit.state.node_group import NodeGroup
 from tests.support import (
     COUNTED,
     assert_same_weights,

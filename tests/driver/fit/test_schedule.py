@@ -109,6 +109,6 @@ def test_a_time_limit_ends_a_search_with_the_trials_it_had(cluster):
 
 
 @pytest.mark.slow
-def test_tabular_warns_when_it_is_cut_short(cluster):
-    with pytest.warns(UserWarning, match=r'only \d+ updates.*epochs="auto"'):
-        cluster.fit(dtf_lab.tabular(width=4), learnable(100), label="y", mode="sync")
+def test_tabular_trains_until_it_stops_improving_unless_it_is_given_epochs(cluster):
+    trained = cluster.fit(dtf_lab.tabular(width=4), learnable(300), label="y", workers=1)
+    assert len(trained.history) > 8 and trained.history.val_accuracy.max() > 0.9

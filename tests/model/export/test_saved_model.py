@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import dtf_lab
 from dtf_lab import DtfError
-from dtf_lab.common import storage
+from dtf_lab.common.files import storage
 from tests.support import ROOT
 
 

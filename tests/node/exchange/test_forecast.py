@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from dtf_lab.model.training.sharding import Piece, Weight
+from dtf_lab.model.training.sharding import Weight, WeightPart
 from dtf_lab.node.exchange.forecast import Forecast
 
 optimizers = keras.optimizers
@@ -10,7 +10,7 @@ BEFORE, AFTER = np.zeros(3, "float32"), np.ones(3, "float32")
 
 
 def piece(role="dense", constraint=None):
-    return Piece(Weight(0, "w", (1,), "float32", role, True, constraint=constraint), 0, 1)
+    return WeightPart(Weight(0, "w", (1,), "float32", role, True, constraint=constraint), 0, 1)
 
 
 def forecast(optimizer, lag, pieces=None):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
-from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Sample
+from dtf_lab.data.encoding.codecs.base import Column, Question, Sample
 from dtf_lab.data.encoding.codecs.calendar import Calendar
 from dtf_lab.data.encoding.codecs.categories import Category, ClassLabel, Strings
 from dtf_lab.data.encoding.codecs.hashed import HashedIds
@@ -20,19 +21,21 @@ from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
 
 # Each is asked in turn whether a column is its own. The last takes whatever is left.
-CODECS: tuple[type[Column], ...] = (
-    Image,
-    Ngrams,
-    HashedIds,
-    Ids,
-    PaddedNumbers,
-    Calendar,
-    ClassLabel,
-    Strings,
-    Category,
-    RobustNumber,
-    Number,
-)
+# Saved models and checkpoints hold these names.
+_BY_NAME: dict[str, type[Column]] = {
+    "image": Image,
+    "ngrams": Ngrams,
+    "hashed": HashedIds,
+    "ids": Ids,
+    "padded": PaddedNumbers,
+    "calendar": Calendar,
+    "classes": ClassLabel,
+    "strings": Strings,
+    "category": Category,
+    "robust": RobustNumber,
+    "number": Number,
+}
+CODECS = tuple(_BY_NAME.values())
 
 
 def likely_option(name: Name, values: Values) -> str:
@@ -54,8 +57,15 @@ def learn(name: Name, summary: Summary, question: Question) -> Column:
     return next(filter(None, (codec.learn(name, summary, question) for codec in CODECS)))
 
 
-def from_json(stored: Mapping[str, Any], form: Form) -> Column:
-    for codec in CODECS:
-        if codec.wrote(stored, form):
-            return codec.from_json(stored)
-    raise ValueError(f"no column is of the kind {stored['kind']!r}")
+def to_json(column: Column) -> dict[str, Any]:
+    """Whatever has its default is left out."""
+    (name,) = (name for name, codec in _BY_NAME.items() if type(column) is codec)
+    own = {f.name: v for f in fields(column) if (v := getattr(column, f.name)) != f.default}
+    return {"codec": name, **own}
+
+
+def from_json(stored: Mapping[str, Any]) -> Column:
+    codec, own = _BY_NAME[stored["codec"]], dict[str, Any]()
+    for one in (one for one in fields(codec) if one.name in stored):
+        own[one.name] = tuple(stored[one.name]) if one.default == () else stored[one.name]
+    return codec(**own)

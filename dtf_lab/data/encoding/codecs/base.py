@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 import pandas as pd
@@ -95,7 +95,7 @@ def unseen(values: int, odd: Sequence[Any], known: Callable[[Any], bool]) -> Dri
         for meant in filter(known, (trimmed, trimmed.lower(), trimmed.upper(), trimmed.title())):
             return Drift(values, len(odd), 0.9, f"{text} Training spelt it {meant!r:.60}.")
     hint = "Check that they are spelt as they were then."
-    return Drift(values, len(odd) * (values >= _ENOUGH_UNSEEN), 0.9, f"{text} {hint}")
+    return Drift(values, len(odd) if values >= _ENOUGH_UNSEEN else 0, 0.9, f"{text} {hint}")
 
 
 @dataclass(frozen=True)
@@ -173,31 +173,6 @@ class Column:
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         """What `encode` does, as TensorFlow ops. Here `place.vocabulary` is a lookup table."""
         raise NotImplementedError
-
-    @property
-    def format(self) -> int:
-        """The oldest format of saved models that can hold it."""
-        return 1
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return bool(stored["kind"] == cls.kind)
-
-    def to_json(self) -> dict[str, Any]:
-        """Format 1 has six keys for every column. The others are left out unless they are set."""
-        always: dict[str, Any] = {"name": self.name, "kind": self.kind, "shape": self.shape}
-        always |= {"vocabulary": (), "mean": None, "scale": None}
-        return always | {
-            f.name: v for f in fields(self) if (v := getattr(self, f.name)) != f.default
-        }
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        own = {f.name: f.default for f in fields(cls) if f.name in stored}
-        tuples: dict[str, Any] = {
-            name: tuple(stored[name]) for name, empty in own.items() if empty == ()
-        }
-        return cls(**{name: tuples.get(name, stored[name]) for name in own})
 
 
 def missing_target(name: Name, role: Role) -> DataError:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Question, Sample
+from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.columns import Array, Type, Values, numbers, type_of
 from dtf_lab.data.encoding.statistics import Moments, Summary
@@ -70,14 +69,3 @@ class Calendar(Number):
         parts = [*time, *(xp.maximum(1 - abs(weekday - day), zero) for day in range(7)), *year]
         parts = [xp.where(xp.isnan(values), zero, part) for part in parts] if gaps else parts
         return xp.stack([super().features(values, xp, gaps), *parts], axis=-1)
-
-    @property
-    def format(self) -> int:
-        return 2
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return bool(stored.get("calendar"))
-
-    def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"calendar": True}

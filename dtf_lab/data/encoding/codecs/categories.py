@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -139,10 +139,6 @@ class ClassLabel(Category):
             name, vocabulary=classes, counts=tuple(summary.distinct[c] for c in classes if asked)
         )
 
-    @property
-    def format(self) -> int:
-        return 3 if self.counts else 1
-
     def encode(self, raw: Values, place: Place) -> Array:
         codes = super().encode(raw, place).astype(np.int64)
         if (unknown := codes == len(self.vocabulary)).any():
@@ -153,10 +149,6 @@ class ClassLabel(Category):
                 f"among the classes {listing(self.vocabulary)}. Correct or drop such rows."
             )
         return codes
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return form == "classes"
 
 
 def _names_classes(name: Name, summary: Summary, task: str | None) -> bool:
@@ -203,7 +195,3 @@ class Strings(Column):
 
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         return raw
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return form == "lone" and super().wrote(stored, form)

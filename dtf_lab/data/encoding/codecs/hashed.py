@@ -8,11 +8,11 @@ from typing import Any, cast
 import numpy as np
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.common.hashing import GOLDEN, mixed
 from dtf_lab.data.encoding import ids
 from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
 from dtf_lab.data.encoding.columns import Array, Kind, Type, Values
 from dtf_lab.data.encoding.statistics import Summary
+from dtf_lab.data.hashing import GOLDEN, mixed
 from dtf_lab.data.options import Name
 
 
@@ -86,7 +86,3 @@ class HashedIds(Column):
         rows = self._rows(_of_text_tensor(raw, tf) if text else raw)
         gap = tf.constant(ids.PADDING if self.shape else ids.UNSEEN, tf.int64)
         return tf.where(tf.equal(raw, "" if text else tf.constant(ids.NO_ID, tf.int64)), gap, rows)
-
-    @property
-    def format(self) -> int:
-        return 4

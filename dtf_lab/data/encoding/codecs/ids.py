@@ -87,7 +87,3 @@ class Ids(Column):
         padding = tf.equal(raw, "") if text else tf.equal(raw, ids.NO_ID) | tf.equal(raw, -1)
         unseen = tf.equal(codes, ids.UNSEEN)
         return tf.where(padding & unseen, tf.constant(ids.PADDING, tf.int64), codes)
-
-    @property
-    def format(self) -> int:
-        return 2

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common import storage
 from dtf_lab.common.errors import DataError
-from dtf_lab.common.images import Opening, is_encoded_image
+from dtf_lab.common.files import storage
 from dtf_lab.data.encoding import image_ops
 from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample
 from dtf_lab.data.encoding.columns import Array, Type, Values
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
+from dtf_lab.readers.images.opening import Opening, is_encoded_image
 
 _FETCHED_AT_ONCE = 16
 
@@ -97,7 +97,3 @@ class Image(Column):
 
         images = tf.map_fn(one, tf.reshape(raw, [-1]), fn_output_signature=tf.float32)
         return tf.reshape(images, [-1, *raw.shape[1:], *self.shape])
-
-    @property
-    def format(self) -> int:
-        return 4

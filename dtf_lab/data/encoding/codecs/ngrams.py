@@ -147,7 +147,3 @@ class Ngrams(Column):
         points = fitted(points.to_tensor(shape=[None, length - 2]), length, 0, tf)
         tokens = self._tokens(tf.cast(points, tf.int64), tf.experimental.numpy)
         return tf.reshape(tokens, [-1, *raw.shape[1:], length])
-
-    @property
-    def format(self) -> int:
-        return 3

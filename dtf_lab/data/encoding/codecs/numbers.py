@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -14,7 +13,6 @@ from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.codecs.base import (
     Column,
     Drift,
-    Form,
     Place,
     Question,
     Sample,
@@ -193,11 +191,3 @@ class Number(Column):
             return values
         values = values / SECONDS_IN_A_DAY if self.kind == "date" else values
         return tf.cast(self.features(values, tf.experimental.numpy), tf.float32)
-
-    @property
-    def format(self) -> int:
-        return 2 if self.spread or self.padded else 1
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return stored["kind"] in ("float", "int", "bool", "date", "duration")

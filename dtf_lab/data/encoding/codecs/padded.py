@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import pyarrow as pa
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding import lists
-from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Question, Sample, fitted
+from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.columns import Array, Kind, Ragged, Type, Values
 from dtf_lab.data.encoding.statistics import Moments, Summary, refuse_infinities
@@ -71,7 +70,3 @@ class PaddedNumbers(Number):
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         padding = 0 if raw.dtype == tf.int64 else np.nan
         return super().export(fitted(raw, self.shape[0], padding, tf), place, tf)
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return bool(stored.get("padded")) and super().wrote(stored, form)

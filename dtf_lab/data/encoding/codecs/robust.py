@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Sample
+from dtf_lab.data.encoding.codecs.base import Column, Question, Sample
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.columns import numbers
 from dtf_lab.data.encoding.sketch import Sketch
@@ -70,7 +69,9 @@ class RobustNumber(Number):
         fine = np.unique(sketch.quantiles(np.linspace(0, 1, _FINE_GRID)))
         knots = np.unique(fine[np.linspace(0, len(fine) - 1, _KNOTS).round().astype(int)])
         ranked = summary.type.kind != "bool" and len(knots) > 1
-        return replace(column, knots=tuple(knots.tolist()) * ranked, flagged=summary.gaps > 0)
+        return replace(
+            column, knots=tuple(knots.tolist()) if ranked else (), flagged=summary.gaps > 0
+        )
 
     @property
     def width(self) -> int:
@@ -84,14 +85,3 @@ class RobustNumber(Number):
         if self.flagged:
             parts.append(xp.where(xp.isnan(values), np.float64(1), np.float64(0)))
         return xp.stack(parts, axis=-1) if len(parts) > 1 else parts[0]
-
-    @property
-    def format(self) -> int:
-        return 3
-
-    @classmethod
-    def wrote(cls, stored: Mapping[str, Any], form: Form) -> bool:
-        return bool(stored.get("robust"))
-
-    def to_json(self) -> dict[str, Any]:
-        return super().to_json() | {"robust": True}

@@ -1,0 +1,1 @@
+"""The cluster's methods, from their arguments to a job."""

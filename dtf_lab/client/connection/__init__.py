@@ -1,0 +1,1 @@
+"""How this process finds a cluster, and tells others of it."""

@@ -1,0 +1,133 @@
+"""Files by which kernels tell the Jupyter server which Dask clusters they use.
+
+They lie in Jupyter's runtime folder, which only the user can read.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import hashlib
+import json
+import os
+import stat
+import sys
+import weakref
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+from fsspec.utils import atomic_write
+
+from dtf_lab.common.logs import tolerating
+from dtf_lab.common.process.kernel import kernel_id
+from dtf_lab.protocol.transport.network import is_encrypted
+from dtf_lab.views.links import scheduler_host
+
+# Each with its name in Dask Gateway.
+_TLS_FIELDS = {
+    "tls_ca_file": "tls_cert",
+    "tls_client_cert": "tls_cert",
+    "tls_client_key": "tls_key",
+}
+_written: set[Path] = set()
+_clients: dict[str, weakref.WeakSet[Any]] = {}  # Those announced, by their cluster's id.
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`started` tells the announcing process from a later one with the same pid."""
+
+    address: str
+    host: str
+    pid: int
+    started: float
+    kernel: str = ""
+    tls: dict[str, str] = field(default_factory=dict)
+    dashboard: str = ""  # The link to Dask's dashboard, as its cluster manager gives it.
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(self.address.encode()).hexdigest()[:12]
+
+    @property
+    def alive(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            return abs(process.create_time() - self.started) < 2 and process.status() != "zombie"
+        return False
+
+
+def folder() -> Path:
+    from jupyter_core.paths import jupyter_runtime_dir
+
+    path = Path(jupyter_runtime_dir(), "dtf_lab")
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    return path
+
+
+def _write_private(path: Path, text: str) -> None:
+    with atomic_write(str(path), "w") as file:  # Only the user can read what it makes.
+        file.write(text)
+    _written.add(path)
+
+
+def announce(client: Any) -> None:
+    """Do nothing outside a kernel, or for a Dask cluster that only this process can reach."""
+    address = client.scheduler.address
+    if "ipykernel" not in sys.modules or address.startswith("inproc"):
+        return
+    with tolerating("announce the cluster to the sidebar", ImportError, OSError):
+        started = psutil.Process().create_time()
+        link = getattr(client.cluster, "dashboard_link", None) or ""
+        entry = Entry(address, scheduler_host(client), os.getpid(), started, kernel_id(), {}, link)
+        stem = folder() / f"{entry.id}-{entry.pid}"
+        for name, alias in _TLS_FIELDS.items() if is_encrypted(address) else ():
+            value = getattr(client.security, alias, None) or getattr(client.security, name)
+            if value and "\n" in value:  # A temporary certificate exists only in memory.
+                _write_private(path := stem.with_suffix(f".{name}"), value)
+                value = str(path)
+            if value:
+                entry.tls[name] = os.path.abspath(value)
+        _write_private(stem.with_suffix(".json"), json.dumps(asdict(entry)))
+        _clients.setdefault(entry.id, weakref.WeakSet()).add(client)
+
+
+def withdraw_closed() -> None:
+    """Take back the clusters to which this kernel no longer has an open client."""
+    for cluster, clients in list(_clients.items()):
+        if all(client.status == "closed" for client in list(clients)):
+            _clients.pop(cluster, None)
+            with tolerating("withdraw the cluster from the sidebar", OSError):
+                forget(cluster, os.getpid())
+
+
+@atexit.register
+def _withdraw() -> None:
+    for path in _written:
+        path.unlink(missing_ok=True)
+
+
+def forget(cluster: str, pid: object = "*") -> None:
+    for path in folder().glob(f"{cluster}-{pid}.*"):
+        path.unlink(missing_ok=True)
+
+
+def entries() -> list[Entry]:
+    """What the running kernels have announced. Stale and damaged files are removed."""
+    found = []
+    for path in sorted(folder().glob("*.json")):
+        try:
+            details = path.lstat()
+            private = details.st_uid == os.getuid() and not details.st_mode & 0o022
+            entry = Entry(**json.loads(path.read_text()))
+            if stat.S_ISREG(details.st_mode) and private and entry.id and entry.alive:
+                found.append(entry)
+                continue
+            forget(entry.id, entry.pid)
+        except (OSError, ValueError, TypeError, AttributeError):
+            pass
+        path.unlink(missing_ok=True)
+    return found

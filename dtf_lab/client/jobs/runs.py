@@ -1,0 +1,256 @@
+"""A fit as a `Run`, whichever process drives it, and the list of all runs."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from dtf_lab.client.jobs.job import CANCEL_SECONDS, Job
+from dtf_lab.client.models.trained import TrainedModel, history_frame, trained_from
+from dtf_lab.common import pickling
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, TrainingFailed, suggestion
+from dtf_lab.common.logs import tolerating
+from dtf_lab.driver.link import Link
+from dtf_lab.driver.outcome import Outcome
+from dtf_lab.protocol.runs import GetModel, ListRuns, RunStatus
+from dtf_lab.protocol.to_scheduler import CancelJob
+from dtf_lab.views import curves, run_tables
+
+T = TypeVar("T")
+_POLL_SECONDS = 0.1
+
+
+class Run(Job[T]):
+    """A fit, a trial or a detached search. It is a `Job`, and `Cluster.runs` finds it again."""
+
+    def __init__(
+        self,
+        link: Link,
+        status: RunStatus,
+        work: Callable[[], T] | None = None,
+        stop: threading.Event | None = None,
+    ) -> None:
+        super().__init__(status.job.kind, work or self._follow, stop or threading.Event())
+        self._link, self._known, self._driven_here = link, status, work is not None
+        self._outcome: Callable[[], Outcome | None] = self._fetch
+        self._trained: TrainedModel | None = None
+        self._starting = threading.Lock()
+
+    def _status(self) -> RunStatus:
+        if not self._known.over:
+            with tolerating("ask about a run", ClusterError):
+                found = self._link.call(ListRuns(self._link.cluster, self._known.job.id))
+                self._known = found[0] if found else self._known
+        return self._known
+
+    def __repr__(self) -> str:
+        return f"<Run {self._status().job}>"
+
+    @property
+    def name(self) -> str:
+        return self._known.job.name or self._status().job.name
+
+    @property
+    def state(self) -> str:
+        """One of "waiting", "running", "finished", "pruned", "failed" and "cancelled"."""
+        if (status := self._status()).job.ended or not self._future.done():
+            return status.state
+        return "cancelled" if isinstance(self._future.exception(), JobCancelled) else "failed"
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """A row for each epoch so far."""
+        if self._driven_here and (outcome := self._outcome()):
+            return history_frame(outcome.history)
+        epochs = self._status().history
+        return pd.DataFrame(list(epochs.values()), index=pd.Index(list(epochs), name="epoch"))
+
+    @property
+    def seconds_left(self) -> float | None:
+        """An estimate. It is None until the pace is steady, and 0 at the end."""
+        job = self._status().job
+        return 0.0 if job.ended else job.seconds_left
+
+    @property
+    def trained(self) -> TrainedModel | None:
+        """The model as last kept, however the run ended. None if there is none, or no longer."""
+        if self._trained is None:
+            over, outcome = self.done(), self._outcome()
+            trained = self._model_of(outcome) if outcome else None
+            self._trained = trained if over else None
+            return trained
+        return self._trained
+
+    def _model_of(self, outcome: Outcome, model: Any = None) -> TrainedModel:
+        trained, status = trained_from(outcome, model), self._status()
+        earlier = max(len(outcome.history) - max(status.history, default=0), 0)
+        trained._within = {earlier + at: row for at, row in status.within.items()}
+        return trained
+
+    def _fetch(self) -> Outcome | None:
+        pickled = self._link.long_call(GetModel(self._known.job.id))
+        return None if pickled is None else pickling.unpack(pickled)
+
+    def _follow(self) -> Any:
+        while not (status := self._known).over:
+            if not (found := self._link.call(ListRuns(self._link.cluster, status.job.id))):
+                raise ClusterError(f"The scheduler no longer knows {status.job.name}.")
+            self._known = found[0]
+            time.sleep(0 if found[0].over else _POLL_SECONDS)
+        job, outcome = status.job, self._fetch()
+        if job.state != "finished":
+            error = (JobCancelled if job.state == "cancelled" else TrainingFailed)(job.error)
+            raise with_whereabouts(error, job.name, self._link) if outcome else error
+        if outcome is None:
+            raise ClusterError(
+                f"The model of {job.name} is no longer kept. A search keeps its best few, and the "
+                "scheduler as many as fit the setting dtf.runs.kept-bytes."
+            )
+        self._trained = self._model_of(outcome)
+        if job.kind != "search":
+            return self._trained
+        return Search(self._trained, outcome.study, listed(self._link, job.id))
+
+    def _following(self) -> None:
+        with self._starting:
+            if not self._thread.ident:
+                self._thread.start()
+
+    def done(self) -> bool:
+        """Whether the run has ended, in whatever way."""
+        return super().done() or (not self._driven_here and self._status().over)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait for the model, or raise the run's error. A timeout leaves the run going."""
+        self._following()
+        return super().result(timeout)
+
+    def cancel(self) -> bool:
+        """End the run and free its nodes. Return False if it had ended already."""
+        if self._driven_here:
+            return super().cancel()
+        cancelled = self._link.long_call(CancelJob(self._known.job.id))
+        deadline = time.monotonic() + CANCEL_SECONDS
+        while cancelled and not self.done() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return cancelled
+
+    async def _awaited(self) -> T:
+        self._following()
+        return await super()._awaited()
+
+
+def _variable_for(link: Link) -> str:
+    """What the user calls the cluster."""
+    known = list(vars(sys.modules["__main__"]).items())
+    clusters = ((name, one) for name, one in known if type(one).__name__ == "Cluster")
+    own = (name for name, one in clusters if vars(one).get("_line") is link and name[0] != "_")
+    return next(own, "dtf")
+
+
+def with_whereabouts(error: BaseException, name: str, link: Link) -> BaseException:
+    """Add to an error where the model is. Only our own errors' messages are changed."""
+    note = f"The model as last kept is in {_variable_for(link)}.runs[{name!r}].trained."
+    if isinstance(error, DtfError):
+        first, gap, rest = str(error).partition("\n")
+        error.args = (f"{first} {note}{gap}{rest}",)
+    else:
+        error.add_note(note)
+    return error
+
+
+class Runs(Sequence[Run[Any]]):
+    """Runs, oldest first. Index them by position or by name; of namesakes, the newest is found."""
+
+    def __init__(self, runs: list[Run[Any]], unlisted: Sequence[Run[Any]] = ()) -> None:
+        self._runs, self._unlisted = runs, unlisted
+
+    def __len__(self) -> int:
+        return len(self._runs)
+
+    def __getitem__(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            return Runs(self._runs[key]) if isinstance(key, slice) else self._runs[key]
+        named = {run.name: run for run in (*self._unlisted, *self._runs)}
+        if key not in named:
+            raise KeyError(f"There is no run named {key!r}.{suggestion(key, named)}")
+        return named[key]
+
+    def __contains__(self, item: object) -> bool:
+        return any(item is run or item == run.name for run in self._runs)
+
+    def _statuses(self) -> list[RunStatus]:
+        return [run._status() for run in self._runs]
+
+    def to_frame(self) -> pd.DataFrame:
+        """A row per run: its state and times, last metrics, trial parameters and options."""
+        rows = []
+        for status in self._statuses():
+            job, facts = status.job, status.facts
+            own = {"name": job.name, "state": status.state, "epoch": max(status.history, default=0)}
+            own |= {
+                "started": pd.Timestamp(job.started, unit="s", tz="UTC"),
+                "seconds": job.seconds,
+            }
+            rows.append(
+                own | status.figures | facts.options | facts.params | own | {"error": job.error}
+            )
+        return pd.DataFrame(rows, columns=None if rows else ["name", "state"])
+
+    def __repr__(self) -> str:
+        return run_tables.as_text(self._statuses())
+
+    def _repr_html_(self) -> str:
+        statuses = self._statuses()
+        return run_tables.as_html(statuses) + curves.overlaid(run_tables.chosen(statuses))
+
+
+def listed(link: Link, search: str = "") -> Runs:
+    """All runs, or the trials of one search."""
+    try:
+        statuses = link.call(ListRuns(link.cluster, unlisted=True))
+    except ClusterError:
+        statuses = []
+    runs: list[Run[Any]] = []
+    unlisted: list[Run[Any]] = []
+    for status in statuses or [run._known for run in link.runs.values()]:
+        if search in ("", status.job.search):
+            run = link.runs.get(status.job.id) or Run(link, status)
+            run._known = status
+            in_list = status.listed and (status.job.kind != "search" or status.facts.detached)
+            (runs if in_list else unlisted).append(run)
+    return Runs(runs, unlisted)
+
+
+def collect_detached(link: Link) -> list[Run[Any]]:
+    """Fetch their results. For as long as these runs are held, `listed` finds them."""
+    runs = [run for run in listed(link) if run._known.facts.detached and not run._known.job.search]
+    for run in runs:
+        link.runs[run._known.job.id] = run
+        with contextlib.suppress(DtfError):  # The run has failed, and may yet have a model.
+            run.result(CANCEL_SECONDS)
+        with tolerating("fetch a detached run's model", DtfError):
+            run._trained = run.trained
+    return runs
+
+
+@dataclass(frozen=True, repr=False)
+class Search:
+    """What `search` returns: the `best` model, Optuna's `study`, and the trials' `runs`."""
+
+    best: TrainedModel
+    study: Any
+    runs: Runs
+
+    def __repr__(self) -> str:
+        return f"<Search of {len(self.runs)} trials, best {self.best!r}>\n{self.runs!r}"
+
+    def _repr_html_(self) -> str:
+        return self.runs._repr_html_()

@@ -1,0 +1,164 @@
+"""A trained model together with the encoding that turns raw columns into its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+
+from dtf_lab.common.errors import ArgumentError, DtfError, type_name
+from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.process.quiet import import_tensorflow
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.options import FeedOptions, Name
+from dtf_lab.data.predictions import Predicting, kept_columns
+from dtf_lab.data.tables.messages import TablesSaved
+from dtf_lab.data.tables.reading import ROUTES
+from dtf_lab.driver.link import Link
+from dtf_lab.driver.outcome import Outcome
+from dtf_lab.model.report import Report
+from dtf_lab.readers import tables
+from dtf_lab.views.model_summary import model_summary
+
+
+def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
+    return pd.DataFrame(epochs, index=pd.RangeIndex(1, len(epochs) + 1, name="epoch"))
+
+
+class TrainedModel:
+    """What `fit` and `load` return.
+
+    `model` is a plain Keras model, and `history` a DataFrame with a row per epoch.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        encoding: Encoding,
+        history: pd.DataFrame,
+        function: Any = None,
+        report: Report | None = None,
+    ) -> None:
+        self.model = model
+        self.history = history
+        self._encoding, self._function = encoding, function
+        self._report = report or Report()
+        self._within: dict[float, dict[str, float]] = {}
+        self._traced: tuple[Any, Any] | None = None
+
+    @property
+    def classes(self) -> Any:
+        """A text label's values by class number; a dict of those for several; else None."""
+        return self._encoding.classes
+
+    @property
+    def _figures(self) -> dict[str, float]:
+        """Those of the epoch that the weights are from."""
+        epoch = min(self._report.epoch, len(self.history)) - 1
+        row = self.history.iloc[epoch].items() if len(self.history) else ()
+        return {name: value for name, value in row if isinstance(value, float)}
+
+    def __repr__(self) -> str:
+        figures = "".join(f", {name} {value:.4g}" for name, value in self._figures.items())
+        best = f", best {self._report.epoch}" if 0 < self._report.epoch < len(self.history) else ""
+        return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{best}{figures}>"
+
+    def _repr_html_(self) -> str:
+        from dtf_lab.views.curves import learning_curves
+
+        report, figures = self._report, self._figures
+        scores = {
+            n: (figures[f"val_{n}"], guess)
+            for n, guess in report.baselines.items()
+            if f"val_{n}" in figures
+        }
+        kinds = {column.name: column.read_as for column in self._encoding.only("x").columns}
+        kinds |= dict.fromkeys(report.unused, "dropped")
+        return learning_curves(repr(self)[1:-1], self.history, self._within) + model_summary(
+            scores, kinds, report.leaks
+        )
+
+    def _predictor(self) -> Any:
+        from dtf_lab.model.inference import Predictor
+
+        if self._traced is None or self._traced[0] is not self.model:
+            self._traced = self.model, Predictor(self.model, self._encoding)
+        return self._traced[1]
+
+    def predict(
+        self,
+        df: Any,
+        keep: Name | Sequence[Name] | None = None,
+        transform: Callable[..., Any] | None = None,
+    ) -> pd.DataFrame:
+        """Predict in this process, from raw columns in any order. The index is kept.
+
+        Args:
+            df: A DataFrame, or arrays like those that the model was trained on.
+            keep: Columns to copy beside the prediction, such as the rows' keys.
+            transform: A function from DataFrame to DataFrame to apply first, as in `fit`.
+        """
+        if hasattr(df, "dask"):
+            df = df.compute()
+        if (frame := tables.from_stream(df)) is not None:
+            df = frame
+        if not isinstance(df, pd.DataFrame | np.ndarray | tuple):
+            raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
+        predictor = self._predictor()
+        kept = kept_columns(keep, predictor.columns, df)
+        function = FeedOptions.parse({"transform": transform}).transform
+        predicting = Predicting(self._encoding.only("x"), predictor.columns, kept, function)
+        return predicting.frame(df, 0, [], predictor, warn)
+
+    def export(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write a SavedModel that takes the raw columns, and needs only TensorFlow to run.
+
+        Its `serving_default` returns "prediction" and, for a label of classes, "class".
+        """
+        from dtf_lab.model.export import saved_model
+
+        saved_model.export(self.model, self._encoding, path, storage_options)
+
+    def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+        """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
+        from dtf_lab.formats import saved_models
+        from dtf_lab.model.sharded_embedding import tables_of
+
+        saved_models.save(
+            self.model, self._encoding, self.history, self._report, path, storage_options
+        )
+        for table in tables_of(self.model):
+            if isinstance(link := ROUTES.get(table.cluster), Link) and table.datasets:
+                with tolerating("note that tables are saved", DtfError):
+                    link.call(TablesSaved(list(table.datasets)))
+
+    def embeddings(self, column: Name) -> dd.DataFrame:
+        """The vectors of an id column, beside its ids or, if those are hashed, the `row`."""
+        from dtf_lab.client.models import embeddings
+
+        return embeddings.frame(self.model, self._encoding, column)
+
+
+def trained_from(outcome: Outcome, model: Any = None) -> TrainedModel:
+    """`model` is one that holds the outcome's state already."""
+    history = history_frame(outcome.history)
+    model = outcome.model() if model is None else model
+    return TrainedModel(
+        model, outcome.encoding, history, outcome.blueprint.function, outcome.report
+    )
+
+
+def load(
+    path: Any,
+    storage_options: Mapping[str, Any] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+) -> TrainedModel:
+    """Open what `TrainedModel.save` wrote. `custom_objects` is as in Keras's `load_model`."""
+    import_tensorflow()
+    from dtf_lab.formats import saved_models
+
+    model, encoding, epochs, report = saved_models.load(path, storage_options, custom_objects)
+    return TrainedModel(model, encoding, history_frame(epochs), None, report)

@@ -1,0 +1,1 @@
+"""Arguments and settings, and how they are checked."""

@@ -1,0 +1,98 @@
+"""Large arrays from Arrow's memory pool.
+
+The system allocator hands big blocks back to the kernel at once, so each new one is paid for again
+in page faults. Those cost more than encoding the rows does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_POOLED_BYTES = 128 * 1024
+
+
+def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    if nbytes < _POOLED_BYTES or np.dtype(dtype).hasobject:
+        return np.empty(shape, dtype)
+    return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
+
+
+def give_back() -> None:
+    """Return freed memory to the system, where the allocator is glibc's."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def relieve(limit: float) -> None:
+    """Stop keeping freed memory for reuse, once this process takes more than the `limit`."""
+    if psutil.Process().memory_info().rss > limit:
+        pa.default_memory_pool().release_unused()
+        give_back()
+
+
+def peak(pid: int | None = None) -> int:
+    """The most that a process has had resident. Only Linux keeps that apart from a parent's."""
+    with contextlib.suppress(OSError, IndexError):  # gVisor has the file, but not the line.
+        status = Path(f"/proc/{pid or 'self'}/status").read_text()
+        return 1024 * int(status.split("VmHWM:")[1].split()[0])
+    return int(psutil.Process(pid).memory_info().rss)
+
+
+def limited_cgroups(groups: str, root: Path = Path("/sys/fs/cgroup")) -> Iterator[tuple[int, Path]]:
+    """Each limit and folder, from this process's cgroup up. Dask reads only the topmost."""
+    for line in groups.splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for above in (Path(path), *Path(path).parents):
+                folder = root / controllers / above.relative_to("/")
+                with contextlib.suppress(OSError, ValueError):
+                    yield int((folder / name).read_text()), folder
+
+
+def _used(folder: Path) -> int:
+    """What a cgroup cannot give back. Its own figure would count the cache of files too."""
+    figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    names = ("total_rss", "total_shmem") if "total_rss" in figures else ("anon", "shmem")
+    return sum(int(figures.get(name, 0)) for name in names)
+
+
+@functools.cache
+def _own_cgroups() -> list[tuple[int, Path]]:
+    with contextlib.suppress(OSError):
+        return list(limited_cgroups(Path("/proc/self/cgroup").read_text()))
+    return []
+
+
+def room() -> tuple[int, int]:
+    """The whole memory and what is free of it, within a container's limit. psutil sees the host."""
+    host = psutil.virtual_memory()
+    total, available = host.total, host.available
+    for limit, folder in _own_cgroups():
+        if limit < host.total:
+            with contextlib.suppress(OSError):
+                total, available = min(total, limit), min(available, limit - _used(folder))
+    return total, available
+
+
+def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    # With its default mode, NumPy would fill a temporary array first.
+    out = empty(rows.shape + array.shape[1:], array.dtype)
+    return array.take(rows, axis=0, out=out, mode="clip")
+
+
+def concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+    shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
+    return np.concatenate(arrays, out=empty(shape, arrays[0].dtype))

@@ -1,0 +1,260 @@
+"""One source under one encoding. Every job reads it through a view, and it encodes on demand."""
+
+from __future__ import annotations
+
+import math
+import secrets
+import threading
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from dtf_lab.common.dask_internals import DataNode
+from dtf_lab.common.errors import DataError
+from dtf_lab.common.logs import warn
+from dtf_lab.data.encoding import drift
+from dtf_lab.data.encoding.codecs.numbers import MeanNeeded
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.encoding.statistics import Moments
+from dtf_lab.data.feed import keeping, tasks
+from dtf_lab.data.feed.keeping import KeptRows, Target
+from dtf_lab.data.feed.passes import Passes, Progress, add_task, own_errors, unwatched
+from dtf_lab.data.feed.plan import RowOrder
+from dtf_lab.data.feed.splits import Split
+from dtf_lab.data.feed.survey import Survey, Surveyor, Wishes
+from dtf_lab.data.options import FeedOptions, Name
+from dtf_lab.data.sources import engines
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.graphs import Graph
+
+_MOST_HELD_BYTES = 512 * 2**20
+_EPOCHS_UNDER_WAY = 3
+
+
+def held_bytes(engine: engines.Engine) -> int:
+    """How much may wait to be used again, beside the rows that are kept."""
+    return min(_MOST_HELD_BYTES, engine.memory.task // 5)
+
+
+def new_order(options: FeedOptions) -> RowOrder:
+    seed = secrets.randbits(32) if options.seed is None else options.seed
+    return RowOrder(seed, fixed_shares=options.transform is None)
+
+
+@dataclass(eq=False)
+class Group:
+    """Partitions being encoded. With no `target`, their blocks live as long as `blocks` is held."""
+
+    recipe: tasks.Recipe
+    epoch: int
+    indices: list[int]
+    target: Target | None
+    encoding: Encoding
+    described: Any
+    blocks: list[Any]
+
+
+class Rows:
+    """Blocks that are `kept` serve every epoch and every split. Others are encoded for each.
+
+    `encoding` has no vocabularies, so that it can travel with every task and every feed.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        engine: engines.Engine,
+        recipe: tasks.Recipe,
+        survey: Survey,
+        kept: KeptRows | None,
+    ) -> None:
+        self.source, self.engine, self.survey, self.kept = source, engine, survey, kept
+        self.recipe, self.encoding = recipe, survey.encoding.bare()
+        self.id = kept.id if kept else uuid.uuid4().hex
+        self.threads = engine.threads
+        self.probed: dict[int, Any] = {}
+        self.checks_source = True
+        # Validation data has its gaps filled with the training data's means, not its own.
+        self.fill_gaps_from: Rows | None = None
+        # The results of a transform that several fits share, as far as `shared_bytes` allows.
+        self.shared: dict[tuple[Any, ...], Group] = {}
+        self.shared_bytes, self.sharing = 0, threading.Lock()
+        self.checksums: dict[int, dict[int, int]] = {0: {}}  # By epoch, and then by partition.
+        self._infos = {recipe.split: dict(kept.infos) if kept else {}}
+        self.checksums[0] |= {i: one.checksum for i, one in self._infos[recipe.split].items()}
+        stored = sum(column.stored_bytes for column in self.encoding.columns)
+        self.block_bytes = float(stored) * max(survey.counts.values())
+        self._passes = Passes(source, engine, replace(recipe, late=False), survey.tight)
+        self._moments: dict[Name, Moments] = {}
+        self._counting, self._shipped = threading.Lock(), Graph()
+
+    @classmethod
+    def open(
+        cls,
+        source: Source,
+        options: FeedOptions,
+        engine: engines.Engine,
+        stop: threading.Event,
+        *,
+        wishes: Wishes,
+        order: RowOrder,
+        keeps: bool = False,
+        progress: Progress = unwatched,
+    ) -> Rows:
+        """Settle the encoding. Only rows that it `keeps` can be split as they are read."""
+        window = options.window or (wishes.given and wishes.given.window) or 1
+        recipe = tasks.Recipe(
+            options.transform,
+            order.seed,
+            repeatable=options.seed is not None,
+            shuffle=options.shuffle,
+            windows=window > 1,
+            fixed_shares=order.fixed_shares,
+            trained=wishes.given is not None,
+            opening=options.opening,
+        )
+        surveyor = Surveyor(source, options, wishes)
+        try:
+            if keeps or options.epochs > 1:
+                surveyor.source.hold(engine, held_bytes(engine))
+            survey = surveyor.run(engine, recipe, stop, progress)
+        except BaseException:
+            surveyor.probed.clear()
+            surveyor.source.close()
+            raise
+        late = keeps and bool(survey.split.edges or wishes.holdout.any_later)
+        recipe = replace(recipe, split=survey.split, late=late)
+        rows = cls(surveyor.source, engine, recipe, survey, KeptRows() if keeps else None)
+        rows.probed = surveyor.probed
+        return rows
+
+    def recipe_for(self, split: Split) -> tasks.Recipe:
+        return self.recipe if self.recipe.late else replace(self.recipe, split=split)
+
+    def infos(self, split: Split) -> dict[int, tasks.BlockInfo]:
+        """The blocks that serve this split, each as it was first met."""
+        return self._infos.setdefault(self.recipe_for(split).split, {}).copy()
+
+    def _all_infos(self) -> Iterator[tasks.BlockInfo]:
+        for infos in list(self._infos.values()):
+            yield from (info for _, info in sorted(infos.copy().items()))
+
+    def learnt_encoding(self, split: Split) -> Encoding:
+        """The whole encoding, with the means met while feeding, for gaps in later data."""
+        totals: dict[Name, Moments] = {}
+        for _, info in sorted(self.infos(split).items()):
+            for name, moments in info.moments.items():
+                totals[name] = totals.get(name, Moments()) + moments
+        encoding = self.encoding.with_moments(totals)
+        return replace(encoding, vocabularies=self.survey.encoding.vocabularies)
+
+    def moments(self, stop: threading.Event) -> dict[Name, Moments]:
+        """The features' moments, which take a pass of their own."""
+        with self._counting, own_errors(self.engine):
+            if not self._moments:
+                asked = {
+                    column.name: question
+                    for column in self.encoding.only("x").columns
+                    if (question := column.mean_question())
+                }
+                self._moments = self._passes.count(asked, self.encoding, stop).moments
+                self.encoding = self.encoding.with_moments(self._moments)
+            return self._moments
+
+    def _vocabularies(self) -> Graph:
+        """One graph entry for all vocabularies. They are sent to Dask once."""
+        key = f"dtf-vocabularies-{uuid.uuid4().hex}"
+        vocabularies = self.survey.encoding.vocabularies
+        graph = {key: DataNode(key, dict(vocabularies))}
+        if vocabularies and not self._shipped:
+            self._shipped.update(self.engine.keep(graph, [key]))
+        return dict(self._shipped) or graph
+
+    def start(
+        self, recipe: tasks.Recipe, epoch: int, indices: list[int], target: Target | None
+    ) -> Group:
+        encoding, epoch = self.encoding, 0 if self.kept else epoch
+        blocks, described = [], []
+        with own_errors(self.engine):
+            graph, inputs = self.source.graph(indices)
+            graph.update(vocabularies := self._vocabularies())
+            for index, partition in zip(indices, inputs, strict=True):
+                make: Callable[..., Any] = partial(
+                    tasks.make_block,
+                    recipe=recipe,
+                    encoding=encoding,
+                    epoch=epoch,
+                    index=index,
+                    past=self.survey.past(index),
+                )
+                if target:
+                    make = partial(keeping.deposit, make, recipe, index, target.of(index))
+                key = self._passes.add_reader(graph, "encode", make, partition, *vocabularies)
+                if not target:
+                    blocks.append(key)
+                    key = add_task(graph, "describe", partial(tasks.describe, recipe=recipe), key)
+                described.append(key)
+            gathered = add_task(graph, "gather", tasks.gather, *described)
+            future, *futures = self.engine.submit(graph, [gathered, *blocks])
+        return Group(recipe, epoch, indices, target, encoding, future, futures)
+
+    def finish(self, group: Group, stop: threading.Event) -> tuple[Group, list[tasks.BlockInfo]]:
+        """Wait for a group. The first gap in the data sets off the pass that finds the means."""
+        try:
+            with own_errors(self.engine, group.indices):
+                infos: list[tasks.BlockInfo] = engines.wait(group.described, stop)
+        except MeanNeeded:
+            if group.encoding == self.encoding:
+                means = (self.fill_gaps_from or self).moments(stop)
+                self.encoding = self.encoding.with_moments(means)
+            again = self.start(group.recipe, group.epoch, group.indices, group.target)
+            return self.finish(again, stop)
+        for index, info in zip(group.indices, infos, strict=True):
+            self.probed.pop(index, None)
+            if self.checks_source:
+                self._require_unchanged(group, index, info.checksum)
+            self._infos.setdefault(group.recipe.split, {}).setdefault(index, info)
+        mean_bytes = sum(info.nbytes for info in infos) / len(infos)
+        self.block_bytes = max(mean_bytes, (self.block_bytes + mean_bytes) / 2)
+        return group, infos
+
+    def _require_unchanged(self, group: Group, index: int, checksum: int) -> None:
+        """A transform reads afresh in each epoch, so its source must stand still only in one."""
+        epoch = group.epoch if group.recipe.transform else 0
+        if epoch > _EPOCHS_UNDER_WAY:
+            self.checksums.pop(epoch - _EPOCHS_UNDER_WAY, None)
+        if self.checksums.setdefault(epoch, {}).setdefault(index, checksum) != checksum:
+            raise DataError(
+                f"Partition {index} had to be read again, and its rows or their order have "
+                "changed, so old and new rows would be mixed. Write it to Parquet, and feed that."
+            )
+
+    def lookahead(self, group_size: int) -> int:
+        """How many groups must be under way to keep Dask's threads busy."""
+        return math.ceil(self.threads * 2 / group_size) + 1
+
+    def warn_of_drift(self) -> None:
+        if text := drift.warning(info.drifts for info in self._all_infos()):
+            warn(text)
+
+    def warn_of_skipped(self) -> None:
+        if skipped := list(dict.fromkeys(one for i in self._all_infos() for one in i.skipped)):
+            warn(tasks.skipped_warning(skipped))
+
+    def forget(self) -> None:
+        """Let go of all that Dask holds for them. It may lie on a Dask worker that is mute."""
+        for held in (
+            self.probed,
+            self._shipped,
+            self.shared,
+            self.kept.coming if self.kept else {},
+        ):
+            held.clear()
+        self.source.forget()
+
+    def close(self) -> None:
+        self.warn_of_skipped()
+        self.forget()
+        self.source.close()

@@ -1,0 +1,72 @@
+"""Open a job's rows: prepared ones as they are, and any others from their source."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from dataclasses import replace
+
+from distributed import Client
+
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.feed.passes import Progress, unwatched
+from dtf_lab.data.feed.plan import RowOrder
+from dtf_lab.data.feed.prepared import PreparedRows
+from dtf_lab.data.feed.rows import Rows, held_bytes, new_order
+from dtf_lab.data.feed.survey import Wishes
+from dtf_lab.data.feed.view import View
+from dtf_lab.data.options import DataNeeds, FeedOptions
+from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.protocol.status import NodeStatus
+
+
+def group_bytes_for(workers: Sequence[NodeStatus], each: int) -> int:
+    """The size of a group, for fits that will each have so many of these workers."""
+    if not workers:
+        raise ArgumentError("The cluster has no worker nodes. Add worker=2.")
+    return min(node.queue_capacity for node in workers) * each // 4
+
+
+def open_view(
+    client: Client,
+    source: Source,
+    options: FeedOptions,
+    group_bytes: int,
+    stop: threading.Event,
+    *,
+    wishes: Wishes = Wishes(),  # noqa: B008 (it is frozen)
+    order: RowOrder | None = None,
+    shared: bool = False,
+    progress: Progress = unwatched,
+) -> View:
+    """Rows are kept if they are read again: in another epoch, for validation, or as `shared`."""
+    engine = DaskEngine(client)
+    if isinstance(source, PreparedRows):
+        if not wishes.given and wishes.needs not in (DataNeeds(), source.needs):
+            raise ArgumentError(
+                f"The model needs another encoding than the rows {source.name!r} have. Prepare "
+                "them with the same model, as in prepare(data, model=tabular())."
+            )
+        if source.suit(options, wishes):
+            order = order or new_order(replace(options, transform=None))  # It has been applied.
+            view = View.of(source.rows(engine), options, order, group_bytes)
+            return replace(view, split=wishes.holdout.split(view.epoch_rows), prepared=True)
+        options = replace(options, transform=options.transform or source.options.transform)
+        wishes = replace(wishes, given=wishes.given or source.survey.encoding)
+        source = source.raw()
+    order = order or new_order(options)
+    splits = bool(wishes.holdout.shares(1))
+    can_keep = options.transform is None and order.fixed_shares
+    can_keep &= not (splits and order.splits_first)
+    keeps = can_keep and (shared or splits or options.epochs > 1)
+    rows = Rows.open(
+        source, options, engine, stop, wishes=wishes, order=order, keeps=keeps, progress=progress
+    )
+    if shared:
+        rows.shared_bytes = held_bytes(engine)
+    try:
+        return View.of(rows, options, order, group_bytes)
+    except BaseException:
+        rows.close()
+        raise

@@ -1,0 +1,1 @@
+"""What `fit` was called with, checked before anything starts."""

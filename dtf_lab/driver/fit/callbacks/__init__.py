@@ -1,0 +1,1 @@
+"""Keras callbacks, which run once, where the fit is driven."""

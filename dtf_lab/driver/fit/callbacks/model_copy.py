@@ -1,0 +1,94 @@
+"""Keras callbacks, run once, in the client, on a copy of the model that is kept up to date."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import keras
+import numpy as np
+from numpy.typing import NDArray
+
+from dtf_lab.model import tensors
+from dtf_lab.model.building import variables
+from dtf_lab.model.frozen import is_as_built
+from dtf_lab.model.state import Patch, State
+
+_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
+_TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
+
+
+def _overrides(callback: Any, base: type, hooks: tuple[str, ...]) -> bool:
+    return any(
+        hook in vars(callback) or getattr(type(callback), hook) is not getattr(base, hook)
+        for hook in hooks
+    )
+
+
+def _watches_batches(callback: Any) -> bool:
+    """Keras's own callbacks define batch hooks that do nothing unless asked to."""
+    own = keras.callbacks
+    if isinstance(callback, own.ModelCheckpoint):
+        return callback.save_freq != "epoch" or _overrides(
+            callback, own.ModelCheckpoint, _BATCH_HOOKS
+        )
+    if isinstance(callback, own.TensorBoard):
+        return callback.update_freq != "epoch" or _overrides(
+            callback, own.TensorBoard, _BATCH_HOOKS
+        )
+    return _overrides(callback, own.Callback, _BATCH_HOOKS)
+
+
+def unsupported(callback: Any) -> bool:
+    """Validation runs whole on the nodes, so its batches cannot be watched."""
+    built_in = type(callback).__module__.startswith("keras.") and not set(_TEST_HOOKS) & set(
+        vars(callback)
+    )
+    return not built_in and _overrides(callback, _nearest_built_in(type(callback)), _TEST_HOOKS)
+
+
+def _nearest_built_in(kind: type) -> type:
+    return next(base for base in kind.__mro__ if base.__module__.startswith("keras."))
+
+
+def _same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Unlike `==`, this finds a NaN equal to itself."""
+    bits = f"u{min(first.itemsize, second.itemsize, 8)}"
+    return np.array_equal(first.reshape(-1).view(bits), second.reshape(-1).view(bits))
+
+
+class Callbacks:
+    def __init__(self, model: Any, callbacks: list[Any], epochs: int) -> None:
+        self.model = model
+        self.per_batch = any(map(_watches_batches, callbacks))
+        self._variables = variables.state_of(model)
+        self._shown: State = {}
+        self._callbacks = callbacks
+        for callback in callbacks:
+            callback.set_model(model)
+            callback.set_params({"epochs": epochs, "verbose": 0, "steps": None})
+        model.stop_training = False
+
+    def show(self, state: State) -> None:
+        """Put a snapshot into the client's model."""
+        shown = dict(state)
+        for name, variable in self._variables.items():
+            if is_as_built(state[name]):
+                shown[name] = self._shown[name] if self._shown else tensors.current(variable)
+            elif self._shown.get(name) is not state[name]:
+                variable.assign(state[name])
+        self._shown = shown
+
+    def call(self, hook: str, *args: Any) -> None:
+        # Not through CallbackList: it copies the logs, which would lose what callbacks add.
+        for callback in self._callbacks:
+            getattr(callback, hook)(*args)
+
+    def changes(self) -> list[Patch]:
+        """What the callbacks have altered since `show`: the learning rate, say, or the weights."""
+        now = {name: tensors.current(variable) for name, variable in self._variables.items()}
+        return [Patch(n, 0, new) for n, new in now.items() if not _same_bits(new, self._shown[n])]
+
+
+def best_epochs(callbacks: list[Any]) -> list[int]:
+    """Those whose weights a callback such as `EarlyStopping` will put back at the end."""
+    return [c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)]

@@ -1,0 +1,106 @@
+"""The nodes of one attempt at a fit, addressed as one."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.formats.checkpoints import Checkpoint
+from dtf_lab.model.state import (
+    FitPlan,
+    Patch,
+    Round,
+    RoundResult,
+    State,
+    Tally,
+    patched,
+    unseen_rows,
+    whole_patches,
+)
+from dtf_lab.model.training.messages import (
+    Connect,
+    DescribeNetwork,
+    Export,
+    InitialState,
+    Load,
+    OpenServer,
+    OpenTrainer,
+    PlanShards,
+    Results,
+    ShareState,
+    Train,
+)
+
+
+class NodeGroup:
+    def __init__(self, remote: RemoteJob, plan: FitPlan) -> None:
+        self._remote = remote
+        self._workers = remote.allocation.workers
+        self._servers = remote.allocation.servers if plan.mode == "ps" else []
+        self._first = self._workers[:1]
+        answers = remote.perform(self._workers, OpenTrainer(plan))
+        self.opened = answers[0]
+        if self._servers:
+            (shard_plan,) = remote.perform(self._first, PlanShards())
+            answers += remote.perform(self._servers, OpenServer(shard_plan))
+        places = dict(zip(self._workers + self._servers, answers, strict=True))
+        remote.perform(self._workers, Connect(places))
+        self._places, self._is_ps = places, plan.mode == "ps"
+        self._has_weights = bool(plan.blueprint.layers)
+        # Frozen weights that each worker has built differently must be treated as state.
+        alike = len({places[name].digests[0] for name in self._workers}) == 1
+        self.frozen = self.opened.frozen if alike else ()
+
+    def initial_state(self) -> State:
+        """A blueprint with weights holds the frozen ones already."""
+        left_out = self.frozen if self._has_weights else ()
+        (state,) = self._remote.perform(self._first, InitialState(left_out))
+        return {n: np.zeros(*v) if isinstance(v, tuple) else v for n, v in state.items()}
+
+    def network(self) -> dict[str, Any]:
+        return self._remote.perform(self._first, DescribeNetwork())[0]
+
+    def fill(self, kept: Checkpoint, as_built: bool) -> None:
+        """Give new nodes the state. `as_built` says that it is the first worker's own."""
+        perform, places, state = self._remote.perform, self._places, kept.state
+        if servers := [name for name in self._servers if not places[name].loaded]:
+            perform(servers, Load(whole_patches(state, but=kept.frozen)))
+        fresh = [name for name in self._workers if not places[name].loaded]
+        if odd := [name for name in fresh if places[name].digests[0] != kept.setup.frozen_digest]:
+            perform(
+                odd, Load([patch for patch in whole_patches(state) if patch.name in kept.frozen])
+            )
+        blank = [n for n in fresh if not as_built or places[n].digests != self.opened.digests]
+        if blank and self._is_ps:  # They get all else from the ps nodes in their first step.
+            shared = {*self.opened.changing} - {*(self.opened.rate or ())[:1]}
+            perform(blank, Load(whole_patches(state, but={*kept.frozen, *shared})))
+        elif blank:
+            if len(blank) == len(self._workers):
+                perform([blank.pop(0)], Load(whole_patches(state, but=kept.frozen)))
+            source = next(name for name in self._workers if name not in blank)
+            perform(self._workers if blank else [], ShareState(source, blank, kept.frozen))
+
+    def load(self, patches: list[Patch]) -> None:
+        if patches:
+            self._remote.perform(self._workers + self._servers, Load(patches))
+
+    def train(self, round_: Round) -> list[RoundResult]:
+        return self._remote.perform(self._workers, Train(round_))
+
+    def restore(self, kept: Checkpoint) -> None:
+        self.load(whole_patches(kept.state, but=kept.frozen))
+
+    def commit(self, kept: Checkpoint) -> Checkpoint:
+        exports = self._remote.perform(self._servers or self._first, Export())
+        return replace(kept, state=patched(kept.state, itertools.chain(*exports)))
+
+    def average_unseen(self, kept: Checkpoint) -> Checkpoint:
+        self.load(patches := unseen_rows(kept.state, self.opened.id_tables))
+        return replace(kept, state=patched(kept.state, patches))
+
+    def results(self, tally: Tally) -> dict[str, Any]:
+        return self._remote.perform(self._first, Results(tally))[0]

@@ -1,0 +1,231 @@
+"""A fit's progress, and the files that keep it: one `.npz` each, with no pickle in it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+import tenacity
+from numpy.typing import NDArray
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.common.files import storage
+from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.options import settings
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.plan import Position, RowOrder
+from dtf_lab.data.tables.saving import TableFolder, manifest
+from dtf_lab.data.tables.table import Table
+from dtf_lab.formats import migrations, vocabularies
+from dtf_lab.formats.old_setups import OldSetup
+from dtf_lab.formats.setups import Setup
+from dtf_lab.model.frozen import AS_BUILT
+from dtf_lab.model.state import State, Tally
+
+T = TypeVar("T")
+_NAME = re.compile(r"checkpoint-(\d+)\.npz")
+# Each store raises errors of its own, and most of them are no `OSError`.
+_persisting = tenacity.Retrying(
+    stop=tenacity.stop_after_attempt(3), wait=tenacity.wait_incrementing(0.2, 0.8), reraise=True
+)
+
+
+@dataclass(frozen=True)
+class CallbackState:
+    """What a callback of this `kind` has changed of itself: `plain` values, and lists of arrays."""
+
+    kind: str
+    plain: dict[str, Any]
+    arrays: dict[str, list[NDArray[Any]]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Weights and optimizer state, with exactly the rows that went into them.
+
+    `tally` holds the metrics of the epoch so far, and `checksums` those of the partitions.
+    """
+
+    state: State
+    setup: Setup
+    position: Position = field(default_factory=Position)
+    tally: Tally = field(default_factory=Tally)
+    history: list[dict[str, Any]] = field(default_factory=list)
+    stopped: bool = False
+    best: State = field(default_factory=dict)  # The state of the best epoch, under "auto".
+    average: State = field(default_factory=dict)  # Of the weights, if the schedule keeps one.
+    frozen: tuple[str, ...] = ()  # The names in the state that no file holds.
+    tables: tuple[Table, ...] = ()
+    best_tables: tuple[Table, ...] = ()
+    checksums: dict[int, int] = field(default_factory=dict)
+    callbacks: tuple[CallbackState, ...] = ()
+    origin: str = ""  # The file that it was read from.
+
+
+def _arrays_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    arrays = {f"tally/{n}": values for n, values in enumerate(checkpoint.tally.values)}
+    for part in ("state", "best", "average"):
+        for name, values in getattr(checkpoint, part).items():
+            arrays[f"{part}/{name}"] = AS_BUILT if name in checkpoint.frozen else values
+    for number, callback in enumerate(checkpoint.callbacks):
+        for name, held in callback.arrays.items():
+            arrays |= {f"callbacks/{number}/{name}/{n}": one for n, one in enumerate(held)}
+    # NumPy's files know no bfloat16; assigning it later casts it back exactly.
+    return {
+        name: one.astype("f4") if one.dtype.kind == "V" else one for name, one in arrays.items()
+    }
+
+
+def _packed(checkpoint: Checkpoint, ids: vocabularies.Files) -> bytes:
+    setup = checkpoint.setup
+    assert setup.encoding
+    header = {
+        "format": migrations.CHECKPOINT_FORMAT,
+        "setup": vars(setup) | {"order": vars(setup.order), "encoding": setup.encoding.to_json()},
+        "ids": ids,
+        "position": checkpoint.position.to_json(),
+        "rows": checkpoint.tally.rows,
+        "history": checkpoint.history,
+        "stopped": checkpoint.stopped,
+        "frozen": checkpoint.frozen,
+        "tables": [*map(manifest, checkpoint.tables)],
+        "best_tables": [*map(manifest, checkpoint.best_tables)],
+        "checksums": [*checkpoint.checksums.items()],
+        "callbacks": [[one.kind, one.plain, [*one.arrays]] for one in checkpoint.callbacks],
+    }
+    buffer, text = io.BytesIO(), np.frombuffer(json.dumps(header).encode(), np.uint8)
+    np.savez(buffer, header=text, **_arrays_of(checkpoint))
+    return buffer.getvalue()
+
+
+def _header(stored: Any, name: str) -> dict[str, Any]:
+    header = json.loads(stored["header"].tobytes())
+    migrations.update_checkpoint(header, name)
+    return header
+
+
+class Checkpoints:
+    """A folder of numbered checkpoints."""
+
+    def __init__(self, url: Any, options: Mapping[str, Any] | None) -> None:
+        self._store, self._folder = storage.filesystem(url, options)
+        self.shown, self._tables = storage.redacted(url), TableFolder(url, options)
+        self._ids: vocabularies.Files | None = None  # They are written once for each fit.
+        self._keep = settings.count("recovery.keep-checkpoints", 1)
+        try:
+            storage.make_folder(self._store, self._folder)
+        except Exception as error:
+            raise DataError(f"Cannot write checkpoints to {self.shown}: {error}") from error
+
+    def _paths(self) -> list[str]:
+        self._store.invalidate_cache()
+        with contextlib.suppress(FileNotFoundError):
+            return list(self._store.ls(self._folder, detail=False))
+        return []
+
+    def _numbered(self) -> list[tuple[int, str]]:
+        found = [(_NAME.fullmatch(path.rsplit("/", 1)[-1]), path) for path in self._paths()]
+        return sorted((int(match[1]), path) for match, path in found if match)
+
+    def _read(self, action: Callable[[], T]) -> T:
+        try:
+            return _persisting(action)
+        except Exception as error:  # Starting afresh would pass over the work that is there.
+            raise DataError(f"Cannot read the checkpoints in {self.shown}: {error}") from error
+
+    def _setup(self, header: dict[str, Any]) -> Setup:
+        own = header["setup"] | {"order": RowOrder(**header["setup"]["order"])}
+        if own["encoding"] is None:
+            return OldSetup(**own)
+        encoding = Encoding.from_json(own["encoding"])
+        encoding = vocabularies.read(self._store, self._folder, self.shown, encoding, header["ids"])
+        return Setup(**own | {"encoding": encoding})
+
+    def _unpacked(self, content: bytes, name: str) -> Checkpoint:
+        with np.load(io.BytesIO(content), allow_pickle=False) as stored:
+            header = _header(stored, name)
+
+            def under(prefix: str) -> State:
+                keys = [key for key in stored.files if key.startswith(prefix)]
+                return {key.removeprefix(prefix): stored[key] for key in keys}
+
+            callbacks = [
+                CallbackState(
+                    kind, plain, {a: [*under(f"callbacks/{n}/{a}/").values()] for a in arrays}
+                )
+                for n, (kind, plain, arrays) in enumerate(header["callbacks"])
+            ]
+            return Checkpoint(
+                state=under("state/"),
+                setup=self._setup(header),
+                position=Position.from_json(header["position"]),
+                tally=Tally(header["rows"], [*under("tally/").values()]),
+                history=header["history"],
+                stopped=header["stopped"],
+                best=under("best/"),
+                average=under("average/"),
+                frozen=tuple(header["frozen"]),
+                tables=self._tables.read(header["tables"]),
+                best_tables=self._tables.read(header["best_tables"]),
+                checksums=dict(header["checksums"]),
+                callbacks=tuple(callbacks),
+                origin=name,
+            )
+
+    def latest(self) -> Checkpoint | None:
+        numbered = self._read(self._numbered)
+        for _, path in reversed(numbered):
+            name = f"{self.shown}/{path.rsplit('/', 1)[-1]}"
+            try:
+                return self._unpacked(self._read(partial(self._store.cat_file, path)), name)
+            except DataError:
+                raise
+            except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+                warn(f"{name} is damaged ({error}); trying the one before.")
+        if numbered:
+            raise DataError(f"Every checkpoint in {self.shown} is damaged. Use another folder.")
+        return None
+
+    def write(self, checkpoint: Checkpoint) -> Checkpoint | None:
+        """A failure costs only this checkpoint: it warns, and training goes on.
+
+        The file that lists the tables' segments is written after them.
+        """
+        try:
+            tables = _persisting(self._tables.write, checkpoint.tables)
+            best = _persisting(self._tables.write, checkpoint.best_tables)
+            if self._ids is None:
+                place = self._store, self._folder, checkpoint.setup.encoding
+                self._ids = _persisting(vocabularies.write, *place)
+            _persisting(self._write, _packed(checkpoint, self._ids))
+        except Exception as error:
+            warn(f"Could not write a checkpoint to {self.shown}, and training goes on: {error}")
+            return None
+        with tolerating("remove old segments", Exception):
+            if tables:
+                headers = [self._header(path) for _, path in self._numbered()]
+                self._tables.keep_only(
+                    m for one in headers for m in one["tables"] + one["best_tables"]
+                )
+        return replace(checkpoint, tables=tables, best_tables=best)
+
+    def _header(self, path: str) -> dict[str, Any]:
+        with self._store.open(path, "rb") as file, np.load(file) as stored:
+            return _header(stored, path)
+
+    def _write(self, content: bytes) -> None:
+        numbered = self._numbered()
+        number = numbered[-1][0] + 1 if numbered else 1
+        storage.write(self._store, f"{self._folder}/checkpoint-{number:06}.npz", content)
+        with tolerating("remove old checkpoints", Exception):
+            stale = [p for p in self._paths() if _NAME.search(p) and p.endswith(storage.PARTIAL)]
+            for old in stale + [p for _, p in numbered[: max(len(numbered) + 1 - self._keep, 0)]]:
+                storage.remove(self._store, old)

@@ -1,0 +1,133 @@
+"""The saved-model folder: `model.keras`, `dtf.json`, and files of ids and of sharded rows."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import pandas as pd
+
+from dtf_lab.common.errors import ArgumentError, DataError
+from dtf_lab.common.files import storage
+from dtf_lab.common.process.context import setting
+from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables import saving as table_files
+from dtf_lab.formats import migrations, vocabularies
+from dtf_lab.model import hub
+from dtf_lab.model.building.blueprint import tolerant
+from dtf_lab.model.report import Report
+from dtf_lab.model.sharded_embedding import SAVING, hold_tables, tables_of
+
+_MODEL, _MANIFEST = "model.keras", "dtf.json"
+# Two files cannot be replaced at once. The new model waits under a name that holds its checksum,
+# and the manifest is the one write that switches from old to new.
+_STAGED = "model-{}.keras"
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those are spelt out."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list):
+        return [_strict(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _relaxed(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_relaxed(item) for item in value]
+    return float(value) if value in ("nan", "inf", "-inf") else value
+
+
+def save(
+    model: Any,
+    encoding: Encoding,
+    history: pd.DataFrame,
+    report: Report,
+    url: Any,
+    options: Mapping[str, Any] | None,
+) -> None:
+    store, folder = storage.filesystem(url, options)
+    if store.isfile(folder):
+        raise ArgumentError(f"{storage.redacted(url)} is a file. save writes a folder.")
+    tables = tables_of(model)
+    with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
+        model.save(Path(scratch, _MODEL))
+        archive = Path(scratch, _MODEL).read_bytes()
+    checksum = hashlib.sha256(archive).hexdigest()
+    manifest: dict[str, Any] = {
+        "format": migrations.MODEL_FORMAT,
+        "model_sha256": checksum,
+        "encoding": encoding.to_json(),
+        "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
+        "report": vars(report) | {"unused": [*map(str, report.unused)]},
+        "tables": [table_files.manifest(table) for table in tables],
+    }
+    staged = f"{folder}/{_STAGED.format(checksum[:16])}"
+    try:
+        storage.make_folder(store, folder)
+        manifest["ids"] = vocabularies.write(store, folder, encoding)
+        tables = (table_folder := table_files.TableFolder(url, options)).write(tables)
+        storage.write(store, staged, archive)
+        storage.write(store, f"{folder}/{_MANIFEST}", json.dumps(manifest, indent=1).encode())
+        storage.write(store, f"{folder}/{_MODEL}", archive)
+        storage.remove(store, staged)
+        table_folder.keep_only(manifest["tables"])
+        vocabularies.keep_only(store, folder, manifest["ids"])
+    except Exception as error:  # Each store raises errors of its own.
+        raise DataError(f"Cannot save to {storage.redacted(url)}: {error}") from error
+    hold_tables(model, tables)  # From now on the model outlives its cluster.
+
+
+def load(
+    url: Any, options: Mapping[str, Any] | None, custom_objects: Mapping[str, Any] | None
+) -> tuple[Any, Encoding, list[dict[str, Any]], Report]:
+    store, folder = storage.filesystem(url, options)
+    shown = storage.redacted(url)
+    store.invalidate_cache()
+    try:
+        manifest = json.loads(store.cat_file(f"{folder}/{_MANIFEST}"))
+        migrations.update_model(manifest, shown)
+        encoding = Encoding.from_json(manifest["encoding"])
+        encoding = vocabularies.read(store, folder, shown, encoding, manifest["ids"])
+        epochs = [{k: _relaxed(v) for k, v in row.items()} for row in manifest["history"]]
+        report, checksum = Report(**manifest["report"]), manifest["model_sha256"]
+        tables = table_files.TableFolder(url, options).read(manifest["tables"])
+    except DataError:
+        raise
+    except OSError as error:
+        raise DataError(f"{shown} holds no saved model: cannot read its {_MANIFEST}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise DataError(f"{shown}/{_MANIFEST} is damaged: {error!r}") from None
+    for name in (_MODEL, _STAGED.format(checksum[:16])):
+        with contextlib.suppress(FileNotFoundError):
+            if (
+                hashlib.sha256(archive := store.cat_file(f"{folder}/{name}")).hexdigest()
+                == checksum
+            ):
+                break
+    else:
+        raise DataError(f"{shown}/{_MODEL} is missing or damaged: its checksum does not match.")
+    known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
+    with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
+        Path(scratch, _MODEL).write_bytes(archive)
+        try:
+            objects = {name: tolerant(thing) for name, thing in known.items()}
+            model = keras.saving.load_model(Path(scratch, _MODEL), objects)
+            if hub.is_task(model):
+                hub.restore_optimizer(model, Path(scratch, _MODEL), objects)
+        except (TypeError, ValueError) as error:
+            cause = str(error).strip().rsplit("Exception encountered: ", 1)[-1][:300]
+            raise DataError(
+                f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
+                "load(path, custom_objects={...})."
+            ) from error
+    hold_tables(model, tables)
+    return model, encoding, epochs, report
