@@ -48,7 +48,7 @@ def test_keras_shows_an_optimizers_insides(model):
     optimizer, (kernel, bias) = model.optimizer, model.weights
     assert [v.path for v in inside.optimized(optimizer)] == [kernel.path, bias.path]
     places, pattern = inside.decay_exclusions(optimizer, model.weights)
-    assert (places, pattern.pattern) == ([1], "other")
+    assert (places, pattern) == ([1], "other")
     assert inside.decays(optimizer, kernel) and not inside.decays(optimizer, bias)
     assert inside.clipped(optimizer, [tf.constant(5.0)])[0] == 1
     assert inside.adagrad_squares(optimizer, kernel).shape == kernel.shape

@@ -10,28 +10,35 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 import dask.dataframe as dd
 from distributed import Client
 
+from dtf_lab.client import shutdown
 from dtf_lab.client.calls import datasets, prepared, scoring
 from dtf_lab.client.calls.prepared import Prepared
-from dtf_lab.client.connection import discovery
+from dtf_lab.client.connection import discovery, keys
 from dtf_lab.client.connection.addresses import (
     NETWORK_TRUSTED,
-    SERVERS_OPEN,
     dask_spec_of,
     tf_spec_of,
     trusts_network,
 )
 from dtf_lab.client.jobs.job import Job
-from dtf_lab.client.jobs.runs import Run, Runs, Search, collect_detached, listed
+from dtf_lab.client.jobs.runs import Run, Runs, Search, listed
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.common import pickling
-from dtf_lab.common.errors import ArgumentError, ClusterError, listing
-from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.errors import ArgumentError, ClusterError
+from dtf_lab.common.logs import warn
 from dtf_lab.common.options import settings
 from dtf_lab.common.options.checks import whole_number
 from dtf_lab.common.options.signatures import spelled_out
 from dtf_lab.common.process.quiet import import_tensorflow
-from dtf_lab.data.options import EncodingKeywords, FeedKeywords, FeedOptions, Name, ScoreKeywords
+from dtf_lab.data.options import (
+    EncodingKeywords,
+    FeedKeywords,
+    FeedOptions,
+    Name,
+    ScoreKeywords,
+    Transform,
+)
 from dtf_lab.driver.fit.arguments.options import FitKeywords, FitOptions
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
@@ -50,7 +57,6 @@ from dtf_lab.protocol.to_scheduler import (
     RestartCluster,
     Scale,
     Status,
-    StopCluster,
 )
 from dtf_lab.views import links
 from dtf_lab.views.status_table import ShownStatus
@@ -132,8 +138,8 @@ class Cluster:
         return "\n".join(label.format(name=n, line=line) for n in logs for line in logs[n][0])
 
     def _open_servers(self) -> None:
-        if self._link.long_call(OpenServers(self._link.cluster)):
-            warn(SERVERS_OPEN)
+        for text in self._link.long_call(OpenServers(self._link.cluster)):
+            warn(text)
 
     @property
     def runs(self) -> Runs:
@@ -166,19 +172,18 @@ class Cluster:
         """Give every node a new process. Running jobs and feeds are cancelled."""
         self._link.long_call(RestartCluster(self._link.cluster))
 
-    def stop(self) -> None:
-        """End all nodes. The Dask cluster is closed only if `start` made it."""
-        if unsaved := self.status().unsaved:
-            warn(
-                f"The sharded tables of {listing(unsaved)} exist only on this cluster, and end "
-                "with it. To keep such a model, save it before you stop."
-            )
-        with tolerating("stop the nodes", ClusterError):
-            self._link.long_call(StopCluster(self._link.cluster))
+    def stop(self, discard: bool = False) -> None:
+        """End all nodes. The Dask cluster is closed only if `start` made it.
+
+        Sharded tables that exist only on the cluster are first copied elsewhere, or else it keeps
+        running and an error says why. `discard=True` lets them go.
+        """
+        closes_dask = self._owned and bool(self.client.cluster)
+        self._rescued += shutdown.stop(self._link, closes_dask, bool(discard))
         if self._owned:
             self._owned = False
-            if self.client.cluster:  # The scheduler goes with it, and so would these models.
-                self._rescued = collect_detached(self._link)
+            if closes_dask:
+                keys.forget(self.client.cluster.scheduler_address)
             self.client.close()
             discovery.withdraw_closed()
 
@@ -414,21 +419,22 @@ class Cluster:
         """
         return scoring.evaluate(self._link, trained, data, feed_options)
 
-    def explain(self, trained: TrainedModel, data: Any) -> Importances:
+    def explain(self, trained: TrainedModel, data: Any, transform: Transform = None) -> Importances:
         """By how much the loss rises when each raw column's values are shuffled among the rows.
 
         Args:
             trained: What `fit` or `load` returned.
             data: Anything that `fit` takes, with the label. Held-out rows say the most.
+            transform: As in `predict`.
         """
-        return scoring.explain(self._link, trained, data)
+        return scoring.explain(self._link, trained, data, transform)
 
     def predict(
         self,
         trained: TrainedModel,
         data: Any,
         keep: Name | Sequence[Name] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Transform = None,
     ) -> dd.DataFrame:
         """A lazy Dask DataFrame with the index of `data` and a column per output unit.
 
@@ -438,5 +444,6 @@ class Cluster:
             keep: Columns to copy beside the prediction. This is safer than a join, since a Dask
                 DataFrame's index often repeats.
             transform: A function from partition to partition to apply first, as in `fit`.
+                False says that the transform of the training is not wanted.
         """
         return scoring.predict(self._link, trained, data, keep, transform)

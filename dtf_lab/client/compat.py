@@ -11,15 +11,14 @@ from distributed import Client
 
 from dtf_lab.client import startup
 from dtf_lab.client.connection import discovery
-from dtf_lab.client.connection.addresses import SERVERS_OPEN, dask_spec_of, tf_spec_of
+from dtf_lab.client.connection.addresses import dask_spec_of, tf_spec_of
 from dtf_lab.protocol.to_scheduler import InstallLegacy, OpenServers, Status
 from dtf_lab.protocol.transport import rpc
 
 
 async def _start(client: Client, jobs: dict[str, int]) -> tuple[Any, dict[str, list[str]]]:
     cluster, to_tell = await startup.launch(client, jobs, exclusive=True)
-    if await rpc.call(client.scheduler, OpenServers(cluster)):
-        to_tell.append(SERVERS_OPEN)
+    to_tell += await rpc.call(client.scheduler, OpenServers(cluster))
     status = await rpc.call(client.scheduler, Status())
     tf_spec, dask_spec = tf_spec_of(status), dask_spec_of(status)
     await rpc.call(client.scheduler, InstallLegacy(tf_spec, dask_spec))

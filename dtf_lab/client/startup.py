@@ -10,10 +10,10 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
-from distributed import Client
+from distributed import Client, Security
 
 from dtf_lab.client.cluster import Cluster
-from dtf_lab.client.connection import discovery, queued
+from dtf_lab.client.connection import discovery, keys, queued
 from dtf_lab.client.connection.addresses import NETWORK_TRUSTED, trusts_network
 from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, listing
@@ -78,13 +78,8 @@ async def launch(
     is_set = dask.config.get("dtf.feed.cache-bytes") is not None
     agent = Agent(settings.size("feed.cache-bytes", 0) if is_set else None)
     request = StartCluster(counts, chosen, exclusive, pickle.dumps(agent))
-    cluster, exposed, to_tell = await rpc.call(client.scheduler, request)
+    cluster, to_tell = await rpc.call(client.scheduler, request)
     to_tell += count_warnings(counts) + await rpc.call(client.scheduler, IdleGpus())
-    if exposed:
-        to_tell.append(
-            f"The server of {exposed[0]} listens on every interface, because this system cannot "
-            "confine it, and any peer that reaches it can run code. Use a firewall."
-        )
     if trusts_network(client, await rpc.call(client.scheduler, Status())):
         to_tell.append(NETWORK_TRUSTED)
     if problem := (await rpc.call(client.scheduler, DashboardPage())).problem:
@@ -95,12 +90,13 @@ async def launch(
 
 
 def local_options() -> dict[str, Any]:
-    """For a Dask cluster on this machine that nothing outside it can reach."""
+    """For a Dask cluster on this machine that neither another host nor another user can reach."""
     with network.bind(network.LOOPBACK, None, prefer=8787) as probe:
         dashboard = network.address(*probe.getsockname())
     return {
         "host": network.LOOPBACK,
-        "protocol": "tcp://",  # Even without processes, so that the sidebar can reach it.
+        "protocol": "tls://",  # Even without processes, so that the sidebar can reach it.
+        "security": True,  # Dask makes keys for this cluster alone.
         "processes": settings.flag("local-processes"),
         "dashboard_address": dashboard,
         "worker_dashboard_address": f"{network.LOOPBACK}:0",
@@ -113,7 +109,9 @@ def local_client() -> Client:
     if getattr(main, "__file__", "").endswith((".ipy", ".ipynb")):
         # Each new Dask worker would run that file as Python, unless it takes it for a package's.
         main.__spec__ = ModuleSpec("__main__", None)
-    return Client(**local_options())
+    client = Client(**local_options())
+    keys.keep(client.scheduler.address, client.security)
+    return client
 
 
 def _client_for(client: Any) -> tuple[Client | None, bool]:
@@ -129,8 +127,9 @@ def _client_for(client: Any) -> tuple[Client | None, bool]:
             f"client must be a Dask Client, cluster or scheduler address, not {client!r}. "
             "Counts are given by name, as in start(ps=2, worker=4)."
         )
+    client, security = keys.find(client) if isinstance(client, str) else (client, None)
     try:
-        return Client(client, timeout=_CONNECT_SECONDS), True
+        return Client(client, timeout=_CONNECT_SECONDS, security=security), True
     except (OSError, ValueError) as error:
         raise ClusterError(f"No Dask scheduler answers at {client}: {error}") from None
 

@@ -129,7 +129,7 @@ class Agent(WorkerPlugin):
         asyncio.run_coroutine_threadsafe(closing, self._loop)
 
     async def teardown(self, worker: Any) -> None:
-        if worker.status.name == "closing" and self._nodes:
+        if worker.status.name == "closing" and (self._nodes or self._rows.store.usage()[1]):
             with tolerating("hand the nodes' work over", OSError, DtfError):
                 leaving = rpc.call(worker.scheduler, Leaving(worker.address))
                 await asyncio.wait_for(leaving, _HANDOVER_SECONDS)
@@ -303,6 +303,11 @@ class Agent(WorkerPlugin):
     def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
         """From a Dask task's thread."""
         asking = self._rows.ask(dask_worker, message)
+        return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
+
+    def ask_scheduler(self, message: ToScheduler[T]) -> T:
+        """From a Dask task's thread."""
+        asking = rpc.call(self._worker.scheduler, message)
         return asyncio.run_coroutine_threadsafe(asking, self._loop).result()
 
     def tell_scheduler(self, message: ToScheduler[None]) -> None:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.options import settings
 from dtf_lab.common.options.checks import whole_number
 from dtf_lab.common.options.signatures import option, require_known
 from dtf_lab.readers.images.opening import Opening
 
 Name = str | int
 Normalize = bool | Literal["robust"]
+Transform = Callable[..., Any] | Literal[False] | None
 Selection = Name | list[Name] | dict[str, Name | list[Name]]
 
 KIND_OPTIONS = ("ids", "categories", "calendar", "text")
@@ -72,6 +75,11 @@ def _sizes(option: str, value: Any) -> dict[Name, Any]:
             sizes[name] = whole_number(f"hash_ids[{name!r}]", size, 3)
         elif isinstance(size, list | tuple) and len(size) == 2:
             sizes[name] = tuple(whole_number(f"A side in images[{name!r}]", n, 1) for n in size)
+            if math.prod(sizes[name]) > (most := settings.count("images.max-pixels", 1)):
+                raise ArgumentError(
+                    f"images[{name!r}] asks for {size[0]} × {size[1]} pixels, which is more than "
+                    f"{most:,} (dtf.images.max-pixels). Models usually take about 224 × 224."
+                )
         else:
             raise ArgumentError(f"images[{name!r}] must be {form}, not {size!r:.80}.")
     return sizes
@@ -98,7 +106,7 @@ class ScoreKeywords(TypedDict, total=False):
     features: Selection | None
     batch_size: int
     seed: int | None
-    transform: Callable[..., Any] | None
+    transform: Transform
 
 
 class EncodingKeywords(ScoreKeywords, total=False):
@@ -208,6 +216,8 @@ class FeedOptions:
                 values[key] = _sizes(key, value) or None
             elif key == "max_length":
                 values[key] = _lengths(value)
+            elif key == "transform" and value is False:
+                values[key] = None
             elif key == "transform" and not callable(value):
                 raise ArgumentError(f"transform must be a function of a partition, not {value!r}.")
         options = cls(**values)

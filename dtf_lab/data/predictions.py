@@ -9,17 +9,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.errors import ArgumentError, listing
 from dtf_lab.data.blocks import Block
-from dtf_lab.data.encoding import drift
+from dtf_lab.data.encoding import drift, readings, suspicions, windows
 from dtf_lab.data.encoding.columns import Array, Table, as_table, row_count, rows_of
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import tasks
-from dtf_lab.data.options import Name, column_list
+from dtf_lab.data.options import FeedOptions, Name, column_list
 from dtf_lab.readers.images.opening import Opening
 
 _IMAGE_BYTES = 2**25  # Images are opened so many bytes at a time.
+
+
+def transform_for(encoding: Encoding, given: Any, call: str) -> Callable[..., Any] | None:
+    """The transform for rows that a trained model is to see. False says that they need none."""
+    if given is None and (altered := encoding.altered_columns):
+        raise ArgumentError(
+            f"In training, a transform changed {listing(altered)}. Pass {call} that transform= "
+            "again, or transform=False if these rows need none."
+        )
+    return FeedOptions.parse({"transform": given}).transform
 
 
 def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]:
@@ -68,7 +78,9 @@ class Predicting:
         warn: Callable[[str], None],
     ) -> pd.DataFrame:
         partition = tasks.Recipe(self.transform).apply(raw, 0, number)
-        table, encoding = as_table(partition), self.encoding
+        encoding = self.encoding
+        table = readings.applied(as_table(partition), encoding.readings)
+        suspicions.refuse_disorder(windows.steps_in(table, encoding), encoding)
         images = sum(column.width for column in encoding.columns if column.FORM == "image")
         step = max(_IMAGE_BYTES // images if images else row_count(table), 1)
         values = [np.empty((0, len(self.columns)), np.float32)]

@@ -58,6 +58,9 @@ class Link:
     def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
         return self.call_agents([(dask_worker, message)])[0]
 
+    def ask_scheduler(self, message: ToScheduler[T]) -> T:
+        return self.long_call(message)
+
     @property
     def open(self) -> bool:
         return bool(self.client.status == "running" and self.client.scheduler is not None)

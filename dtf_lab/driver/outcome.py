@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables.table import Table
 from dtf_lab.model.frozen import assign
 from dtf_lab.model.report import Report
 from dtf_lab.model.state import State
@@ -24,6 +25,10 @@ class Outcome:
     def nbytes(self) -> int:
         ids = sum(one.values.nbytes for one in self.encoding.vocabularies.values())
         return ids + self.blueprint.nbytes + sum(value.nbytes for value in self.state.values())
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return (*self.blueprint.tables, *self.blueprint.spec.tables)
 
     def model(self) -> Any:
         from dtf_lab.model.building import tracing, variables

@@ -17,6 +17,7 @@ from dtf_lab.common.pickling import Pickled
 from dtf_lab.common.process.kernel import kernel_id
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
+from dtf_lab.data.tables.messages import Holding
 from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
@@ -132,8 +133,9 @@ class RemoteJob:
         if outcome and facts and (facts.detached or outcome.nbytes <= facts.kept_bytes):
             tolerated = ClusterError if facts.detached else DtfError
             with tolerating("leave the model with the scheduler", tolerated):
+                holding = Holding.of(outcome.tables)
                 self.link.long_call(
-                    KeepModel(self.attempt.job, pickling.pack(outcome), self._driver)
+                    KeepModel(self.attempt.job, pickling.pack(outcome), self._driver, holding)
                 )
 
     def perform_packed(

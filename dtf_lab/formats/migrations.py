@@ -39,7 +39,9 @@ def _codec_of(column: Header, form: str) -> str:
 
 def _model_with_named_codecs(manifest: Header) -> None:
     """Until then, whatever was empty or unknown was left out."""
-    encoding = manifest["encoding"] = {"transformed": False, "bounds": []} | manifest["encoding"]
+    encoding = manifest["encoding"] = {"bounds": [], "readings": []} | manifest["encoding"]
+    features = [c["name"] for f in encoding["fields"] if f["role"] == "x" for c in f["columns"]]
+    encoding["altered"] = features if encoding.pop("transformed", False) else []
     manifest.update({"ids": [], "tables": [], "report": {}} | manifest)
     for field in encoding["fields"]:
         for column in field["columns"]:

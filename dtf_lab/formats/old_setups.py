@@ -23,6 +23,10 @@ _NETWORKS = {1: old_networks.first, 2: old_networks.second}
 @dataclass(frozen=True)
 class _OldTabular(Tabular):
     @property
+    def plain_loss(self) -> bool:
+        return False
+
+    @property
     def needs(self) -> DataNeeds:
         return DataNeeds(True, self.task) if self.version == 1 else super().needs
 

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from distributed import Client, LocalCluster, Security
 from distributed.core import rpc as connect
 
-from dtf_lab.client.connection import discovery
+from dtf_lab.client.connection import discovery, keys
 from dtf_lab.client.connection.discovery import Entry
-from dtf_lab.common.errors import ClusterError, DeadlineExceeded
+from dtf_lab.common.errors import ClusterError, DeadlineExceeded, listing
 from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page
 from dtf_lab.protocol.to_scheduler import (
@@ -159,12 +159,22 @@ class Registry:
                 self._local = await LocalCluster(asynchronous=True, **startup.local_options())
                 async with Client(self._local, asynchronous=True, set_as_default=False) as client:
                     await startup.prepare_scheduler(client, check_workers=False)
-                self._own = Entry(self._local.scheduler_address, network.LOOPBACK, os.getpid(), 0)
+                address = self._local.scheduler_address
+                tls = keys.keep(address, self._local.security)
+                self._own = Entry(address, network.LOOPBACK, os.getpid(), 0, tls=tls)
             return self._own.id
 
-    async def close_local(self) -> None:
+    async def close_local(self, discard: bool) -> None:
         async with self._turn:
+            if self._own and not discard:
+                with contextlib.suppress(Unreachable):
+                    if unsaved := (await ask(self._own, Status())).unsaved:
+                        raise ClusterError(
+                            f"The sharded tables of {listing(unsaved)} exist only on this Dask "
+                            "cluster. Save the model first."
+                        )
             own, self._own = self._own, None
             if own:
                 discovery.forget(own.id)
+                keys.forget(own.address)
                 await self._local.close()

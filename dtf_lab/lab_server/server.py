@@ -129,7 +129,8 @@ class Cluster(_Handler):
             raise web.HTTPError(
                 409, "Only a Dask cluster that was started here can be closed here."
             )
-        await self.answer(self.registry.close_local())
+        discard = self.get_query_argument("discard", "") == "true"
+        await self.answer(self.registry.close_local(discard))
 
 
 class Action(_Handler):
@@ -195,4 +196,4 @@ class Extension(ExtensionApp):
 
     async def stop_extension(self) -> None:
         if self.serverapp and (registry := self.serverapp.web_app.settings.get("dtf_registry")):
-            await registry.close_local()
+            await registry.close_local(discard=True)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables.reading import unwrapped
 from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import id_reads
 
@@ -60,7 +61,10 @@ class Predictor:
     def _predict(self, batch: Tensors) -> NDArray[np.float32]:
         for read in self._reads:
             read.check(batch)
-        return self._function(*map(tf.constant, batch)).numpy()
+        try:
+            return self._function(*map(tf.constant, batch)).numpy()
+        except tf.errors.UnknownError as error:
+            raise unwrapped(error) from None
 
     def __call__(self, block: Block) -> NDArray[np.float32]:
         size = int(np.clip(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32, self._most))

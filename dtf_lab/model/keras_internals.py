@@ -22,6 +22,15 @@ def compile_arguments(model: Any) -> Any:
     return getattr(getattr(model, "_compile_config", None), "config", None)
 
 
+def compiled_loss(model: Any) -> Any:
+    """Its `call` gives the loss without the penalties."""
+    return model._compile_loss
+
+
+def loss_tracker(model: Any) -> Any:
+    return model._loss_tracker
+
+
 def is_regularized(model: Any) -> bool:
     return bool(model._get_regularization_losses())
 

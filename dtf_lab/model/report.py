@@ -12,10 +12,11 @@ class Report:
     """The weights are those of `epoch`, counted from 1, or with 0 of the last.
 
     `baselines` are by metric, for always guessing the held-out rows' mean. The columns in `leaks`
-    give the label away.
+    give the label away. With `plain_loss`, the reported loss has no penalties in it.
     """
 
     epoch: int = 0
     baselines: dict[str, float] = field(default_factory=dict)
     unused: list[Name] = field(default_factory=list)
     leaks: list[Name] = field(default_factory=list)
+    plain_loss: bool = False

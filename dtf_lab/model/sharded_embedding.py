@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
@@ -11,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 from dask.utils import format_bytes
 
-from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.common.options import settings
 from dtf_lab.common.process import memory
-from dtf_lab.data.tables.reading import TableReader
+from dtf_lab.data.tables.reading import FAILURES, TableReader
 from dtf_lab.data.tables.table import POOL_ROWS, Table
 from dtf_lab.model import keras_internals
 
@@ -32,9 +33,46 @@ def _pool(initializer: Any, rows: int, width: int) -> Any:
         config = keras.initializers.VarianceScaling.get_config(initializer)
     fans = {"fan_in": (POOL_ROWS, rows), "fan_avg": (POOL_ROWS + width, rows + width)}
     drawn, meant = fans.get(config.get("mode", ""), (1, 1))  # Its spread depends on the rows.
+    if isinstance(initializer, keras.initializers.Orthogonal):
+        drawn, meant = max(POOL_ROWS, width), max(rows, width)
     with tf.init_scope():
         pool = np.asarray(initializer((POOL_ROWS, width), dtype="float32"))
     return (pool * (drawn / meant) ** 0.5).astype(np.float32)
+
+
+def _first_table(initializer: Any, rows: int, width: int) -> Table:
+    if isinstance(initializer, keras.initializers.Identity):
+        raise ArgumentError("ShardedEmbedding takes no Identity initializer. Pass weights=[rows].")
+    given: Any = initializer.value if isinstance(initializer, keras.initializers.Constant) else 0
+    if np.ndim(given) == 2 and len(given) > 1:
+        blank = Table(rows, np.zeros((POOL_ROWS, width), np.float32))
+        return blank.holding(np.asarray(given))
+    return Table(rows, _pool(initializer, rows, width))
+
+
+class _Rows(np.ndarray):
+    """What a model's `get_weights` gives for a table: a row that refers to the real ones."""
+
+    table: Table | None = None
+
+
+def _lead_to_table(variable: Any, layer: Any) -> None:
+    """Have `set_weights(other.get_weights())` of two models copy the table."""
+    numpy, assign = variable.numpy, variable.assign
+
+    def with_table() -> _Rows:
+        rows = numpy().view(_Rows)
+        rows.table = layer.reader.table
+        return rows
+
+    def take_table(value: Any) -> Any:
+        if isinstance(value, _Rows) and (table := value.table):
+            if (table.rows, table.width) != (layer.input_dim, layer.output_dim):
+                raise ValueError(f"A table of {table.rows:,} rows does not fit {layer.name!r}.")
+            layer.hold(table)
+        return assign(value)
+
+    variable.numpy, variable.assign = with_table, take_table
 
 
 @keras.saving.register_keras_serializable("dtf_lab")
@@ -73,15 +111,11 @@ class ShardedEmbedding(keras.layers.Embedding):
             keras_internals.set_table(
                 self, self.add_weight((1, self.output_dim), "zeros", name="embeddings")
             )
-            pool = _pool(self.embeddings_initializer, self.input_dim, self.output_dim)
-            self.hold(Table(self.input_dim, pool))
+            self.hold(_first_table(self.embeddings_initializer, self.input_dim, self.output_dim))
             self.built = True
+            _lead_to_table(self.embeddings, weakref.proxy(self))
             return
-        if (nbytes := 4 * self.input_dim * self.output_dim) > memory.room()[1]:
-            raise ArgumentError(
-                f"The table of {self.name!r} takes {format_bytes(nbytes)}, more than this host has "
-                "free. Start ps nodes to hold it."
-            )
+        self._require_memory("Start ps nodes to hold it.")
         super().build(input_shape)
 
     def fill(self, rows: Table | Any) -> None:
@@ -93,6 +127,19 @@ class ShardedEmbedding(keras.layers.Embedding):
                 TableReader(rows).all_rows() if isinstance(rows, Table) else rows
             )
 
+    def get_weights(self) -> list[Any]:
+        if not (self.apart and self.built):
+            return super().get_weights()
+        self._require_memory("Use TrainedModel.embeddings to read it in parts.")
+        return [self.reader.all_rows()]
+
+    def _require_memory(self, advice: str) -> None:
+        if (nbytes := 4 * self.input_dim * self.output_dim) > memory.room()[1]:
+            raise ArgumentError(
+                f"The table of {self.name!r} takes {format_bytes(nbytes)}, more than this host has "
+                f"free. {advice}"
+            )
+
     def set_weights(self, weights: Any) -> None:
         if self.apart and np.shape(weights[0]) != self.embeddings.shape:
             return self.fill(np.asarray(weights[0]))
@@ -101,6 +148,8 @@ class ShardedEmbedding(keras.layers.Embedding):
     def call(self, inputs: Any) -> Any:
         if not self.apart:
             return super().call(inputs)
+        if isinstance(inputs, tf.RaggedTensor):
+            return inputs.with_flat_values(self.call(inputs.flat_values))
         ids = tf.cast(inputs, tf.int64)
         rows = (ROWS.get() or ShardedEmbedding.at_rest)(self, ids)
         return tf.cast(tf.ensure_shape(rows, [*ids.shape, self.output_dim]), self.compute_dtype)
@@ -112,17 +161,24 @@ class ShardedEmbedding(keras.layers.Embedding):
         return ids + self.input_dim * (ids < 0) if ids.size and ids.min() < 0 else ids
 
     def at_rest(self, ids: Any, traced_only: bool = False) -> Any:
+        layer = weakref.proxy(self)  # TensorFlow keeps a traced gradient function for good.
+
         def take(ids: Any) -> Any:
-            return self.reader.take(self.in_range(np.asarray(ids)))
+            try:
+                return layer.reader.take(layer.in_range(np.asarray(ids)))
+            except DtfError as error:
+                FAILURES.append(error)
+                raise
 
         def untrainable(_: Any) -> Any:
             if traced_only:
-                return tf.zeros_like(self.embeddings)
+                return tf.zeros_like(layer.embeddings)
             raise ArgumentError(
-                f"Only dtf_lab's fit can train {self.name!r}, whose rows are not here."
+                f"Only dtf_lab's fit can train {layer.name!r}, whose rows are not here."
             )
 
-        rows = tf.numpy_function(take, [ids], tf.float32)
+        eager = tf.executing_eagerly()
+        rows = tf.constant(take(ids)) if eager else tf.numpy_function(take, [ids], tf.float32)
         return tf.custom_gradient(lambda _: (rows, untrainable))(tf.identity(self.embeddings.value))
 
     def save_own_variables(self, store: Any) -> None:

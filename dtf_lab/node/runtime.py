@@ -37,6 +37,7 @@ from dtf_lab.protocol.messages import (
     Message,
     T,
     ToAgent,
+    ToScheduler,
     dispatch,
     handles,
 )
@@ -101,6 +102,7 @@ class Runtime:
             following.session, following.tables = work.session, work.tables
 
     def _portable(self, error: BaseException) -> DtfError:
+        error = reading.unwrapped(error)
         if isinstance(error, DtfError) and type(error).__module__ == DtfError.__module__:
             return error.with_traceback(None)
         report = traceback.TracebackException.from_exception(error)
@@ -116,6 +118,9 @@ class Runtime:
 
     def ask_holder(self, dask_worker: str, message: ToAgent[T]) -> T | None:
         return self.channel.call(AskPeer(dask_worker, message)).result()
+
+    def ask_scheduler(self, message: ToScheduler[T]) -> T:
+        return self.channel.call(message).result()
 
     def beat(self) -> Beat:
         works = list(self._works.values())

@@ -260,7 +260,12 @@ class Trainer:
         if self._scorer is None:
             with self._plan.blueprint.defaults.in_force():
                 trace = tracing.Trace(
-                    self._model, self._plan.encoding, False, None, self._exchange.lookup
+                    self._model,
+                    self._plan.encoding,
+                    False,
+                    None,
+                    self._exchange.lookup,
+                    self._trace.plain_loss,
                 )
             trace.written = [v for v in trace.written if not self._exchange.is_table(v)]
             self._scorer = Scorer(self._work, trace, self._reads, self._lookups)

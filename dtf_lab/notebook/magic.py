@@ -61,7 +61,7 @@ COMMANDS = {
     "dashboard": Command("", "Link to the dashboard page"),
     "cancel": Command("", "Cancel running jobs and feeds"),
     "restart": Command("", "Give every node a new process"),
-    "stop": Command("", "Stop the cluster"),
+    "stop": Command("[discard=True]", "Stop the cluster", ("discard",)),
     "help": Command("", "Show this"),
 }
 _RUN = Command("[job=worker]", "Run the cell on nodes, with `node` defined", ("job",))
@@ -168,8 +168,10 @@ class Magic:
         self._session.require().restart()
         print("Restarted.")
 
-    def _stop(self) -> None:
-        print(self._session.stop())
+    def _stop(self, discard: Any = False) -> None:
+        if not isinstance(discard, bool):
+            raise ArgumentError(f"discard must be True or False, not {discard!r}.")
+        print(self._session.stop(discard))
 
     def _help(self) -> None:
         print(help_text())

@@ -99,10 +99,10 @@ class Session:
         waiting = ", ".join(f"{name}.runs[{run!r}]" for run in cluster.status().uncollected)
         return f"No cluster is running, but results are waiting in {waiting}."
 
-    def stop(self) -> str:
+    def stop(self, discard: bool = False) -> str:
         running = self.running()
         if self.cluster:
-            self.cluster.stop()
+            self.cluster.stop(discard)
         return "Stopped." if running else "No cluster is running."
 
     def keep(self, result: object, name: str = "trained") -> str:

@@ -27,8 +27,8 @@ class DashboardPage(ToScheduler[Page]):
     pass
 
 
-class StartCluster(ToScheduler[tuple[str, list[str], list[str]]]):
-    """Answered with its id, the nodes whose servers could not be confined, and other warnings.
+class StartCluster(ToScheduler[tuple[str, list[str]]]):
+    """Answered with its id, and what the user should be warned of.
 
     `agent` is the pickled plugin for the Dask workers.
     """
@@ -44,7 +44,10 @@ class IdleGpus(ToScheduler[list[str]]):
 
 
 class StopCluster(ToScheduler[None]):
+    """Without `discard`, sharded tables that are nowhere else are first brought to safety."""
+
     cluster: str
+    discard: bool = False
 
 
 class RestartCluster(ToScheduler[None]):
@@ -131,8 +134,8 @@ class Leaving(ToScheduler[None]):
     dask_worker: str
 
 
-class OpenServers(ToScheduler[bool]):
-    """Have TensorFlow's servers run, and know each other. Answered with whether they were shut."""
+class OpenServers(ToScheduler[list[str]]):
+    """Have TensorFlow's servers run, and know each other. Answered with any warnings."""
 
     cluster: str
 

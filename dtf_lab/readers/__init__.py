@@ -12,7 +12,7 @@ import dask.dataframe as dd
 
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.options.signatures import spelled_out
-from dtf_lab.readers import files, ipc, lakes, parquet, tfrecord
+from dtf_lab.readers import files, ipc, lakes, listing, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
 from dtf_lab.readers.images import folders, opening
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
@@ -69,18 +69,19 @@ def read(
         format: "csv", "tsv", "parquet", "arrow", "jsonl", "tfrecord" or "images".
         storage_options: fsspec's options for the store, such as keys.
     """
-    found = files.find(path, storage_options)
+    found = listing.find(path, storage_options)
     if format == "images" or (format is None and folders.is_mostly_images(found)):
         for key in options:
             raise ArgumentError(f"read has no option {key!r} for images.")
-        for root, store in {file.root: file.store for file in found if storage_options}.items():
-            opening.note_access(store.unstrip_protocol(root), storage_options or {})
+        for root, address in {file.root: file.address for file in found if storage_options}.items():
+            opening.note_access(address.url(root), storage_options or {})
         return folders.read(found)
     if lake := lakes.table_around(found):
         whole = isinstance(path, str | os.PathLike) and not glob.has_magic(os.fspath(path))
         whole = whole and len(found[0].root) <= len(lake[1])
         how = ReadOptions.parse(options, "parquet")
         return lakes.read(*lake, found, whole, storage_options or {}, how)
+    found = listing.with_rows(found)
     if format is None:
         suffixes = {kind: file for file in found if (kind := _by_suffix(file))}
         if len(suffixes) > 1:

@@ -1,42 +1,72 @@
-"""Find the files that a path names, and open them whatever their compression."""
+"""Open files, on any store and whatever their compression."""
 
 from __future__ import annotations
 
 import bz2
 import contextlib
-import glob
+import functools
 import gzip
 import io
 import lzma
 import os
 import socket
+import tempfile
 import time
 import uuid
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, cast
 
 import pyarrow as pa
 from fsspec.implementations.local import LocalFileSystem
 
-from dtf_lab.common.errors import ArgumentError, DataError
-from dtf_lab.common.files import storage
+from dtf_lab.common.errors import DataError
+from dtf_lab.common.files.addresses import Address
 from dtf_lab.readers import spool
 from dtf_lab.readers.framing import starts_a_record
 
-_IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp")
+_IMAGE_SUFFIXES: tuple[str, ...] = (
+    ".jpg",
+    ".jpeg",
+    ".jpe",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".tif",
+    ".tiff",
+    ".avif",
+    ".ppm",
+    ".pgm",
+    ".pbm",
+    ".jp2",
+)
+# These cannot be opened, which must be said.
+_IMAGE_SUFFIXES += (
+    ".heic",
+    ".heif",
+    ".jxl",
+    ".svg",
+    ".psd",
+    ".dng",
+    ".cr2",
+    ".cr3",
+    ".nef",
+    ".arw",
+)
 _BUFFER_BYTES = 4 * 2**20
 # What stores call a file's version, best first.
-_VERSIONS = ("ETag", "etag", "generation", "mtime", "modificationTime")
+_VERSIONS = ("ETag", "etag", "generation", "mtime", "modificationTime", "modification_time")
 
 
 def has_image_suffix(name: object) -> bool:
     return isinstance(name, str) and name.lower().endswith(_IMAGE_SUFFIXES)
 
 
-def _version(info: Mapping[str, Any]) -> Any:
+def version_of(info: Mapping[str, Any]) -> Any:
     return next((info[key] for key in _VERSIONS if info.get(key)), None)
 
 
@@ -82,6 +112,8 @@ class File:
     size: int
     root: str = ""
     version: Any = field(default=None, repr=False)
+    address: Address = field(default=Address(), repr=False, compare=False)
+    ranges: bool = True  # Whether its store can give a part of it.
     listed: float = field(default_factory=time.time, repr=False)
     listing: str = field(default_factory=lambda: uuid.uuid4().hex, repr=False)
 
@@ -91,6 +123,22 @@ class File:
     @property
     def is_local(self) -> bool:
         return type(self.store) is LocalFileSystem
+
+    @property
+    def url(self) -> str:
+        return self.address.url(self.path)
+
+    @property
+    def below_root(self) -> list[str]:
+        return self.path.removeprefix(self.root).lstrip("/").split("/")
+
+    @property
+    def beside(self) -> bool:
+        """Spark and Hadoop leave such files as `_SUCCESS` beside the data."""
+        return any(part.startswith("_") and "=" not in part for part in self.below_root)
+
+    def downloaded_size(self) -> int:
+        return os.path.getsize(_downloaded(replace(self, size=0)).name)
 
     @contextlib.contextmanager
     def reaching(self) -> Iterator[None]:
@@ -113,10 +161,10 @@ class File:
             with self.reaching():
                 self.store.invalidate_cache(self.path)
                 info = self.store.info(self.path)
-            rewritten = self.version is not None and _version(info) not in (None, self.version)
+            rewritten = self.version is not None and version_of(info) not in (None, self.version)
             if self.is_local:  # Another host may have a copy of its own, from before the listing.
                 rewritten &= os.stat(self.path).st_ctime > self.listed - 1
-            if rewritten or info["size"] != self.size:
+            if rewritten or info["size"] not in (None, self.size):
                 raise DataError(
                     f"{self} has changed since read listed it, so old and new rows would be "
                     "mixed. Call read again once the file is written."
@@ -124,6 +172,8 @@ class File:
 
     def raw(self) -> Any:
         """The bytes as they are stored, with no reading ahead."""
+        if not self.ranges:
+            return io.FileIO(_downloaded(replace(self, size=0)).name)
         if not self.is_local:
             return _Remote(self)
         with self.reaching():
@@ -178,7 +228,7 @@ class File:
             return pa.CompressedInputStream(raw, "gzip")  # Arrow's gzip reads zlib too.
         if head.startswith(b"PK\x03\x04"):
             archive = zipfile.ZipFile(raw)
-            names = [n for n in archive.namelist() if not n.endswith("/") and not _is_hidden(n)]
+            names = [n for n in archive.namelist() if not n.endswith("/") and not is_hidden(n)]
             if len(names) != 1:
                 raise DataError(
                     f"{self} is a zip of {len(names)} files. Unpack it, or save it as CSV."
@@ -191,6 +241,14 @@ class File:
             return content.read(stop - start)
 
 
+@functools.lru_cache(16)
+def _downloaded(file: File) -> Any:
+    copy = tempfile.NamedTemporaryFile(prefix="dtf-download-")  # noqa: SIM115 (the cache ends it)
+    with file.reaching():
+        file.store.get_file(file.path, copy.name)
+    return copy
+
+
 def between(raw: Any, start: int, stop: int) -> bytes:
     raw.seek(start)
     parts = []
@@ -200,54 +258,5 @@ def between(raw: Any, start: int, stop: int) -> bytes:
     return b"".join(parts)
 
 
-def _is_hidden(relative: str) -> bool:
-    """Spark and Hadoop leave `_SUCCESS` and `.crc` files beside the data."""
-    return any(part.startswith((".", "_")) and "=" not in part for part in relative.split("/"))
-
-
-def _expand(store: Any, path: str) -> list[File]:
-    root = path
-    if glob.has_magic(path) and not store.exists(path):
-        # `key=value` folders count from where the pattern begins.
-        parts = path.split("/")
-        plain = 0
-        while not glob.has_magic(parts[plain]) or store.exists("/".join(parts[: plain + 1])):
-            plain += 1
-        root = "/".join(parts[:plain])
-        matches = store.glob(
-            "/".join([*map(glob.escape, parts[:plain]), *parts[plain:]]), detail=True
-        )
-        matches = {p: i for p, i in matches.items() if not _is_hidden(p[len(root) :].lstrip("/"))}
-    else:
-        matches = {path: store.info(path)}
-    files = []
-    for name, info in sorted(matches.items()):
-        if info["type"] != "directory":
-            files.append(File(store, name, info["size"], root, _version(info)))
-            continue
-        for inner, details in sorted(store.find(name, detail=True).items()):
-            if not _is_hidden(inner[len(name) :].lstrip("/")):
-                files.append(File(store, inner, details["size"], root, _version(details)))
-    return files
-
-
-def find(paths: Any, options: Mapping[str, Any] | None) -> list[File]:
-    files: list[File] = []
-    for url in paths if isinstance(paths, list | tuple) else [paths]:
-        store, path = storage.filesystem(url, options)
-        try:
-            store.invalidate_cache()  # With a path, s3fs would keep its listings of subfolders.
-            found = _expand(store, path)
-        except FileNotFoundError:
-            found = []
-        except Exception as error:  # Each store raises errors of its own.
-            raise DataError(f"Cannot list {storage.redacted(url)}: {error}") from error
-        if not found:
-            raise DataError(f"No file matches {storage.redacted(url)}.")
-        files += found
-    if not files:
-        raise ArgumentError("read needs at least one path.")
-    if not any(file.size != 0 for file in files):
-        raise DataError(f"{files[0]} is empty.")
-    # An empty image is damaged, and is named when it is opened. An empty table just has no rows.
-    return [file for file in files if file.size != 0 or has_image_suffix(file.path)]
+def is_hidden(relative: str) -> bool:
+    return any(p.startswith((".", "__MACOSX")) and "=" not in p for p in relative.split("/"))

@@ -24,6 +24,7 @@ _DELIMITED = [
     "dayfirst",
     "na_values",
     "dtype",
+    "totals",
 ]
 _BY_FORMAT = {"csv": _DELIMITED, "jsonl": [], "parquet": [], "arrow": [], "tfrecord": ["schema"]}
 _ALIASES = {"tsv": "csv", "txt": "csv", "json": "jsonl", "ndjson": "jsonl", "pq": "parquet"}
@@ -46,6 +47,7 @@ class ReadKeywords(TypedDict, total=False):
     dayfirst: bool | None
     na_values: Sequence[str] | None
     dtype: Any
+    totals: bool | None
     schema: Mapping[str, str] | None
 
 
@@ -65,6 +67,7 @@ class ReadOptions:
     dayfirst: bool | None = option(None, "For CSV, whether 01/02/2024 is the first of February.")
     na_values: Sequence[str] | None = option(None, "For CSV, words that mean a gap.")
     dtype: Any = option(None, "For CSV, a type for all columns, or a dict of column → type.")
+    totals: bool | None = option(None, "For CSV, whether the last row is one of totals.")
     schema: Mapping[str, str] | None = option(None, "For TFRecord, a dict of feature → type.")
     max_record: int = field(default_factory=lambda: settings.size("read.max-record-bytes"))
 

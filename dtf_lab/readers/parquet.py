@@ -8,10 +8,11 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import dask.dataframe as dd
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -71,6 +72,16 @@ class RowGroups:
     groups: list[int]
     names: dict[str, str]
     constants: Mapping[str, Any]
+    deleted: Any = None  # The places of rows that no longer count, within the whole file.
+    types: Mapping[str, pa.DataType] | None = None  # Of columns whose parts have other names here.
+
+
+class Part(NamedTuple):
+    """A file of a table with a log, its values of the partition columns, and its deleted rows."""
+
+    file: File
+    constants: Mapping[str, Any]
+    deleted: Any
 
 
 @dataclass(frozen=True)
@@ -145,6 +156,8 @@ def _load(
         stored = [piece.names[name] for name in wanted if name in piece.names]
         groups = [parquet.metadata.row_group(number) for number in piece.groups]
         rows, nbytes = sum(g.num_rows for g in groups), sum(g.total_byte_size for g in groups)
+        before = range(0 if piece.deleted is None else piece.groups[0])
+        first = sum(parquet.metadata.row_group(number).num_rows for number in before)
         # Arrow holds its buffers for all the columns of a call at once: three times their size.
         step = max(len(piece.names) * _CALL_BYTES // max(nbytes, 1), 1)
         table: dict[str, Any] = {}
@@ -161,10 +174,16 @@ def _load(
             array = pa.repeat(piece.constants.get(name), rows)
         if vectors.is_vector_type(array.type):
             array = vectors.to_lists(array.combine_chunks())
+        if piece.types and name in piece.types:
+            array = (
+                tables.cast(array, piece.types[name]).combine_chunks().view(schema.field(name).type)
+            )
         arrays.append(tables.cast(array, schema.field(name).type))
+    kept = None if piece.deleted is None else ~np.isin(np.arange(rows) + first, piece.deleted)
     if not wanted:
-        return pd.DataFrame(index=range(rows))
-    return _frame(pa.table(arrays, wanted), gapped, index)
+        return pd.DataFrame(index=range(rows if kept is None else kept.sum()))
+    whole = pa.table(arrays, wanted)
+    return _frame(whole if kept is None else whole.filter(kept), gapped, index)
 
 
 def _footers(files: list[File], options: ReadOptions) -> list[Footer]:
@@ -173,14 +192,20 @@ def _footers(files: list[File], options: ReadOptions) -> list[Footer]:
 
 
 def read_as(
-    schema: pa.Schema, constants: Mapping[File, Mapping[str, Any]], options: ReadOptions
+    schema: pa.Schema, stored: Mapping[str, pa.Field], parts: list[Part], options: ReadOptions
 ) -> dd.DataFrame:
-    """For a table whose log gives its schema, and each file's values of the partition columns."""
+    """For a table whose log gives its schema, and each column as it is `stored`."""
     pieces, gapped = [], set()
-    for own, footer in zip(constants.values(), _footers([*constants], options), strict=True):
-        names = {name: name for name in footer.schema.names if name not in own}
-        pieces += [replace(piece, names=names, constants=own) for piece in footer.pieces]
-        gapped |= footer.gapped | {n for n in schema.names if n not in names and own.get(n) is None}
+    types = {f.name: stored[f.name].type for f in schema if stored[f.name].type != f.type}
+    for part, footer in zip(parts, _footers([part.file for part in parts], options), strict=True):
+        own, held = part.constants, set(footer.schema.names)
+        names = {n: f.name for n, f in stored.items() if f.name in held and n not in own}
+        renamed = {name: kind for name, kind in types.items() if name in names}
+        pieces += [
+            RowGroups(part.file, p.groups, names, own, part.deleted, renamed) for p in footer.pieces
+        ]
+        gapped |= {name for name, theirs in names.items() if theirs in footer.gapped}
+        gapped |= {name for name in schema.names if name not in names and own.get(name) is None}
     schema = tables.common_schema([("", _dense(schema))])
     meta = _frame(schema.empty_table(), frozenset(gapped), [])
     return tables.collection(partial(_load, schema, frozenset(gapped), []), pieces, meta)

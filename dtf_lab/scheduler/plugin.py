@@ -57,6 +57,7 @@ from dtf_lab.scheduler.scaling import Scaler
 from dtf_lab.scheduler.silence import Silence
 from dtf_lab.scheduler.snapshot import Snapshots
 from dtf_lab.scheduler.stores import Stores
+from dtf_lab.scheduler.tables.keeper import Keeper
 
 T = TypeVar("T")
 
@@ -80,9 +81,12 @@ class Controller(SchedulerPlugin):
         self._feeds = Feeds(scheduler, self.supervisor, allocations.of, self._release)
         self._jobs = Jobs(self.supervisor, self._feeds, machine)
         self._stores = Stores(scheduler, self.supervisor, self._feeds, self._jobs)
-        self._snapshots = Snapshots(self.supervisor, self._feeds, self._jobs, self._stores)
-        self.runs = Runs(scheduler, self._jobs, self._snapshots)
-        self._scaler = Scaler(self.supervisor, self._jobs, self._feeds)
+        self._tables = Keeper(scheduler, self.supervisor, self._jobs)
+        self._snapshots = Snapshots(
+            self.supervisor, self._feeds, self._jobs, self._stores, self._tables
+        )
+        self.runs = Runs(scheduler, self._jobs, self._snapshots, self._tables)
+        self._scaler = Scaler(self.supervisor, self._jobs, self._feeds, self._tables)
         self.history: deque[ClusterStatus] = deque(maxlen=HISTORY_SECONDS)
         self.page = Page(problem="it has not been mounted")
         self._memory: dict[str, tuple[int, int]] = {}  # Dask forgets a worker before it tells us.
@@ -98,6 +102,8 @@ class Controller(SchedulerPlugin):
             self.runs,
             self._scaler,
             self._stores,
+            self._tables,
+            self._tables.copies,
             Relay(self.supervisor, self._feeds, self._jobs),
             admit=self._jobs.admit,
         )
@@ -134,9 +140,9 @@ class Controller(SchedulerPlugin):
                         self._background(call)
                 if self.supervisor.state in ("stopped", "failed"):
                     self._stores.clear()
-                for work in self._silence.readmit():
+                for work in (*self._silence.readmit(), *self._tables.follow()):
                     self._background(work)
-                self._release(self._stores.sweep())
+                self._release(self._stores.sweep() + self._tables.sweep())
                 last = self.history[-1] if self.history else ClusterStatus()
                 live = last.active or self.supervisor.state != last.state
                 if live and time.time() - last.time > 0.9:
@@ -190,6 +196,7 @@ class Controller(SchedulerPlugin):
     def valid_workers_downscaling(self, scheduler: Any, workers: list[Any]) -> list[Any]:
         nodes = self.supervisor.nodes.values()
         hosting = {node.dask_worker for node in nodes if node.state != "stopped"}
+        hosting.update(self._tables.holders())
         needed = {dask_internals.queue_job(w) for a, w in scheduler.workers.items() if a in hosting}
         return [worker for worker in workers if dask_internals.queue_job(worker) not in needed]
 
@@ -208,7 +215,7 @@ class Controller(SchedulerPlugin):
     @handles(StartCluster)
     async def start_cluster(
         self, jobs: dict[str, int], settings: ClusterSettings, exclusive: bool, agent: bytes
-    ) -> tuple[str, list[str], list[str]]:
+    ) -> tuple[str, list[str]]:
         counts = checked_counts(jobs, settings.max_nodes)
         if self.supervisor.state in ("stopped", "failed"):
             self._jobs.begin_cluster()
@@ -219,15 +226,15 @@ class Controller(SchedulerPlugin):
         cluster = await self.supervisor.start(counts, settings, exclusive, agent)
         hosts = self.supervisor.hosts
         warnings, hosts.warnings = hosts.warnings or [], None
-        return (
-            cluster,
-            [name for name, node in self.supervisor.nodes.items() if not node.confined],
-            warnings,
-        )
+        return cluster, warnings
 
     @handles(StopCluster)
-    async def stop_cluster(self, cluster: str) -> None:
+    async def stop_cluster(self, cluster: str, discard: bool = False) -> None:
         if cluster == self.supervisor.id:
+            if discard:
+                self._tables.discard()
+            else:
+                await self._tables.bring_to_safety(cluster)
             await self.supervisor.stop()
 
     @handles(RestartCluster)
@@ -250,10 +257,6 @@ class Controller(SchedulerPlugin):
         for feed in feeds:
             self._feeds.end_feed(feed, cancelled)
         return len(jobs) + len(feeds)
-
-    def cancel_soon(self, jobs: Collection[str]) -> None:
-        for job in jobs:
-            self._background(self._jobs.cancel(job))
 
     @handles(WarnOnce)
     def warn_once(self, key: str, text: str) -> None:

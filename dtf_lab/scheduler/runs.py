@@ -10,6 +10,7 @@ from typing import Any
 
 from dtf_lab.common.errors import ClusterError
 from dtf_lab.common.pickling import Pickled
+from dtf_lab.data.tables.messages import Holding
 from dtf_lab.protocol.messages import Attempt, handles
 from dtf_lab.protocol.runs import (
     GetModel,
@@ -25,6 +26,7 @@ from dtf_lab.protocol.runs import (
 from dtf_lab.scheduler.jobs import events
 from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.snapshot import Snapshots
+from dtf_lab.scheduler.tables.keeper import Keeper
 
 _HOLDER = "dtf-runs"
 _MOST_EPOCHS = 1000
@@ -43,7 +45,8 @@ def _last(rows: dict[Any, Any]) -> dict[Any, Any]:
 
 
 class Runs:
-    def __init__(self, scheduler: Any, jobs: Jobs, snapshots: Snapshots) -> None:
+    def __init__(self, scheduler: Any, jobs: Jobs, snapshots: Snapshots, tables: Keeper) -> None:
+        self._tables = tables
         self._scheduler, self._jobs, self._snapshots = scheduler, jobs, snapshots
         self._models: dict[str, Pickled] = {}
         self._tasks: dict[str, list[Any]] = {}  # By job: its driver's key, then those of its data.
@@ -71,10 +74,19 @@ class Runs:
         record.history = thinned(record.history | history)
 
     @handles(KeepModel)
-    def keep_model(self, job: str, pickled: Pickled | None, driver: int | None = None) -> None:
-        """Past the bound, the oldest go. A detached run's goes last, and only once fetched."""
+    def keep_model(
+        self, job: str, pickled: Pickled | None, driver: int | None = None, holding: Any = None
+    ) -> None:
         if (record := self._jobs.records.get(job)) and not record.job.heeds(driver):
             return
+        results = self._tables.results
+        results[job] = holding or Holding()
+        self._keep(job, pickled)
+        for gone in results.keys() - self._models.keys():
+            del results[gone]
+
+    def _keep(self, job: str, pickled: Pickled | None) -> None:
+        """Past the bound, the oldest go. A detached run's goes last, and only once fetched."""
         self._models.pop(job, None)
         facts = {key: record.facts for key, record in self._jobs.records.items() if record.facts}
         if pickled is None or job not in facts:
@@ -86,8 +98,8 @@ class Runs:
         self._models = {key: self._models[key] for key in others} | {job: pickled}
         for key in others:
             gone = job if facts[key].detached > facts[job].detached else key
-            full = sum(map(len, self._models.values())) > facts[job].kept_bytes
-            if full and not records[gone].uncollected:
+            sizes = (len(one) + self._tables.unsaved_bytes(k) for k, one in self._models.items())
+            if sum(sizes) > facts[job].kept_bytes and not records[gone].uncollected:
                 del self._models[gone]
             if job not in self._models:
                 return

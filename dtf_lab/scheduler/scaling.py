@@ -20,12 +20,14 @@ from dtf_lab.scheduler.jobs import events
 from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.nodes import placement
 from dtf_lab.scheduler.nodes.supervisor import Supervisor
+from dtf_lab.scheduler.tables.keeper import Keeper
 
 _FOLLOW_SECONDS = 1.0
 
 
 class Scaler:
-    def __init__(self, supervisor: Supervisor, jobs: Jobs, feeds: Feeds) -> None:
+    def __init__(self, supervisor: Supervisor, jobs: Jobs, feeds: Feeds, tables: Keeper) -> None:
+        self._tables = tables
         self._supervisor, self._jobs, self._feeds = supervisor, jobs, feeds
         self._allocations = jobs.machine.allocations
         self._turn = asyncio.Lock()
@@ -85,7 +87,7 @@ class Scaler:
 
     @handles(Leaving)
     async def hand_over(self, dask_worker: str) -> None:
-        """Let each fit end its round in good order, and move the nodes off that Dask worker."""
+        """Let each fit end its round, and move the nodes and tables off that Dask worker."""
         supervisor, machine = self._supervisor, self._jobs.machine
         if supervisor.state not in ("running", "recovering"):
             return
@@ -97,6 +99,7 @@ class Scaler:
                 await self._jobs.until(
                     lambda: all(names.isdisjoint(j.moving) for j in machine.open_jobs())
                 )
+        await self._tables.hand_over()
         supervisor.dask_worker_left(dask_worker, "was retired", NodeRetired)
 
     async def _scale(self, cluster: str, jobs: dict[str, Any]) -> None:
@@ -125,17 +128,17 @@ class Scaler:
             supervisor.log("cluster-scaled", cluster=cluster, counts=counts)
 
     @handles(OpenServers)
-    async def open_servers(self, cluster: str) -> bool:
+    async def open_servers(self, cluster: str) -> list[str]:
         supervisor = self._supervisor
         await supervisor.settled(cluster)
-        was_shut = await supervisor.open_servers()
+        warnings = await supervisor.open_servers()
         if not self._own_code_runs():
             # A server cannot learn of new addresses, so its node is replaced.
             stale = [n.name for n in supervisor.nodes.values() if n.tf_spec != supervisor.tf_spec()]
             if free := [name for name in stale if not self._allocations.holders(name)]:
                 supervisor.relaunch(free)
                 await supervisor.settled(cluster)
-        return was_shut
+        return warnings
 
     def spread(self) -> None:
         """Move nodes that had to double up onto Dask workers that have come since."""

@@ -15,11 +15,14 @@ from dtf_lab.scheduler.jobs.service import Jobs
 from dtf_lab.scheduler.nodes.record import NodeRecord
 from dtf_lab.scheduler.nodes.supervisor import Supervisor
 from dtf_lab.scheduler.stores import Stores
+from dtf_lab.scheduler.tables.keeper import Keeper
 
 
 class Snapshots:
-    def __init__(self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs, stores: Stores) -> None:
-        self._stores = stores
+    def __init__(
+        self, supervisor: Supervisor, feeds: Feeds, jobs: Jobs, stores: Stores, tables: Keeper
+    ) -> None:
+        self._stores, self._tables = stores, tables
         self._supervisor, self._feeds, self._jobs = supervisor, feeds, jobs
         self._progress, self._steady = (0, ""), verdict.Steady()
         self._progressed = time.monotonic()
@@ -124,7 +127,7 @@ class Snapshots:
         )
         if not status.active:
             return status
-        status = replace(status, stores=self._stores.status(), unsaved=self._stores.unsaved())
+        status = replace(status, stores=self._stores.status(), unsaved=self._tables.unsaved())
         # Runs side by side train different models, so only one run's workers can be compared.
         judged = next((one for one in jobs if job and one.search == job.id), job)
         own = [

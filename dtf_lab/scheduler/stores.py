@@ -14,7 +14,7 @@ from dtf_lab.common.errors import DtfError
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.data.store import messages
 from dtf_lab.data.store.pieces import Span
-from dtf_lab.data.tables.messages import DropRows, FindRoom, KeepTables, TablesSaved
+from dtf_lab.data.tables.messages import FindRoom
 from dtf_lab.protocol.messages import ToAgent, handles
 from dtf_lab.protocol.status import StoreStatus
 from dtf_lab.protocol.transport import rpc
@@ -40,8 +40,6 @@ class Stores:
         # Each dataset's jobs, with their clients.
         self._holds: dict[str, set[tuple[str, str]]] = {}
         self._prepared: dict[str, _Prepared] = {}
-        self._tables: dict[str, list[str]] = {}  # The datasets of each run's result.
-        self._unsaved: dict[str, str] = {}  # The names of the runs that have no other copy, by job.
 
     def status(self) -> tuple[StoreStatus, ...]:
         memory, disk = Counter[str](), Counter[str]()
@@ -55,15 +53,13 @@ class Stores:
         """The stores end with the cluster."""
         for dataset in list(self._prepared):
             self.release_prepared(dataset)
-        for held in (self._holds, self._tables, self._unsaved):
-            held.clear()
+        self._holds.clear()
 
     def sweep(self) -> list[str]:
         """Forget the datasets that nobody needs any more, and return them."""
         jobs, clients = self._jobs.machine.jobs, self._scheduler.clients
         ledgers = [one for one in self._feeds.ledgers.values() if one.ended_at is None]
         needed = {*self._prepared, *(one.layout.dataset for one in ledgers if one.layout)}
-        needed.update(*self._tables.values())
         for dataset, holds in self._holds.items():
             holds &= {(j, c) for j, c in holds if j in jobs and not jobs[j].ended and c in clients}
             if holds:
@@ -86,32 +82,10 @@ class Stores:
         return await asyncio.gather(*map(ask, dask_workers))
 
     @handles(messages.HoldRows)
-    def hold(self, dataset: str, job: str, client: str, shared: bool = True) -> None:
+    def hold(self, dataset: str, job: str, client: str) -> None:
         known = self._jobs.machine.jobs.get(job)
-        leader = known.search if known and known.search and shared else job
+        leader = known.search if known and known.search else job
         self._holds.setdefault(dataset, set()).add((leader, client))
-
-    @handles(DropRows)
-    def drop(self, datasets: list[str], job: str) -> None:
-        for holds in filter(None, map(self._holds.get, datasets)):
-            holds -= {hold for hold in holds if hold[0] == job}
-
-    @handles(KeepTables)
-    def keep_tables(self, job: str, datasets: list[str], saved: bool) -> None:
-        self._tables[job], shown = datasets, self._jobs.record(job).shown
-        self._unsaved.pop(job, None)
-        if datasets and not saved:
-            self._unsaved[job] = self._jobs.records.get(
-                shown.search, self._jobs.record(job)
-            ).shown.name
-
-    @handles(TablesSaved)
-    def tables_saved(self, datasets: list[str]) -> None:
-        names = {name for job, name in self._unsaved.items() if {*datasets} & {*self._tables[job]}}
-        self._unsaved = {job: name for job, name in self._unsaved.items() if name not in names}
-
-    def unsaved(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._unsaved.values()))
 
     @handles(FindRoom)
     def room(self) -> dict[str, int]:

@@ -74,13 +74,17 @@ export function addCommands(
     async () => {
       const { cluster, status, uncollected } = model;
       const running = (status?.jobs ?? []).map(job => job.name || job.kind);
+      const unsaved = status?.unsaved ?? [];
       const body = [
         'Its data and its runs are lost, for every notebook that uses it.',
         running.length ? `Still running: ${running.join(', ')}.` : '',
-        uncollected.length ? `Not yet collected: ${uncollected.join(', ')}.` : ''
+        uncollected.length ? `Not yet collected: ${uncollected.join(', ')}.` : '',
+        unsaved.length
+          ? `The only copy of the tables of: ${unsaved.join(', ')}.`
+          : ''
       ].join(' ');
       const agreed = await agrees('Close the local Dask cluster?', body, 'Close');
-      return agreed && cluster && model.closeLocal(cluster);
+      return agreed && cluster && model.closeLocal(cluster, unsaved.length > 0);
     }
   );
   add(

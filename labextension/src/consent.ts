@@ -31,12 +31,7 @@ export function othersWork(
     });
   const alone = cluster.kernels.length === 1 && cluster.kernels[0] === kernel;
   const feeds = only || alone ? [] : liveFeeds(status);
-  const tables = only ? [] : (status.unsaved ?? []);
-  return [
-    ...jobs,
-    ...feeds.map(name => `the feed "${name}"`),
-    ...tables.map(name => `the only copy of the tables of "${name}"`)
-  ];
+  return [...jobs, ...feeds.map(name => `the feed "${name}"`)];
 }
 
 /** Enter declines, so that a habit cannot end anything. */

@@ -155,8 +155,9 @@ export class Model {
     });
   }
 
-  closeLocal(cluster: IDaskCluster): Promise<void> {
-    const path = `/${cluster.id}`;
+  closeLocal(cluster: IDaskCluster, discard: boolean): Promise<void> {
+    // The dialog before this has named the tables that go.
+    const path = `/${cluster.id}${discard ? '?discard=true' : ''}`;
     return this._perform('Closing Dask…', () => request(path, 'DELETE'));
   }
 

@@ -208,12 +208,29 @@ def test_a_misfit_is_named_in_one_line(cluster, model, options, message):
 
 def test_what_cannot_be_exported_is_said(cluster, tmp_path):
     trained = cluster.fit(small_model(sleeper(0)), learnable(50), label="y", transform=lambda p: p)
-    with (
-        pytest.warns(UserWarning, match="transform"),
-        pytest.raises(DtfError, match="calls Python"),
-    ):
+    with pytest.raises(DtfError, match="calls Python"):
         trained.export(tmp_path / "1")
     assert not (tmp_path / "1").exists()
+
+
+def test_a_transform_that_changed_the_features_is_never_forgotten(cluster, tmp_path):
+    def scaled(rows):
+        return rows.assign(a=rows.a * 10)
+
+    trained = cluster.fit(small_model(), frame := learnable(50), label="y", transform=scaled)
+    trained.save(tmp_path / "saved")
+    for call in (
+        lambda: trained.predict(frame),
+        lambda: dtf_lab.load(tmp_path / "saved").predict(frame),
+        lambda: cluster.predict(trained, frame),
+        lambda: cluster.evaluate(trained, frame),
+        lambda: cluster.fit(trained, frame),
+        lambda: trained.export(tmp_path / "served"),
+    ):
+        with pytest.raises(DtfError, match="transform="):
+            call()
+    expected = trained.predict(scaled(frame), transform=False)
+    pd.testing.assert_frame_equal(trained.predict(frame, transform=scaled), expected)
 
 
 def test_an_export_renames_the_columns_that_tensorflow_cannot_name(cluster, tmp_path):

@@ -1,7 +1,10 @@
 """Tables that other tools wrote, and frames that they hold."""
 
 import json
+import shutil
+import struct
 import sys
+import zlib
 
 import deltalake
 import duckdb
@@ -59,13 +62,60 @@ def test_a_delta_table_that_cannot_be_read_rightly_is_refused(delta, monkeypatch
         path.unlink()
     with pytest.raises(DtfError, match="which is not there"):
         dtf_lab.read(delta)
-    first = delta / "_delta_log" / f"{0:020}.json"
-    actions = [json.loads(line) for line in first.read_text().splitlines()]
+
+
+def test_a_delta_table_with_column_mapping_has_its_own_names(tmp_path):
+    nested = pa.table({**SALES, "where to": [{"a b": n} for n in range(4)]})
+    mapping = {"delta.columnMapping.mode": "name"}
+    deltalake.write_deltalake(tmp_path, nested, partition_by="shop", configuration=mapping)
+    assert "n" not in pq.read_schema(next(tmp_path.rglob("part*.parquet"))).names
+    assert rows(tmp_path) == nested.to_pydict()
+
+
+def rewrite_log(folder, change):
+    path = folder / "_delta_log" / f"{0:020}.json"
+    actions = [json.loads(line) for line in path.read_text().splitlines()]
     for action in actions:
-        action.get("metaData", {})["configuration"] = {"delta.columnMapping.mode": "name"}
-    first.write_text("\n".join(map(json.dumps, actions)))
-    with pytest.raises(DtfError, match=r"(?i)column ?mapping"):
-        dtf_lab.read(delta)
+        change(action)
+    path.write_text("\n".join(map(json.dumps, actions)))
+
+
+def test_the_rows_in_a_deletion_vector_are_left_out(tmp_path):
+    small_groups = deltalake.WriterProperties(max_row_group_size=10)
+    deltalake.write_deltalake(tmp_path, pa.table({"n": range(40)}), writer_properties=small_groups)
+    gone = [0, 9, 10, 25]
+    # Delta's mark, and then one Roaring bitmap with a single container.
+    bitmap = struct.pack(f"<IQIIIHHI{len(gone)}H", 1681511377, 1, 0, 12346, 1, 0, 3, 16, *gone)
+    check = struct.pack(">I", zlib.crc32(bitmap))
+    (vector := tmp_path / "deletion_vector_0.bin").write_bytes(
+        struct.pack(">BI", 1, len(bitmap)) + bitmap + check
+    )
+
+    def delete(action):
+        if "protocol" in action:
+            features = dict.fromkeys(["readerFeatures", "writerFeatures"], ("deletionVectors",))
+            action["protocol"] = {"minReaderVersion": 3, "minWriterVersion": 7, **features}
+        if "add" in action:
+            place = {"storageType": "p", "pathOrInlineDv": vector.as_uri(), "offset": 1}
+            action["add"]["deletionVector"] = place | {"sizeInBytes": len(bitmap), "cardinality": 4}
+
+    rewrite_log(tmp_path, delete)
+    assert rows(tmp_path, blocksize=1)["n"] == [n for n in range(40) if n not in gone]
+    assert len(dtf_lab.read(tmp_path)) == 36
+
+
+def test_a_shallow_clone_and_a_zipped_table_are_read(tmp_path):
+    deltalake.write_deltalake(source := tmp_path / "source", SALES)
+    shutil.copytree(source / "_delta_log", tmp_path / "clone/_delta_log")
+
+    def point_back(action):
+        if "add" in action:
+            action["add"]["path"] = (source / action["add"]["path"]).as_uri()
+
+    rewrite_log(tmp_path / "clone", point_back)
+    archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path, "source")
+    for path in (tmp_path / "clone", f"zip://source::{archive}"):
+        assert rows(path) == rows(source)
 
 
 @pytest.mark.parametrize("part", ["", "/data", "/data/*/*.parquet"])

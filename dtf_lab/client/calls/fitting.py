@@ -38,10 +38,10 @@ def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> 
     fit, options = FitOptions.parse(given, isinstance(model, ModelSpec))
     if isinstance(model, TrainedModel):
         earlier = Earlier(model._encoding, model.history.to_dict("records"))
-        blueprint = Blueprint.of(model.model, model._function)
+        blueprint = model._blueprint()
+        source = prepared.source_for(link, data, model, given.get("transform"), "fit")
     else:
-        earlier, blueprint = None, Blueprint.of(model)
-    source = prepared.source_of(link, data)
+        earlier, blueprint, source = None, Blueprint.of(model), prepared.source_of(link, data)
     validation = (
         None if fit.validation_data is None else prepared.source_of(link, fit.validation_data)
     )
@@ -82,7 +82,7 @@ def start_fit(
             if outcome := fit.outcome():
                 with_whereabouts(error, fit.remote.name, link)
                 if isinstance(error, TrainingFailed):
-                    error.trained = run._trained = trained_from(outcome)
+                    error.trained = run._trained = trained_from(outcome, link, fit.remote.name)
             raise
         finally:
             outcome = fit.outcome()
@@ -169,4 +169,6 @@ def search(
         warn("The search was stopped early. Its result holds the trials that had finished.")
     if (outcome := searcher.outcome()) is None:
         raise TrainingFailed("Every trial was cancelled or pruned before it had a model.")
-    return Search(trained_from(outcome), searcher.study, listed(link, job))
+    return Search(
+        trained_from(outcome, link, searcher.remote.name), searcher.study, listed(link, job)
+    )

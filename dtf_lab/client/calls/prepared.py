@@ -18,6 +18,7 @@ from dtf_lab.common.errors import ArgumentError, ClusterError, suggestion
 from dtf_lab.common.logs import tolerating
 from dtf_lab.data.feed.prepared import PreparedRows
 from dtf_lab.data.options import DataNeeds, FeedOptions, names_in
+from dtf_lab.data.predictions import transform_for
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.kinds import as_source
 from dtf_lab.data.store.messages import GetPrepared, ListPrepared, ReleasePrepared
@@ -107,6 +108,14 @@ def source_of(link: Link, data: Any) -> Source:
             "Prepare them again."
         )
     return data._rows
+
+
+def source_for(link: Link, data: Any, trained: TrainedModel, transform: Any, call: str) -> Source:
+    """Rows for a trained model, which must have been through its transform or need none."""
+    source = source_of(link, data)
+    if not isinstance(source, PreparedRows) or source.options.transform is None:
+        transform_for(trained._encoding, transform, call)
+    return source
 
 
 def with_raw_text(model: Any, source: Source, options: FeedOptions) -> FeedOptions:

@@ -18,7 +18,7 @@ import tenacity
 from dask.delayed import Delayed
 from distributed import get_worker
 
-from dtf_lab.client.calls.prepared import source_of
+from dtf_lab.client.calls.prepared import source_for
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel
@@ -32,8 +32,8 @@ from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.feed.messages import Predict
 from dtf_lab.data.feed.rows import Rows, new_order
 from dtf_lab.data.feed.survey import Wishes
-from dtf_lab.data.options import FeedOptions, ScoreKeywords
-from dtf_lab.data.predictions import Predicting, kept_columns, prediction_frame
+from dtf_lab.data.options import FeedOptions, ScoreKeywords, Transform
+from dtf_lab.data.predictions import Predicting, kept_columns, prediction_frame, transform_for
 from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.data.sources.kinds import as_source
 from dtf_lab.data.tables.reading import ROUTES
@@ -54,11 +54,9 @@ _outlasting_losses = tenacity.retry(
 
 
 def _blueprint(trained: TrainedModel) -> Any:
-    from dtf_lab.model.building.blueprint import Blueprint
-
     if not isinstance(trained, TrainedModel):
         raise ArgumentError(f"Expected what fit or load returns, not {type(trained).__name__}.")
-    return replace(Blueprint.of(trained.model, trained._function), optimizer_values=[])
+    return replace(trained._blueprint(), optimizer_values=[])
 
 
 def _batch_size(trained: TrainedModel) -> int:
@@ -78,16 +76,15 @@ def evaluate(
         FeedOptions.parse({"batch_size": _batch_size(trained), **given}, allowed), shuffle=False
     )
     require_same_columns(options, trained._encoding)
-    return _scored(
-        link, blueprint, trained._encoding, source_of(link, data), options, evaluation.score
-    )
+    source = source_for(link, data, trained, given.get("transform"), "evaluate")
+    return _scored(link, blueprint, trained._encoding, source, options, evaluation.score)
 
 
-def explain(link: Link, trained: TrainedModel, data: Any) -> Importances:
-    blueprint, options = _blueprint(trained), FeedOptions(batch_size=_batch_size(trained), seed=0)
-    rises = _scored(
-        link, blueprint, trained._encoding, source_of(link, data), options, evaluation.permute
-    )
+def explain(link: Link, trained: TrainedModel, data: Any, transform: Transform) -> Importances:
+    blueprint, given = _blueprint(trained), {"seed": 0, "transform": transform}
+    options = FeedOptions.parse({"batch_size": _batch_size(trained), **given})
+    source = source_for(link, data, trained, transform, "explain")
+    rises = _scored(link, blueprint, trained._encoding, source, options, evaluation.permute)
     return Importances(rises)
 
 
@@ -107,7 +104,10 @@ class _Packed:
         self.content = pickling.pack((blueprint, encoding.bare()))
         columns = trained._predictor().columns
         self.predicting = Predicting(
-            encoding, columns, kept_columns(keep, columns, meta), transform
+            encoding,
+            columns,
+            kept_columns(keep, columns, meta),
+            transform_for(encoding, transform, "predict"),
         )
 
     def __dask_tokenize__(self) -> str:
@@ -159,8 +159,10 @@ def predict(
     link: Link, trained: TrainedModel, data: Any, keep: Any, transform: Any
 ) -> dd.DataFrame:
     link.long_call(Settled(link.cluster))
-    source, options = as_source(data), FeedOptions.parse({"shuffle": False, "transform": transform})
+    source = as_source(data)
     packed = _Packed(link, trained, keep, transform, source.meta)
+    transform = packed.predicting.transform
+    options = FeedOptions(shuffle=False, transform=transform)
     encoding, columns, keep = (how := packed.predicting).encoding, how.columns, how.keep
     model = dask.delayed(packed, name=f"dtf-model-{packed.id}")
     template = pd.DataFrame(columns=keep)

@@ -7,12 +7,8 @@ from distributed import Client
 from dtf_lab.protocol.status import ClusterStatus
 from dtf_lab.protocol.transport import network
 
-SERVERS_OPEN = (
-    "TensorFlow's own servers are now open. They do not use the cluster's TLS, and any peer that "
-    "reaches one can run code on it."
-)
 NETWORK_TRUSTED = (
-    "The nodes span several hosts. TensorFlow's servers have no authentication, so the network "
+    "The nodes span several hosts. The Dask cluster has no authentication, so the network "
     "between the hosts must be trusted, or the Dask cluster must use TLS."
 )
 

@@ -89,7 +89,7 @@ class Run(Job[T]):
         return self._trained
 
     def _model_of(self, outcome: Outcome, model: Any = None) -> TrainedModel:
-        trained, status = trained_from(outcome, model), self._status()
+        trained, status = trained_from(outcome, self._link, self.name, model), self._status()
         earlier = max(len(outcome.history) - max(status.history, default=0), 0)
         trained._within = {earlier + at: row for at, row in status.within.items()}
         return trained

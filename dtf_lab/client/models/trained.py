@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common.errors import ArgumentError, DtfError, type_name
-from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.errors import ArgumentError, listing, type_name
+from dtf_lab.common.logs import warn
 from dtf_lab.common.process.quiet import import_tensorflow
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.options import FeedOptions, Name
-from dtf_lab.data.predictions import Predicting, kept_columns
-from dtf_lab.data.tables.messages import TablesSaved
-from dtf_lab.data.tables.reading import ROUTES
+from dtf_lab.data.options import Name, Transform
+from dtf_lab.data.predictions import Predicting, kept_columns, transform_for
+from dtf_lab.driver import leases
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.model.report import Report
@@ -81,6 +81,11 @@ class TrainedModel:
             scores, kinds, report.leaks
         )
 
+    def _blueprint(self) -> Any:
+        from dtf_lab.model.building.blueprint import Blueprint
+
+        return replace(Blueprint.of(self.model, self._function), plain_loss=self._report.plain_loss)
+
     def _predictor(self) -> Any:
         from dtf_lab.model.inference import Predictor
 
@@ -92,7 +97,7 @@ class TrainedModel:
         self,
         df: Any,
         keep: Name | Sequence[Name] | None = None,
-        transform: Callable[..., Any] | None = None,
+        transform: Transform = None,
     ) -> pd.DataFrame:
         """Predict in this process, from raw columns in any order. The index is kept.
 
@@ -100,6 +105,7 @@ class TrainedModel:
             df: A DataFrame, or arrays like those that the model was trained on.
             keep: Columns to copy beside the prediction, such as the rows' keys.
             transform: A function from DataFrame to DataFrame to apply first, as in `fit`.
+                False says that the transform of the training is not wanted.
         """
         if hasattr(df, "dask"):
             df = df.compute()
@@ -109,17 +115,31 @@ class TrainedModel:
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
         predictor = self._predictor()
         kept = kept_columns(keep, predictor.columns, df)
-        function = FeedOptions.parse({"transform": transform}).transform
-        predicting = Predicting(self._encoding.only("x"), predictor.columns, kept, function)
+        inputs = self._encoding.only("x")
+        predicting = Predicting(
+            inputs, predictor.columns, kept, transform_for(inputs, transform, "predict")
+        )
         return predicting.frame(df, 0, [], predictor, warn)
 
-    def export(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
+    def export(
+        self,
+        path: Any,
+        storage_options: Mapping[str, Any] | None = None,
+        transform: Literal[False] | None = None,
+    ) -> None:
         """Write a SavedModel that takes the raw columns, and needs only TensorFlow to run.
 
-        Its `serving_default` returns "prediction" and, for a label of classes, "class".
+        Its `serving_default` returns "prediction" and, for a label of classes, "class". If a
+        transform changed the features in training, `transform=False` exports the model without it.
         """
         from dtf_lab.model.export import saved_model
 
+        if transform is not False and (altered := self._encoding.only("x").altered_columns):
+            raise ArgumentError(
+                f"In training, a transform changed {listing(altered)}, and Python cannot be "
+                "exported. With transform=False, the export takes the columns as the transform "
+                "returned them."
+            )
         saved_model.export(self.model, self._encoding, path, storage_options)
 
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
@@ -130,10 +150,7 @@ class TrainedModel:
         saved_models.save(
             self.model, self._encoding, self.history, self._report, path, storage_options
         )
-        for table in tables_of(self.model):
-            if isinstance(link := ROUTES.get(table.cluster), Link) and table.datasets:
-                with tolerating("note that tables are saved", DtfError):
-                    link.call(TablesSaved(list(table.datasets)))
+        leases.note_saved(tables_of(self.model))
 
     def embeddings(self, column: Name) -> dd.DataFrame:
         """The vectors of an id column, beside its ids or, if those are hashed, the `row`."""
@@ -142,10 +159,14 @@ class TrainedModel:
         return embeddings.frame(self.model, self._encoding, column)
 
 
-def trained_from(outcome: Outcome, model: Any = None) -> TrainedModel:
+def trained_from(outcome: Outcome, link: Link, run: str, model: Any = None) -> TrainedModel:
     """`model` is one that holds the outcome's state already."""
+    from dtf_lab.model.sharded_embedding import hold_tables, tables_of
+
     history = history_frame(outcome.history)
     model = outcome.model() if model is None else model
+    if not any(table.lease.route for table in tables_of(model)):
+        hold_tables(model, leases.leased(link, run, tables_of(model)))
     return TrainedModel(
         model, outcome.encoding, history, outcome.blueprint.function, outcome.report
     )

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from dtf_lab.common.errors import DataError, type_name
 from dtf_lab.data.options import Name
 from dtf_lab.readers import vectors
-from dtf_lab.readers.text.values import DATES, READINGS
+from dtf_lab.readers.text.values import READINGS
 
 Array = NDArray[Any]
 Values = Any  # a pandas Series or a NumPy array
@@ -24,6 +23,7 @@ Table = dict[Name, Values]
 Kind = Literal["float", "int", "bool", "date", "duration", "text", "unknown"]
 
 SECONDS_IN_A_DAY = 86400
+_ISO, _LOOKED_AT = re.compile(READINGS["iso"], re.IGNORECASE), 100
 
 _INFERRED: dict[str, Kind] = {
     "string": "text",
@@ -251,7 +251,8 @@ def numbers(name: Name, values: Values, type_: Type) -> Array:
         raise changed(name, type_.kind, found)
     try:
         if type_.kind == "date":
-            since = pd.to_datetime(series, utc=True) - pd.Timestamp(0, tz="UTC")
+            how = {"format": "ISO8601"} if found == "text" else {}
+            since = pd.to_datetime(series, utc=True, **how) - pd.Timestamp(0, tz="UTC")
             series = since.dt.total_seconds() / SECONDS_IN_A_DAY
         elif type_.kind == "duration":
             series = pd.to_timedelta(series).dt.total_seconds()
@@ -277,21 +278,7 @@ def plain_value(value: Any) -> Any:
     return value if isinstance(value, str | int | float | bool) else str(value)
 
 
-CONVERSIONS = {
-    "numbers": "Convert it with to_numeric.",
-    "dates": "Convert it with to_datetime.",
-}
-
-
-def spelt_as(distinct: Iterable[Any]) -> str | None:
-    """Whether these texts are nearly all "numbers" or "dates"."""
-    texts = [plain_value(value) for value in itertools.islice(distinct, 200)]
-    if not all(isinstance(text, str) for text in texts):
-        return None
-    column = pc.utf8_trim_whitespace(pa.array(texts, pa.string()))
-    for kind, readings in {"numbers": ("point", "comma"), "dates": DATES}.items():
-        pattern = "|".join(READINGS[reading] for reading in readings)
-        matches = pc.match_substring_regex(column, f"^(?:{pattern})$", ignore_case=True)
-        if sum(matches.to_pylist()) > 0.9 * len(texts):
-            return kind
-    return None
+def is_iso_text(values: Values) -> bool:
+    """Whether it holds dates as text in the ISO form, going by its first values."""
+    some = pd.Series(values)[:_LOOKED_AT].dropna() if values.ndim == 1 else ()
+    return len(some) > 0 and all(isinstance(one, str) and _ISO.fullmatch(one) for one in some)

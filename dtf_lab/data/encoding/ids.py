@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding import lists
+from dtf_lab.data.encoding import lists, spellings
 from dtf_lab.data.encoding.columns import Array, Kind, Values, changed
 from dtf_lab.data.options import Name
 
@@ -106,6 +106,7 @@ class Vocabulary:
         self.values = values
         self._index: pd.Index | None = None
         self._indexed, self._indexing = False, threading.Lock()
+        self._aliases: tuple[Vocabulary, Array] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Vocabulary, (self.values,)
@@ -147,9 +148,31 @@ class Vocabulary:
         same = pc.equal(self.values.take(np.maximum(places, 0)), ids).fill_null(False)
         return np.where(np.asarray(same), places, -1)
 
+    def _by_alias(self, keys: Any) -> Array:
+        with self._indexing:
+            if self._aliases is None:
+                known, places = spellings.aliases(self.values)
+                self._aliases = Vocabulary(known), np.append(places, spellings.UNKNOWN)
+        aliases, places = self._aliases
+        return places[aliases._places(keys)] if len(aliases) else np.full(len(keys), places[-1])
+
+    def find(self, ids: Any) -> Array:
+        """Each one's place, or -1."""
+        if self.kind == "int":
+            return self._places(ids)
+        return spellings.find(ids, self._places, self._by_alias)
+
+    def table(self) -> tuple[Array, Array]:
+        """All keys and their places, for an export to look up."""
+        keys, places = self.values, np.arange(len(self))
+        if self.kind == "text":
+            aliases, own = spellings.aliases(keys)
+            keys, places = pa.concat_arrays([keys, aliases]), np.concatenate([places, own])
+        return keys.to_numpy(zero_copy_only=False), places.astype(np.int64)
+
     def codes(self, name: Name, values: Values, shape: tuple[int, ...], cut: bool) -> Array:
         def number(ids: Any) -> Array:
-            return (self._places(ids) + FIRST).astype(np.int32)
+            return (self.find(ids) + FIRST).astype(np.int32)
 
         return numbered(name, values, shape, cut, self.kind, number)
 

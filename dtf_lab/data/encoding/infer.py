@@ -103,7 +103,7 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool, aside: list
     fields = inputs + _fields("y", label) + _fields("w", weight)
     fields = _with_own_inputs(fields, {name: Column(name) for name in ids if name not in images})
     fields = _with_own_inputs(fields, {name: Column(name) for name in images}, "image")
-    return Encoding(tuple(fields), options.window, options.window_by, options.transform is not None)
+    return Encoding(tuple(fields), options.window, options.window_by)
 
 
 def questions(
@@ -131,6 +131,7 @@ def questions(
                 normalize,
                 needs.task,
                 options.size_of(name),
+                needs.literal,
             )
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -85,13 +85,15 @@ class Encoding:
     """The id columns' `vocabularies` may be large. Only what reads raw rows is given them.
 
     `bounds` are the least and the greatest value that training met in each column of numbers.
+    `readings` are for the columns that came as text. A transform has `altered` some in place.
     """
 
     fields: tuple[Field, ...]
     window: int | None = None
     window_by: Name | None = None
-    transformed: bool = False
     bounds: Mapping[Name, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    readings: Mapping[Name, str] = dataclasses.field(default_factory=dict)
+    altered: tuple[Name, ...] = ()
     vocabularies: Mapping[Name, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def bare(self) -> Encoding:
@@ -111,6 +113,10 @@ class Encoding:
         return list(dict.fromkeys(names if self.window_by is None else [*names, self.window_by]))
 
     @property
+    def altered_columns(self) -> list[Name]:
+        return [name for name in self.column_names if name in self.altered]
+
+    @property
     def classes(self) -> list[Any] | dict[str, list[Any]] | None:
         found = {f.name: list(f.classes) for f in self.fields if f.form == "classes"}
         if None in found:
@@ -119,6 +125,14 @@ class Encoding:
 
     def role(self, role: Role) -> list[Field]:
         return [field for field in self.fields if field.role == role]
+
+    def without(self, names: Collection[Name]) -> Encoding:
+        """The same without these features."""
+        fields = [
+            replace(f, columns=tuple(c for c in f.columns if f.role != "x" or c.name not in names))
+            for f in self.fields
+        ]
+        return replace(self, fields=tuple(field for field in fields if field.columns))
 
     def only(self, *roles: Role) -> Encoding:
         return replace(self, fields=tuple(f for f in self.fields if f.role in roles))
@@ -163,6 +177,7 @@ class Encoding:
         """All but the vocabularies."""
         fields = [vars(f) | {"columns": [*map(codecs.to_json, f.columns)]} for f in self.fields]
         stored = vars(self) | {"fields": fields, "bounds": [*self.bounds.items()]}
+        stored["readings"] = [*self.readings.items()]
         del stored["vocabularies"]
         return stored
 
@@ -173,4 +188,5 @@ class Encoding:
             for one in stored["fields"]
         )
         bounds = {name: tuple(pair) for name, pair in stored["bounds"]}
-        return cls(**{**stored, "fields": fields, "bounds": bounds})
+        readings, altered = dict(stored["readings"]), tuple(stored["altered"])
+        return cls(fields, stored["window"], stored["window_by"], bounds, readings, altered)

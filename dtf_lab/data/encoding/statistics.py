@@ -12,11 +12,9 @@ import numpy as np
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.encoding.columns import (
-    CONVERSIONS,
     Array,
     Type,
     ragged,
-    spelt_as,
 )
 from dtf_lab.data.options import Name
 from dtf_lab.readers.files import has_image_suffix
@@ -138,8 +136,6 @@ def check_vocabulary(name: Name, distinct: Collection[Any], limit: int | None) -
     )
     if has_image_suffix(next(iter(distinct))):
         remedy = f"If they are the paths of images, pass images={{{name!r}: (224, 224)}}."
-    elif spelt := spelt_as(distinct):
-        remedy = f"They are {spelt}, held as text. {CONVERSIONS[spelt]} {remedy}"
     elif str(next(iter(distinct))).startswith(("[", "{")):
         remedy = (
             "It looks like lists that Dask turned into text: make the dataframe under "

@@ -1,57 +1,45 @@
-"""Warn of encodings that are legal, and seldom what was meant."""
+"""Encodings that would teach a model nothing, or the wrong thing."""
 
 from __future__ import annotations
 
-import re
+from collections.abc import Mapping
 
+from dtf_lab.common.errors import ArgumentError, DataError, listing
 from dtf_lab.common.logs import warn
-from dtf_lab.data.encoding.codecs.base import Column
-from dtf_lab.data.encoding.codecs.categories import Category
-from dtf_lab.data.encoding.codecs.ids import Ids
-from dtf_lab.data.encoding.columns import CONVERSIONS, plain_value, spelt_as
+from dtf_lab.data.encoding.codecs.ids import is_named_as_id
+from dtf_lab.data.encoding.codecs.numbers import Number
+from dtf_lab.data.encoding.columns import plain_value
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.encoding.statistics import FEW
+from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.encoding.windows import Steps
-from dtf_lab.data.options import FeedOptions, Name, names_in
+from dtf_lab.data.options import Name, names_in
 from dtf_lab.readers.files import has_image_suffix
 
-_ENTITIES = "user|item|movie|film|customer|product|account|session|device|store|shop|ad|order"
-_LIKE_AN_ID = re.compile(
-    rf"(?i:({_ENTITIES})(id)?|(.*[\W_])?(id|key|uid|sku|zip|zipcode|postcode)|id[\W_].*)|.*[a-z]I[dD]"
-)
+_SAMPLED, _ENOUGH_ROWS, _HARDLY_REPEATS, _FEW_FILES = 200, 100, 0.8, 8
 
 
-_SAMPLED, _ENOUGH_ROWS, _HARDLY_REPEATS = 200, 100, 0.9
+def refuse_names_of_images(summaries: Mapping[Name, Summary]) -> None:
+    for name, summary in summaries.items():
+        words = summary.vocabulary
+        some = words.values[:_SAMPLED].to_pylist() if words else list(summary.distinct)
+        if len(some) > _FEW_FILES and all(has_image_suffix(plain_value(value)) for value in some):
+            raise DataError(
+                f"Column {name!r} holds the paths of images. To train on the images, pass "
+                f"images={{{name!r}: (224, 224)}}. Otherwise leave it out of features."
+            )
 
 
-def _warn_of_text(column: Column, encoding: Encoding, named: bool, rows: int) -> None:
-    if isinstance(column, Category):
-        count, some = len(column.vocabulary), column.vocabulary
-    elif isinstance(column, Ids) and not column.shape:
-        words, rows = encoding.vocabularies[column.name].values, rows - column.gaps
-        count, some = len(words), tuple(words[:_SAMPLED].to_pylist())
-    else:
-        return
-    name = column.name
-    if not named and count > FEW and all(has_image_suffix(plain_value(value)) for value in some):
-        warn(
-            f"Column {name!r} holds the names of images, and the model gets only those names. To "
-            f"give it the images, pass images={{{name!r}: (224, 224)}}."
-        )
-    elif not named and count > FEW and (spelt := spelt_as(some)):
-        warn(
-            f"Column {name!r} holds {spelt} as text, such as {plain_value(some[0])!r:.40}, so the "
-            f"model cannot tell near values from far ones. {CONVERSIONS[spelt]} If they are codes, "
-            "name the column in ids= or categories=."
-        )
-    elif rows >= _ENOUGH_ROWS and count > _HARDLY_REPEATS * rows:
-        warn(
-            f"Column {name!r} has {count:,} distinct values in {rows:,} rows. One that hardly ever "
-            "repeats teaches the model nothing: leave the column out of features."
-        )
+def hardly_repeating(summaries: Mapping[Name, Summary], rows: int) -> list[Name]:
+    """A model can only memorise the rows by such a column."""
+    found = []
+    for name, summary in summaries.items():
+        count, present = len(summary.vocabulary or summary.distinct), rows - summary.gaps
+        if not summary.type.shape and present >= _ENOUGH_ROWS and count > _HARDLY_REPEATS * present:
+            found.append(name)
+    return found
 
 
-def warn_of_disorder(steps: Steps, encoding: Encoding) -> None:
+def refuse_disorder(steps: Steps, encoding: Encoding) -> None:
     """Other dates, such as birthdays, may be in any order if one date shows the right one."""
     names = {name for name, _ in steps}
     if names and all(steps[name, False] for name in names):
@@ -60,7 +48,29 @@ def warn_of_disorder(steps: Steps, encoding: Encoding) -> None:
         by = [*names_in(encoding.window_by), name]
         remedy = f"Sort them with sort_values({by!r})"
         remedy += "" if len(by) > 1 else ", or pass window_by= if they are several series"
-        warn(f"The rows {how} in {name!r}, so a window sees the future. {remedy}.")
+        raise DataError(
+            f"The rows {how} in {name!r}, so a window would see the future. {remedy}. If that is "
+            "not the time of the rows, drop the column or turn it into a number."
+        )
+
+
+def refuse_label_in_window(encoding: Encoding) -> None:
+    features, labels = (encoding.only(role).columns for role in ("x", "y"))
+    for name in {c.name for c in features} & {c.name for c in labels} if encoding.window else ():
+        raise ArgumentError(
+            f"The last row of each window would hold its own label, {name!r}. To forecast, use "
+            "the next row's value as the label, made with shift(-1)."
+        )
+
+
+def refuse_mixed_labels(encoding: Encoding) -> None:
+    for field in encoding.role("y"):
+        classes = [c.name for c in field.columns if isinstance(c, Number) and c.yes_or_no]
+        if 0 < len(classes) < len(field.columns):
+            raise ArgumentError(
+                f"Of the labels, only {listing(classes)} say yes or no. Give label= as a dict of "
+                "output name → column, or pass task='number' to predict all as amounts."
+            )
 
 
 def warn_of_leaks(names: list[Name]) -> None:
@@ -71,20 +81,13 @@ def warn_of_leaks(names: list[Name]) -> None:
         )
 
 
-def warn_about(encoding: Encoding, options: FeedOptions, rows: int) -> None:
-    """`rows` are those of the whole data, or 0 if they have not been counted."""
+def warn_of_ids_as_numbers(encoding: Encoding) -> None:
+    """A model of the user's own gets what Keras would give it, and may well embed them itself."""
     features = [(field, column) for field in encoding.role("x") for column in field.columns]
     for field, column in features:
-        _warn_of_text(column, encoding, column.name in options.kinds, rows)
         is_number = field.form == "matrix" and column.kind == "int" and len(features) > 1
-        if is_number and _LIKE_AN_ID.fullmatch(str(column.name)):
+        if is_number and is_named_as_id(column.name):
             warn(
                 f"Column {column.name!r} looks like an id, and is fed as a number. Name it in ids= "
                 "or categories=, leave it out of features, or cast it to float to keep it so."
             )
-    labels = {column.name for field in encoding.role("y") for column in field.columns}
-    for name in labels & {column.name for _, column in features} if encoding.window else ():
-        warn(
-            f"The last row of each window holds its own label, {name!r}, so the model can copy "
-            "it. To forecast, use the next row's value as the label, made with shift(-1)."
-        )

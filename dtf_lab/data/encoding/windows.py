@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import re
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,14 +10,12 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding.columns import Array, Table, Values, row_count, rows_of
+from dtf_lab.data.encoding.columns import Array, Table, Values, is_iso_text, row_count, rows_of
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 
 # How often each date column steps forward (True) or back (False) from a row to the next.
 Steps = Counter[tuple[Name, bool]]
-
-_ISO = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 def _by_entity(name: Name, keys: Sequence[Values]) -> tuple[Array, Array]:
@@ -37,7 +34,7 @@ def _dates(table: Table, encoding: Encoding) -> dict[Name, pd.Series]:
     for name, values in table.items():
         if values.ndim == 1 and name != encoding.window_by:
             first = next(iter(pd.Series(values)[:100].dropna()), None)
-            if isinstance(first, datetime.date) or (isinstance(first, str) and _ISO.match(first)):
+            if isinstance(first, datetime.date) or is_iso_text(values):
                 found[name] = pd.Series(values)
     return found
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from dask.utils import format_bytes
@@ -33,6 +34,19 @@ def require_room_for_lists(
                     f"{format_bytes(needed)} in a partition of {probe.rows:,} rows, and there is "
                     f"{format_bytes(memory.task)} of memory. Lower it, or use smaller partitions."
                 )
+
+
+def require_room_for_images(
+    asked: Mapping[Name, Question], probes: Sequence[Probe], memory: Memory
+) -> None:
+    sizes = {name: one.size for name, one in asked.items() if one.option == "images"}
+    rows = max((probe.rows for probe in probes), default=0)
+    if (needed := rows * 3 * sum(map(math.prod, sizes.values()))) > memory.task:
+        raise ArgumentError(
+            f"With images={sizes}, a partition of {rows:,} rows takes {format_bytes(needed)}, and "
+            f"there is {format_bytes(memory.task)} of memory. Choose a smaller size, or use "
+            "smaller partitions."
+        )
 
 
 def require_room_for_batch(encoding: Encoding, rows: int, memory: Memory) -> None:

@@ -17,10 +17,10 @@ from distributed.comm import CommClosedError
 from dtf_lab.common.dask_internals import DataNode, Task, TaskRef
 from dtf_lab.common.errors import DtfError, FeedError
 from dtf_lab.common.options import settings
-from dtf_lab.data.encoding import windows
+from dtf_lab.data.encoding import spellings, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Table
-from dtf_lab.data.encoding.ids import Vocabulary
+from dtf_lab.data.encoding.ids import Vocabulary, kind_of
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary
 from dtf_lab.data.feed import limits, tasks
@@ -152,6 +152,8 @@ class Passes:
                     )
             engines.wait_until_done(merging, stop)
         for name, gathered_ids in engines.wait(ids, stop).items():
-            if gathered_ids.merged is not None:
-                totals[name] = replace(totals[name], vocabulary=Vocabulary(gathered_ids.merged))
+            if (distinct := gathered_ids.merged) is not None:
+                if kind_of(distinct) == "text" and not asked[name].literal:
+                    distinct = spellings.firsts(distinct)
+                totals[name] = replace(totals[name], vocabulary=Vocabulary(distinct))
         return counts

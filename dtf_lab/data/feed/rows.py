@@ -125,7 +125,7 @@ class Rows:
             surveyor.source.close()
             raise
         late = keeps and bool(survey.split.edges or wishes.holdout.any_later)
-        recipe = replace(recipe, split=survey.split, late=late)
+        recipe = replace(recipe, split=survey.split, late=late, readings=survey.readings)
         rows = cls(surveyor.source, engine, recipe, survey, KeptRows() if keeps else None)
         rows.probed = surveyor.probed
         return rows

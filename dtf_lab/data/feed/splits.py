@@ -11,7 +11,16 @@ import pandas as pd
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import ids
-from dtf_lab.data.encoding.columns import Array, Table, Type, Values, numbers, row_count, type_of
+from dtf_lab.data.encoding.columns import (
+    Array,
+    Table,
+    Type,
+    Values,
+    is_iso_text,
+    numbers,
+    row_count,
+    type_of,
+)
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.sketch import Sketch
 from dtf_lab.data.options import Name
@@ -56,7 +65,7 @@ def places_by(name: Name, values: Values) -> Array:
         raise DataError(
             f"validation_by names {name!r}, which has gaps. Fill them or drop those rows."
         )
-    if not len(values) or type_of(name, values) == Type("date"):
+    if not len(values) or type_of(name, values) == Type("date") or is_iso_text(values):
         return -numbers(name, values, Type("date"))
     flat, items = ids.read(name, values, None)
     if items:

@@ -15,9 +15,10 @@ from dask.dataframe.utils import has_known_categories
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.common.options import settings
-from dtf_lab.data.encoding import codecs, infer, suspicions, windows
+from dtf_lab.data.encoding import codecs, infer, readings, suspicions, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Table, Type, as_table, declared_kind, plain_value
+from dtf_lab.data.encoding.readings import Readings
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Summary, check_vocabulary, common_type
 from dtf_lab.data.feed import limits, plan, tasks
@@ -51,6 +52,7 @@ class Survey:
     leaks: list[Name]
     pasts: list[list[Table]]
     tight: bool
+    readings: Readings
 
     def past(self, index: int) -> list[Table]:
         return self.pasts[index] if self.pasts else []
@@ -108,7 +110,12 @@ class Surveyor:
         with own_errors(engine):
             self.source.open(engine)
             progress("reading", 0, self.source.partitions)
+            known = self._wishes.settled or self._wishes.given
+            recipe = replace(recipe, readings=known.readings if known else {})
             probes = self._probe(Passes(self.source, engine, recipe), stop)
+            if found := self._readings(probes):
+                recipe = replace(recipe, readings={**recipe.readings, **found})
+                probes = self._probe(Passes(self.source, engine, recipe), stop)
             tight = max(probe.nbytes for probe in probes) > engine.memory.task / 16
             if tight:
                 self.probed.clear()
@@ -116,7 +123,7 @@ class Surveyor:
             passes = Passes(self.source, engine, recipe, tight, progress)
             split = self._split(passes, stop)
             passes = replace(passes, recipe=replace(recipe, split=split))
-            encoding, counts = self._wishes.settled or self._wishes.given, None
+            encoding, counts = known, None
             if encoding is None:
                 encoding, counts = self._decide(passes, probes, stop)
             elif encoding.window:
@@ -128,12 +135,14 @@ class Surveyor:
         if counts:
             self._counts = counts.rows
             steps = counts.steps + windows.steps_between(counts.tails, encoding)
-            suspicions.warn_of_disorder(steps, encoding)
+            suspicions.refuse_disorder(steps, encoding)
             pasts = windows.pasts(counts.tails, encoding)
         used = encoding.column_names
         unused = [name for name in self._columns or probes[0].types if name not in used]
         digests = [probe.digest for probe in probes]
-        return Survey(encoding, split, self._counts, digests, unused, leaks, pasts, tight)
+        return Survey(
+            encoding, split, self._counts, digests, unused, leaks, pasts, tight, recipe.readings
+        )
 
     def _probe(self, passes: Passes, stop: threading.Event) -> list[tasks.Probe]:
         """Look at the first and the middle partition, and at more while those are empty."""
@@ -144,7 +153,7 @@ class Surveyor:
         probe = functools.partial(
             tasks.probe,
             ignored=self._only_dates,
-            guesses=self._wishes.needs.guesses,
+            needs=self._wishes.needs,
             label=options.label,
             glanced={
                 name: Question(option=option, length=options.length_of(name))
@@ -163,6 +172,31 @@ class Surveyor:
             if any(one.rows for one in found):
                 break
         return [one for one in probes if one.rows] or probes[:1]
+
+    def _outline(self, probes: list[tasks.Probe]) -> Encoding:
+        columns, arrays = list(probes[0].types), probes[0].arrays
+        return self._blank or infer.outline(self._options, columns, arrays, self._aside)
+
+    def _readings(self, probes: list[tasks.Probe]) -> Readings:
+        """How to read the text that would otherwise be taken for classes, categories or ids."""
+        wanted = dict.fromkeys(self._aside, True)  # Each with whether a few dates are dates too.
+        if not (self._wishes.settled or self._wishes.given):
+            for one in self._outline(probes).fields:
+                for name in (
+                    c.name for c in one.columns if one.role != "x" or one.form == "matrix"
+                ):
+                    if (option := self._options.kinds.get(name)) in (None, "calendar"):
+                        guessed = self._wishes.needs.guesses and one.role == "x"
+                        wanted.setdefault(name, guessed or option == "calendar")
+        found = {}
+        for name, all_dates in wanted.items():
+            glimpses = [probe.texts[name] for probe in probes if name in probe.texts]
+            # Whole numbers make the same groups, whether they are amounts or codes.
+            if name in self._aside and any("int" in one.evidence.readings for one in glimpses):
+                continue
+            if reading := readings.decide(name, glimpses, all_dates):
+                found[name] = reading
+        return found
 
     @property
     def _rows(self) -> int:
@@ -196,7 +230,7 @@ class Surveyor:
         return split
 
     def _foreseen(
-        self, name: Name, asked: Question, probes: list[tasks.Probe], sets_aside: bool
+        self, name: Name, asked: Question, probes: list[tasks.Probe], recipe: tasks.Recipe
     ) -> Summary | None:
         """What the types and the probes say of a column, if that is all there is to know."""
         for probe in probes:
@@ -204,7 +238,7 @@ class Surveyor:
         if asked.option:
             glances = (probe.glances[name] for probe in probes if name in probe.glances)
             return next((one for one in glances if one.type.kind != "unknown"), None)
-        column = self.source.meta[name] if self._blank else None
+        column = self.source.meta[name] if self._blank and name not in recipe.readings else None
         type_ = Type("unknown" if column is None else declared_kind(column.dtype))
         if type_.kind == "unknown":
             for probe in probes:
@@ -222,7 +256,7 @@ class Surveyor:
         if type_.kind != "text" or asked.limit is None:
             return Summary(type_)
         listed = column is not None and column.dtype == "category" and has_known_categories(column)
-        if column is None or not listed or sets_aside:
+        if column is None or not listed or recipe.sets_aside:
             return None
         distinct = Counter(map(plain_value, column.cat.categories.tolist()))
         check_vocabulary(name, distinct, self._limit)
@@ -232,15 +266,14 @@ class Surveyor:
         self, passes: Passes, probes: list[tasks.Probe], stop: threading.Event
     ) -> tuple[Encoding, Counts | None]:
         options = self._options
-        blank = self._blank or infer.outline(
-            options, list(probes[0].types), probes[0].arrays, self._aside
-        )
+        blank = self._outline(probes)
+        suspicions.refuse_label_in_window(blank)
         likely = {name: kind for probe in probes for name, kind in probe.likely.items() if kind}
         asked = infer.questions(blank, options, self._limit, self._wishes.needs, likely)
         limits.require_room_for_lists(asked, probes, passes.engine.memory)
+        limits.require_room_for_images(asked, probes, passes.engine.memory)
         foreseen = {
-            name: self._foreseen(name, asked[name], probes, passes.recipe.sets_aside)
-            for name in asked
+            name: self._foreseen(name, asked[name], probes, passes.recipe) for name in asked
         }
         counts = None
         if None in foreseen.values() or any(q.normalize for q in asked.values()) or blank.window:
@@ -260,6 +293,25 @@ class Surveyor:
                 summaries[name] = replace(
                     found[name], type=known.type, distinct=known.distinct or found[name].distinct
                 )
+        features = {column.name for column in blank.only("x").columns}
+        guessed = {n: one for n, one in found.items() if n in features and n not in options.kinds}
+        suspicions.refuse_names_of_images(guessed)
+        if counts and self._wishes.needs.guesses and not self._wishes.needs.literal:
+            useless = suspicions.hardly_repeating(guessed, sum(counts.rows.values()))
+            blank = blank.without(useless)
+            if not blank.role("x"):
+                raise DataError(
+                    f"Column {useless[0]!r} hardly ever repeats, and there is no other to learn "
+                    "from. Name it in text= if it is free text, or in ids= to embed it anyway."
+                )
         encoding = infer.complete(blank, summaries, asked)
-        suspicions.warn_about(encoding, options, sum(counts.rows.values()) if counts else 0)
+        suspicions.refuse_mixed_labels(encoding)
+        suspicions.warn_of_ids_as_numbers(encoding)
+        names = encoding.column_names
+        altered = {name for probe in probes for name in probe.altered}
+        encoding = replace(
+            encoding,
+            readings={name: how for name, how in passes.recipe.readings.items() if name in names},
+            altered=tuple(name for name in names if name in altered),
+        )
         return encoding.with_moments(counts.moments) if counts else encoding, counts

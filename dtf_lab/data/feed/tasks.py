@@ -16,17 +16,18 @@ from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.blocks import Block
-from dtf_lab.data.encoding import codecs, drift, labels, windows
+from dtf_lab.data.encoding import codecs, drift, labels, readings, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Array, Table, Type, as_table, row_count, rows_of, type_of
 from dtf_lab.data.encoding.encoder import encode, with_images_opened
 from dtf_lab.data.encoding.ids import Gathered, Vocabulary
 from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.encoding.readings import Readings
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.encoding.statistics import Moments, Summary
 from dtf_lab.data.feed import checksums
 from dtf_lab.data.feed.splits import PLACES, Places, Split
-from dtf_lab.data.options import Name
+from dtf_lab.data.options import DataNeeds, Name
 from dtf_lab.readers.images.opening import Opening
 
 _GLOBAL_RANDOM = threading.Lock()
@@ -53,6 +54,7 @@ class Recipe:
     trained: bool = False  # Whether the encoding is a trained model's, from which rows may drift.
 
     opening: Opening | None = None
+    readings: Readings = field(default_factory=dict)
 
     @property
     def sets_aside(self) -> bool:
@@ -62,9 +64,12 @@ class Recipe:
     def chosen(self, table: Table, index: int) -> Array:
         return self.split.chosen(self.split.places(table, index))
 
+    def table(self, partition: Any) -> Table:
+        return readings.applied(as_table(partition), self.readings)
+
     def apply(self, partition: Any, epoch: int, index: int) -> Any:
         if self.sets_aside and not self.windows:
-            partition = _take(partition, self.chosen(as_table(partition), index))
+            partition = _take(partition, self.chosen(self.table(partition), index))
         if self.transform is None:
             return partition
         # The same partition may serve again next epoch, and transforms often write in place.
@@ -117,6 +122,8 @@ class Probe:
     likely: dict[Name, str]
     leaks: list[Name]
     glances: dict[Name, Summary]
+    texts: dict[Name, readings.Glimpse]
+    altered: list[Name]
 
 
 def probe(
@@ -124,15 +131,15 @@ def probe(
     recipe: Recipe,
     index: int,
     ignored: Collection[Name],
-    guesses: bool,
+    needs: DataNeeds,
     label: Any,
     glanced: Mapping[Name, Question],
 ) -> Probe:
     digest = checksums.sample_digest(
         {name: v for name, v in as_table(partition).items() if name not in ignored}
     )
-    nbytes, partition = sizeof(partition), recipe.apply(partition, 0, index)
-    table = as_table(partition)
+    raw, partition = partition, recipe.apply(partition, 0, index)
+    table = recipe.table(partition)
     types: dict[Name, Type | DataError] = {}
     for name, values in table.items():
         try:
@@ -142,10 +149,11 @@ def probe(
     readable = {
         n: found
         for n, found in types.items()
-        if guesses and isinstance(found, Type) and n not in glanced
+        if needs.guesses and isinstance(found, Type) and n not in glanced
     }
     leaks = labels.leaks(table, label, readable) if isinstance(label, Name) else []
-    likely = {name: codecs.likely_option(name, table[name]) for name in readable}
+    likely = {name: codecs.likely_option(name, table[name], needs.literal) for name in readable}
+    texts = [name for name, found in types.items() if found == Type("text") and not needs.literal]
     untyped = frozenset(name for name, values in table.items() if values.dtype == object)
     return Probe(
         row_count(table),
@@ -153,11 +161,29 @@ def probe(
         types,
         untyped,
         digest,
-        nbytes,
+        sizeof(raw),
         likely,
         leaks,
         {n: codecs.summarise(n, table[n], asked) for n, asked in glanced.items() if n in table},
+        {name: seen for name in texts if (seen := readings.Glimpse.of(table[name]))},
+        _altered(as_table(raw), as_table(partition)) if recipe.transform else [],
     )
+
+
+def _altered(before: Table, after: Table) -> list[Name]:
+    """The columns whose values a transform has changed. It may have dropped or repeated rows."""
+    found = []
+    for name in (name for name in after if name in before):
+        old, new = before[name], after[name]
+        if (
+            isinstance(old, pd.Series)
+            and isinstance(new, pd.Series)
+            and not old.index.equals(new.index)
+        ):
+            old = old.reindex(new.index) if old.index.is_unique else old
+        if checksums.checksum({name: old}) != checksums.checksum({name: new}):
+            found.append(name)
+    return found
 
 
 @dataclass(frozen=True)
@@ -181,7 +207,7 @@ def survey(
     questions: Mapping[Name, Question],
     encoding: Encoding,
 ) -> Findings:
-    table = whole = as_table(recipe.apply(partition, 0, index))
+    table = whole = recipe.table(recipe.apply(partition, 0, index))
     if not row_count(table) and not recipe.sets_aside:
         return Findings()
     require_columns([*questions, *encoding.column_names], table)
@@ -190,7 +216,7 @@ def survey(
     if recipe.sets_aside and recipe.windows:
         table = rows_of(table, recipe.chosen(table, index))
     elif recipe.sets_aside and recipe.transform is None:
-        whole = as_table(partition)
+        whole = recipe.table(partition)
     targets = {column.name for field in encoding.role("y") for column in field.columns}
     summaries, ids = {}, {}
     for name, question in questions.items() if row_count(whole) else ():
@@ -284,7 +310,7 @@ def make_block(
     index: int,
     past: list[Table],
 ) -> Encoded:
-    table = as_table(recipe.apply(partition, epoch, index))
+    table = recipe.table(recipe.apply(partition, epoch, index))
     chosen = recipe.chosen(table, index) if recipe.sets_aside and recipe.windows else None
     encoding = replace(encoding, vocabularies=vocabularies)
     places = recipe.split.places(table, index) if recipe.late else None
@@ -329,7 +355,7 @@ def describe(encoded: Encoded, recipe: Recipe) -> BlockInfo:
 
 
 def count_places(partition: Any, recipe: Recipe, index: int, by: Name) -> Places:
-    return Places.of(as_table(partition), by)
+    return Places.of(recipe.table(partition), by)
 
 
 def gather(*results: Any) -> list[Any]:

@@ -24,7 +24,7 @@ from dtf_lab.data.sources import spark_receiver
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import Engine
 from dtf_lab.data.sources.graphs import Graph
-from dtf_lab.protocol.transport.network import is_encrypted
+from dtf_lab.protocol.transport.network import LOOPBACK, is_encrypted
 
 Address = tuple[str, int, bytes]
 
@@ -104,7 +104,9 @@ class SparkSource(Source):
     def open(self, engine: Engine) -> None:
         self._engine = engine
         self._context = self._frame.sparkSession.sparkContext
-        self._relayed = any(map(is_encrypted, engine.places()))
+        self._relayed = any(
+            is_encrypted(at) and get_address_host(at) != LOOPBACK for at in engine.places()
+        )
         # One RDD serves every group, so that Spark reuses the output of its shuffles.
         if self._relayed:
             self._sending = self._frame.mapInArrow(_packer(), "packed binary").rdd

@@ -9,12 +9,14 @@ from dtf_lab.protocol.messages import ToAgent, ToScheduler
 
 
 class HoldRows(ToScheduler[None]):
-    """Keep a dataset until the `job` ends or its `client` leaves, and while a feed reads it."""
+    """Keep a dataset until the `job` ends or its `client` leaves, and while a feed reads it.
+
+    A trial or a fold holds it for its whole search or fit.
+    """
 
     dataset: str
     job: str
     client: str
-    shared: bool = True  # Whether a trial or a fold holds it for its whole search or fit.
 
 
 class ListHolders(ToScheduler[list[str]]):
@@ -94,3 +96,11 @@ class CopyRows(ToAgent[list[Block | None]]):
     holder: str
     spans: list[Span]
     keep: bool
+
+
+class FetchRows(ToAgent[bool]):
+    """Copy rows from their holder to this Dask worker's disk. Answered with whether it did."""
+
+    dataset: str
+    holder: str
+    span: Span

@@ -92,6 +92,11 @@ class StoreService:
                     await self.put(dataset, span, block)
         return blocks
 
+    @handles(messages.FetchRows)
+    async def fetch(self, dataset: str, holder: str, span: Span) -> bool:
+        (block,) = await self.copy(dataset, holder, [span], keep=False)
+        return block is not None and await self.put(dataset, span, block, to_disk=True)
+
     async def deposit(self, dataset: str, block: Block, homes: Sequence[tuple[str, Span]]) -> bool:
         """Put each span on its home's host or, failing that, on any that is named."""
 

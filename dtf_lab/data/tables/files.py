@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import mmap
 import re
 import shutil
 import tempfile
+import threading
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from dtf_lab.common.files import storage
 from dtf_lab.data.encoding.spec import Arrays
 from dtf_lab.data.tables.table import Segment
 
+_COPYING = threading.Lock()
 NAME = re.compile(r"rows-[0-9a-f]{32}\.arrow")
 
 
@@ -33,31 +36,52 @@ def write(store: Any, path: str, arrays: Arrays) -> None:
     storage.write(store, path, sink.getvalue())
 
 
-class SegmentFile:
-    """One on another store is first copied to a file here that has no name."""
+class Copies:
+    """One file with no name for all segments from other stores, since descriptors are few."""
 
-    def __init__(self, segment: Segment) -> None:
+    @functools.cached_property
+    def _file(self) -> Any:
+        return tempfile.TemporaryFile()
+
+    def add(self, source: Any) -> tuple[int, int]:
+        """Return the copy's offset and length."""
+        with _COPYING:
+            end = self._file.seek(0, io.SEEK_END)
+            start = self._file.seek(end + -end % mmap.ALLOCATIONGRANULARITY)
+            shutil.copyfileobj(source, self._file, 2**23)
+            self._file.flush()
+            return start, self._file.tell() - start
+
+    def mapped(self, start: int, length: int) -> mmap.mmap:
+        return mmap.mmap(self._file.fileno(), length, prot=mmap.PROT_READ, offset=start)
+
+
+class SegmentFile:
+    """One on another store is first added to the `copies`."""
+
+    def __init__(self, segment: Segment, copies: Copies) -> None:
         self._rows, self._shown = segment.rows, f"{storage.redacted(segment.folder)}/{segment.name}"
         store, folder = storage.filesystem(segment.folder, segment.options)
-        self._path, self._copy = f"{folder}/{segment.name}", None
+        self._path, self._copies, self._place = f"{folder}/{segment.name}", copies, None
         if not isinstance(store, LocalFileSystem):
-            self._copy = tempfile.TemporaryFile()  # noqa: SIM115 (it lasts as long as this does)
             try:
                 with store.open(self._path, "rb") as source:
-                    shutil.copyfileobj(source, self._copy, 2**23)
-                self._copy.flush()
+                    self._place = copies.add(source)
             except Exception as error:  # Each store raises errors of its own.
                 raise self._unreadable(error) from error
 
     def _unreadable(self, error: Exception) -> DataError:
         return DataError(f"{self._shown} is damaged, or this host cannot read it: {error!r}")
 
+    def _mapped(self) -> mmap.mmap:
+        if self._place:
+            return self._copies.mapped(*self._place)
+        with open(self._path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
     def arrays(self) -> Arrays:
         try:
-            with open(
-                self._copy.fileno() if self._copy else self._path, "rb", closefd=not self._copy
-            ) as file:
-                content = pa.py_buffer(mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ))
+            content = pa.py_buffer(self._mapped())
             batch = pa.ipc.open_file(content).get_batch(0)
             flat = {key: np.asarray(batch[key].values) for key in ("ids", "values", "slots")}
             arrays = {key: a.reshape(self._rows, a.size // self._rows) for key, a in flat.items()}

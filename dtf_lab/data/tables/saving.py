@@ -29,7 +29,7 @@ class TableFolder:
         local = isinstance(self._store, LocalFileSystem)
         self._url, self._options = self._path if local else str(url).rstrip("/"), options
 
-    def _present(self) -> set[str]:
+    def present(self) -> set[str]:
         self._store.invalidate_cache()
         paths = self._store.ls(self._path, detail=False) if self._store.exists(self._path) else []
         return {name for path in paths if files.NAME.fullmatch(name := path.rsplit("/", 1)[-1])}
@@ -41,7 +41,7 @@ class TableFolder:
         """Write the segments that are not there yet. Return the tables, knowing of these files."""
         if not tables:
             return ()
-        present, witness = self._present(), f".{uuid.uuid4().hex}{storage.PARTIAL}"
+        present, witness = self.present(), f".{uuid.uuid4().hex}{storage.PARTIAL}"
 
         def write(reader: TableReader, segment: Segment) -> None:
             # A path on this host may mean nothing on the holder's, so then the rows come here.
@@ -63,11 +63,11 @@ class TableFolder:
     def keep_only(self, manifests: Iterable[Mapping[str, Any]]) -> None:
         needed = {name for stored in manifests for name, *_ in stored["segments"]}
         with tolerating("remove segments that are no longer needed", Exception):
-            for name in self._present() - needed:
+            for name in self.present() - needed:
                 storage.remove(self._store, f"{self._path}/{name}")
 
     def read(self, manifests: Sequence[Mapping[str, Any]]) -> tuple[Table, ...]:
-        present, tables = self._present() if manifests else set(), []
+        present, tables = self.present() if manifests else set(), []
         for stored in manifests:
             segments = [
                 Segment(rows, low, high, name) for name, rows, low, high in stored["segments"]

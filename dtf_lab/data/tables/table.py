@@ -46,6 +46,21 @@ class Segment:
         return Span(self.block, self.rows, 0, self.rows)
 
 
+class Lease:
+    """While this exists, the cluster keeps the segments of the tables that refer to it.
+
+    `filed` has those that were copied to a folder when their cluster stopped, by name.
+    """
+
+    def __init__(self, filed: dict[str, Segment] | None = None) -> None:
+        self.filed = filed or {}
+        self.route: Any = None
+        self.scratch: Any = None  # What keeps that folder in being.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lease, (self.filed,)
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     """A later segment overrules an earlier one. A row that none holds is drawn from the `pool`.
@@ -58,6 +73,7 @@ class Table:
     segments: tuple[Segment, ...] = ()
     optimizer: str = ""
     cluster: str = ""
+    lease: Lease = field(default_factory=Lease)
 
     @property
     def width(self) -> int:

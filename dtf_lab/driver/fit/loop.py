@@ -19,7 +19,6 @@ from dtf_lab.common.errors import (
     ArgumentError,
     ClusterError,
     DataError,
-    DtfError,
     NodeLost,
     TrainingFailed,
 )
@@ -27,7 +26,7 @@ from dtf_lab.common.logs import event, tolerating
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
-from dtf_lab.driver import evaluation
+from dtf_lab.driver import evaluation, leases
 from dtf_lab.driver.caller_thread import CallerThread
 from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.fit import best_epoch, state_machine
@@ -125,7 +124,7 @@ class Fit:
             encoding,
             state,
             self._request.earlier_history + kept.history,
-            self._report,
+            replace(self._report, plain_loss=self._planner.blueprint.plain_loss),
         )
 
     def run(self) -> None:
@@ -134,8 +133,8 @@ class Fit:
                 self._train()
             finally:
                 if self._tables and self._begun:
-                    with tolerating("leave the tables on the cluster", DtfError):
-                        self._tables.leave(self._now.tables)
+                    tables = leases.leased(self.remote.link, self.remote.name, self._now.tables)
+                    self._kept.update(tables=tables)
                 self.remote.keep(self.outcome())
 
     def _train(self) -> None:

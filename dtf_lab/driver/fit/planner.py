@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.common.logs import warn
 from dtf_lab.data.feed.view import View
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.schedule import Schedule
@@ -47,8 +46,6 @@ class Planner:
         options, spec = request.options, request.blueprint.spec
         spec = stored.setup.spec_for(spec) if stored else spec
         sharing, pace = 1 if self._mode == "ps" else workers, spec.pace(rows)
-        if pace and view.encoding.role("w"):
-            pace = replace(pace, scores=())  # Only the loss knows of the rows' weights.
         self.schedule = schedule = Schedule(
             request.fit, options.epochs, options.batch_size, rows, sharing, pace, started
         )
@@ -118,11 +115,13 @@ class Planner:
         view, chosen = self.view, group.opened.settings
         if group.opened.preprocesses and self._request.fit.folds:
             raise ArgumentError("folds cannot average models that each have a preprocessor.")
-        if view.encoding.classes and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
-            warn(
+        # Two classes are 0 and 1, for which any such loss is sound.
+        classes = max((len(field.classes) for field in view.encoding.fields), default=0)
+        if classes > 2 and _REGRESSION.fullmatch(loss := chosen.get("loss", "")):
+            raise ArgumentError(
                 f"The label holds classes, which are numbered in sorted order, and the loss {loss} "
-                "takes them for amounts. Use sparse_categorical_crossentropy or, for two classes, "
-                "binary_crossentropy."
+                "would take them for amounts. Use sparse_categorical_crossentropy, or map the "
+                "classes to numbers of your own."
             )
         setup, built = self._setup(group, plan), group.initial_state()
         state = Checkpoint(built, setup, frozen=group.frozen)

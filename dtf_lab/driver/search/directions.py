@@ -10,15 +10,6 @@ import keras
 
 from dtf_lab.model import keras_internals
 
-_USUALLY_MAXIMIZED = re.compile(
-    r"acc(uracy)?\b|auc|precision|recall|f1|fbeta|r2|(?<!v)iou|similarity"
-)
-
-
-def guess(metric: str) -> str:
-    maximized = _USUALLY_MAXIMIZED.search(metric.lower()) and not metric.endswith("loss")
-    return "maximize" if maximized else "minimize"
-
 
 def _metric_of(given: Any) -> Any:
     """What `compile` makes of a name or a function, as far as its direction goes."""

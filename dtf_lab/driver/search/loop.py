@@ -24,7 +24,6 @@ from dtf_lab.common.errors import (
 )
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.data.tables.messages import KeepTables
 from dtf_lab.driver.feed.opening import group_bytes_for
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.callbacks.model_copy import best_epochs
@@ -70,7 +69,7 @@ class _Hopeless(ArgumentError):
 class Searcher:
     def __init__(self, link: Link, request: SearchRequest) -> None:
         self._link, self._request, self._direction = link, request, request.direction
-        likely = request.direction or directions.guess(request.metric)
+        likely = request.direction or "minimize"  # Until the first model says otherwise.
         self.study = request.study or studies.create(likely, request.fit.options.seed)
         assert request.fit.blueprint.function
         self._function = request.fit.blueprint.function
@@ -189,9 +188,9 @@ class Searcher:
             except ArgumentError as error:
                 raise _Hopeless(str(error)) from None
         elif known is None:
-            warn(
-                f"Keras does not say whether {metric!r} should rise or fall, so the search will "
-                f"{studies.direction_of(self.study)} it. Pass direction= to decide for yourself."
+            raise _Hopeless(
+                f"Keras does not say whether {metric!r} should rise or fall. Pass "
+                "direction='maximize' or direction='minimize'."
             )
         self._direction = known or studies.direction_of(self.study)
 
@@ -349,4 +348,3 @@ class Searcher:
     def _forget(self, job: str) -> None:
         with tolerating("let go of a trial's model", DtfError):
             self._link.call(KeepModel(job, None))
-            self._link.call(KeepTables(job, [], True))

@@ -135,6 +135,7 @@ class Blueprint:
     undecayed: list[tuple[list[int], str]] = field(default_factory=list)
     defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
     tables: tuple[Table, ...] = ()  # Those of a fit's result, in the order of its layers.
+    plain_loss: bool = False  # As a `ModelSpec` says it.
 
     @classmethod
     def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
@@ -157,7 +158,7 @@ class Blueprint:
                     "model must be a compiled Keras 3 model or a function that returns one, "
                     f"not {type(model).__name__}."
                 )
-            return cls(function=model)
+            return cls(function=model, plain_loss=isinstance(model, ModelSpec) and model.plain_loss)
         require_trainable(model)
         kind = type(model)
         own_compile = _has_own_compile(model)
@@ -207,7 +208,9 @@ class Blueprint:
         return replace(self, layers={}, optimizer_values=[])
 
     def with_spec(self, spec: ModelSpec) -> Blueprint:
-        return replace(self, function=spec) if isinstance(self.function, ModelSpec) else self
+        if not isinstance(self.function, ModelSpec):
+            return self
+        return replace(self, function=spec, plain_loss=spec.plain_loss)
 
     def instantiate(self, encoding: Encoding | None) -> Any:
         """A compiled model, perhaps not yet built. Call `fill` once it is."""

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.tables.table import Table
 from dtf_lab.model import keras_internals, tensors
 from dtf_lab.model.building import tracing, variables
 from dtf_lab.model.building.blueprint import Blueprint, custom_objects
@@ -35,6 +36,10 @@ class Ensemble(ModelSpec):
     @property
     def nbytes(self) -> int:
         return sum(value.nbytes for _, state in self.members for value in state.values())
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        return tuple(table for blueprint, _ in self.members for table in blueprint.tables)
 
     def __call__(self, encoding: Encoding) -> Any:
         members = [_member(*one, encoding, number) for number, one in enumerate(self.members)]

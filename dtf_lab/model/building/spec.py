@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.splits import USUAL_SHARE
 from dtf_lab.data.options import DataNeeds
+from dtf_lab.data.tables.table import Table
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class ModelSpec:
     version: int = 0
 
     @property
+    def plain_loss(self) -> bool:
+        """Whether the loss that it reports leaves its penalties out."""
+        return False
+
+    @property
     def arguments(self) -> dict[str, str]:
         """What the user has chosen of a network of dtf_lab's own."""
         return {}
@@ -44,6 +50,11 @@ class ModelSpec:
     def held_share(self) -> float:
         """How much of a table of middling size `epochs="auto"` holds out."""
         return USUAL_SHARE
+
+    @property
+    def tables(self) -> tuple[Table, ...]:
+        """The sharded tables that the spec itself holds."""
+        return ()
 
     @property
     def nbytes(self) -> int:

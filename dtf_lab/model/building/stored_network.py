@@ -23,7 +23,7 @@ def with_habits(network: Mapping[str, Any], spec: ModelSpec, rows: int) -> dict[
     """The description, and how its spec would have it trained."""
     pace = spec.pace(rows)
     own = {"version": spec.version, "held_share": spec.held_share, "pace": pace and vars(pace)}
-    return {**network, **own}
+    return {**network, **own, "plain_loss": spec.plain_loss}
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +35,10 @@ class StoredNetwork(ModelSpec):
     stored: Mapping[str, Any]
     given: ModelSpec
     version: int = 0
+
+    @property
+    def plain_loss(self) -> bool:
+        return self.stored["plain_loss"]
 
     @property
     def arguments(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ import tensorflow as tf
 from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.model import hub, tensors
+from dtf_lab.model import hub, keras_internals, tensors
 from dtf_lab.model.building import embeddings, input_errors
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
@@ -33,6 +33,23 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         del vars(owner)[name]
         vars(owner).update(before)
+
+
+@contextlib.contextmanager
+def _reporting_no_penalties(model: Any) -> Iterator[None]:
+    """The penalties are still trained on, but the reported loss is that of the predictions."""
+    loss, tracker = keras_internals.compiled_loss(model), keras_internals.loss_tracker(model)
+    compute, note, computed = loss.call, tracker.update_state, []
+
+    def computing(*args: Any, **kwargs: Any) -> Any:
+        computed.append(compute(*args, **kwargs))
+        return computed[-1]
+
+    def noting(_: Any, **kwargs: Any) -> None:
+        note(computed[-1], **kwargs)
+
+    with replaced(loss, "call", computing), replaced(tracker, "update_state", noting):
+        yield
 
 
 def _written_handles(function: Any) -> set[int]:
@@ -68,8 +85,9 @@ class Trace:
         training: bool,
         class_weight: dict[int, float] | None = None,
         lookup: Lookup | None = None,
+        plain_loss: bool = False,
     ) -> None:
-        self.model = model
+        self.model, self.plain_loss = model, plain_loss
         self.graded: list[Any] = []
         self._encoding, self._training, self._class_weight = encoding, training, class_weight
         self.specs = tensors.specs(encoding)
@@ -79,6 +97,8 @@ class Trace:
         self.remote = lookup.remote if lookup else None
         step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as shadowing:
+            if plain_loss:
+                shadowing.enter_context(_reporting_no_penalties(model))
             for layer in embeddings.layers_of(model) if lookup else ():
                 assert lookup
                 shadowing.enter_context(replaced(layer, "call", partial(lookup.rows, layer)))
@@ -190,7 +210,9 @@ def build(
         model = blueprint.instantiate(encoding)
         if training:
             _refuse_unsupported(model)
-        traced = partial(Trace, model, encoding, training, class_weight, lookup)
+        traced = partial(
+            Trace, model, encoding, training, class_weight, lookup, blueprint.plain_loss
+        )
         weights = len(model.weights)
         try:
             trace = traced()

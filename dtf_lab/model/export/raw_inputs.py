@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.codecs.base import Column, Place
-from dtf_lab.data.encoding.ids import FIRST, UNSEEN
 from dtf_lab.data.encoding.spec import Encoding, Field
+from dtf_lab.data.encoding.spellings import UNKNOWN
 
 
 def class_values(values: Sequence[Any]) -> Any:
@@ -46,10 +46,8 @@ class RawInputs(tf.Module):
         self._encoding = lambda: inputs
         self.tables = {}
         for name, vocabulary in encoding.vocabularies.items():
-            keys = vocabulary.values.to_numpy(zero_copy_only=False)
-            numbers = np.arange(FIRST, FIRST + len(keys), dtype=np.int64)
-            pairs = tf.lookup.KeyValueTensorInitializer(keys, numbers)
-            self.tables[str(name)] = tf.lookup.StaticHashTable(pairs, UNSEEN)
+            pairs = tf.lookup.KeyValueTensorInitializer(*vocabulary.table())
+            self.tables[str(name)] = tf.lookup.StaticHashTable(pairs, UNKNOWN)
 
     def specs(self) -> dict[str, Any]:
         encoding = self._encoding()

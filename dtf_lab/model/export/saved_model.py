@@ -15,7 +15,6 @@ from dask.utils import format_bytes
 
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.files import storage
-from dtf_lab.common.logs import warn
 from dtf_lab.common.process import memory
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
@@ -101,11 +100,6 @@ def export(model: Any, encoding: Encoding, url: Any, options: Mapping[str, Any] 
     store, folder = storage.filesystem(url, options)
     if store.isfile(folder):
         raise ArgumentError(f"{storage.redacted(url)} is a file. export writes a folder.")
-    if encoding.transformed:
-        warn(
-            "The model was trained with a transform, which is Python and cannot be exported. The "
-            "SavedModel takes the columns as the transform returned them."
-        )
     try:
         with tempfile.TemporaryDirectory() as scratch:
             _write(model, encoding, Path(scratch))

@@ -95,6 +95,12 @@ def _pairs(vectors: list[Any]) -> Any:
     return sum(products[1:], products[0])
 
 
+def _classes(field: Field) -> int:
+    """Each of several labels that say yes or no has two."""
+    first = field.columns[0]
+    return 2 if isinstance(first, Number) and first.yes_or_no else len(field.classes)
+
+
 def _first_guess(field: Field, units: int) -> NDArray[Any]:
     """Rare classes start as rare, so that no steps go into learning that."""
     counts = field.columns[0].counts if isinstance(field.columns[0], ClassLabel) else ()
@@ -109,7 +115,7 @@ def _raw_output(field: Field, body: _Body, units: int, shares: Any = None) -> An
         start = keras.initializers.RandomUniform(0, 0.2)
         pairs = layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
     if isinstance(body.hidden, list):
-        return members.mean_output(body.hidden, guess, pairs, len(field.classes), shares, body.rows)
+        return members.mean_output(body.hidden, guess, pairs, _classes(field), shares, body.rows)
     bias = keras.initializers.Constant(guess.tolist())
     raw = layers.Dense(units, kernel_initializer="zeros", bias_initializer=bias)(body.hidden)
     return raw if pairs is None else raw + pairs
@@ -122,6 +128,10 @@ def _head(field: Field, body: _Body, name: str) -> tuple[Any, str, float, list[A
         kind = "sparse_categorical_crossentropy" if classes > 2 else "binary_crossentropy"
         output = layers.Activation("softmax" if classes > 2 else "sigmoid", name=name)(raw)
         return output, kind, 1.0, ["accuracy"]
+    if _classes(field):
+        raw = layers.Reshape(field.shape)(_raw_output(field, body, count := math.prod(field.shape)))
+        output = layers.Activation("sigmoid", name=name)(raw)
+        return output, "binary_crossentropy", count, [keras.metrics.BinaryAccuracy("accuracy")]
     labels = [column for column in field.columns if isinstance(column, Number)]
     mean, scale = (
         np.concatenate([np.broadcast_to(c.spread[part], c.shape).ravel() for c in labels])
@@ -167,7 +177,7 @@ def assemble(
     heads = {field: _head(field, shared, names[field]) for field in labels}
 
     for field, (_, loss, _, own) in heads.items():
-        if log_loss and field.classes:
+        if log_loss and _classes(field):
             binary, many = losses.BinaryCrossentropy, losses.SparseCategoricalCrossentropy
             by_row = (binary if loss == "binary_crossentropy" else many)(reduction=None)
             own.append(keras.metrics.MeanMetricWrapper(by_row, "log_loss"))
@@ -180,7 +190,8 @@ def assemble(
         nested({field: head[part] for field, head in heads.items()}) for part in range(4)
     )
     model = keras.Model(nested(inputs), outputs, name="tabular")
-    model.compile(optimizer, kinds, loss_weights=weights, metrics=metrics)
+    scores = {"weighted_metrics" if encoding.role("w") else "metrics": metrics}
+    model.compile(optimizer, kinds, loss_weights=weights, **scores)
     return model
 
 

@@ -34,6 +34,10 @@ class Tabular(ModelSpec):
     version: int = field(default=3, repr=False)
 
     @property
+    def plain_loss(self) -> bool:
+        return True
+
+    @property
     def arguments(self) -> dict[str, str]:
         return {name: str(getattr(self, name)) for name in ("task", "learning_rate", "width")}
 

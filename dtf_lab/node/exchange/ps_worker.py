@@ -77,7 +77,7 @@ class PsWorker(Exchange):
         if self._tables:
             self.lookup = Lookup(self._fetch, trace.remote)
             self.trace = tracing.Trace(
-                trace.model, plan.encoding, True, plan.class_weight, self.lookup
+                trace.model, plan.encoding, True, plan.class_weight, self.lookup, trace.plain_loss
             )
             self.trace.written = trace.written  # Fetching rows is not a change to share.
             self.tallier = steps.Tallier(self.trace)

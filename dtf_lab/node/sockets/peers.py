@@ -48,12 +48,17 @@ def _watch(lifeline: socket.socket, timeout: float, guarded: socket.socket) -> N
     threading.Thread(target=wait, name="dtf-lifeline", daemon=True).start()
 
 
+def _tls(work: Work, host: str) -> network.Tls | None:
+    """No other user can listen in on loopback, so there the token is guard enough."""
+    return None if host == network.LOOPBACK else work.tls
+
+
 def dial(work: Work, name: str, place: Opened, token: bytes) -> socket.socket:
     chosen = work.spec.settings
 
     def connection(purpose: bytes) -> socket.socket:
         opened = network.dial(
-            place.host, place.port, token + purpose, chosen.connect_timeout, work.tls
+            place.host, place.port, token + purpose, chosen.connect_timeout, _tls(work, place.host)
         )
         work.on_end(partial(network.hang_up, opened))
         return opened
@@ -76,7 +81,9 @@ def listen(work: Work, token: bytes, serve: Callable[[socket.socket], None]) -> 
             if network.read(connection, 1) == _DATA:
                 serve(connection)
 
-    listener = network.Listener(work.host, token, admit, work.spec.settings.ports, work.tls)
+    listener = network.Listener(
+        work.host, token, admit, work.spec.settings.ports, _tls(work, work.host)
+    )
     work.on_end(listener.close)
     return listener.port
 

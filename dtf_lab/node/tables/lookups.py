@@ -23,11 +23,15 @@ from dtf_lab.node.tables.client import Fetched, TableClient
 from dtf_lab.node.work import Work
 
 
+def _inner(optimizer: Any) -> Any:
+    """Under `mixed_float16`, Keras wraps the optimizer in one that scales the loss."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
 def rule_of(optimizer: Any) -> Rule:
+    optimizer = _inner(optimizer)
     kind, known = type(optimizer), keras.optimizers
-    extras = (
-        optimizer.use_ema or optimizer.gradient_accumulation_steps or optimizer.loss_scale_factor
-    )
+    extras = optimizer.use_ema or optimizer.gradient_accumulation_steps
     if not (extras or optimizers.clips(optimizer)):
         if kind is known.SGD and not optimizer.momentum:
             return Rule("SGD")
@@ -37,7 +41,7 @@ def rule_of(optimizer: Any) -> Rule:
             return Rule("Adam", optimizer.epsilon, betas=(optimizer.beta_1, optimizer.beta_2))
     raise ArgumentError(
         f"ShardedEmbedding cannot train under this {kind.__name__}. Use SGD without momentum, "
-        "Adagrad, Adam or AdamW, with no clipping, averaging, accumulation or loss scaling."
+        "Adagrad, Adam or AdamW, with no clipping, averaging or accumulation."
     )
 
 
@@ -63,6 +67,7 @@ class Lookups:
         self._client: TableClient | None = None
         self._bundles: list[_Bundle] = []
         self._step, self._stride, self._scale = 0, 1, 1.0
+        self._scaled = False
 
     def connect(
         self, work: Work, model: Any, places: dict[str, tuple[str, int]], token: bytes
@@ -129,7 +134,8 @@ class Lookups:
         return [fetched.rows, fetched.inverse, starts, np.int64(self._step)]
 
     def _update(self, last: bool, bundle: _Bundle, gradient: Any, rate: Any) -> None:
-        if bundle.fetched and self._client:
+        # Keras skips a step in which the scaled gradients overflow.
+        if bundle.fetched and self._client and (not self._scaled or np.isfinite(gradient).all()):
             with contextlib.suppress(Exception):  # The job has ended, which the loop will notice.
                 figures = [float(rate), self._step, bundle.decay]
                 self._client.update(bundle.fetched, gradient * np.float32(self._scale), figures)
@@ -145,7 +151,7 @@ class Lookups:
         layer: Any,
         ids: Any,
     ) -> Any:
-        trains, optimizer = training and layer.embeddings.trainable, model.optimizer
+        trains, optimizer = training and layer.embeddings.trainable, _inner(model.optimizer)
         decays = (
             trains
             and optimizer.weight_decay
@@ -171,7 +177,8 @@ class Lookups:
             if any(places is own for places, _ in bundle.gradients):
                 raise ArgumentError("A train_step with ShardedEmbedding must take one gradient.")
             bundle.gradients.append((own, tf.reshape(upstream, (-1, kind[0]))))
-            return tf.zeros_like(layer.embeddings)
+            overflow = 0 * tf.reduce_sum(upstream) if self._scaled else 0  # NaN, for Keras to see.
+            return tf.zeros_like(layer.embeddings) + overflow
 
         return tf.custom_gradient(lambda _: (found, gradient))(tf.identity(layer.embeddings.value))
 
@@ -186,6 +193,9 @@ class Lookups:
                 raise ArgumentError("ShardedEmbedding cannot be called inside a loop or condition.")
             return layer.at_rest(ids)  # Keras is working out shapes.
 
+        optimizer = model.optimizer if training else None
+        self._scaled |= _inner(optimizer) is not optimizer
+        loss_scale = optimizer.scale_loss(tf.constant(1.0)) if optimizer else 1.0
         with setting(sharded_embedding.ROWS, rows):
             yield
         self._bundles += bundles.values()
@@ -195,7 +205,9 @@ class Lookups:
                 tf.concat(list(part), 0) for part in zip(*bundle.gradients, strict=True)
             )
             summed = tf.math.unsorted_segment_sum(values, places, tf.shape(bundle.tensors[0])[0])
-            rate = tf.cast(keras_internals.rate_at(model.optimizer, bundle.tensors[3]), tf.float32)
+            rate = tf.cast(
+                keras_internals.rate_at(_inner(optimizer), bundle.tensors[3]), tf.float32
+            )
             tf.numpy_function(
-                partial(self._update, bundle is graded[-1], bundle), [summed, rate], []
+                partial(self._update, bundle is graded[-1], bundle), [summed / loss_scale, rate], []
             )

@@ -13,7 +13,7 @@ from dtf_lab.common.errors import ClusterError, NodeError
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding.ids import FIRST, UNSEEN
 from dtf_lab.data.store.messages import PutRows
-from dtf_lab.data.tables.messages import AskPeer
+from dtf_lab.data.tables.messages import COPIES, AskPeer
 from dtf_lab.data.tables.reading import TableReader
 from dtf_lab.data.tables.table import Segment, Table
 from dtf_lab.model.training.tables import (
@@ -32,7 +32,6 @@ from dtf_lab.protocol.to_scheduler import Fail
 
 # A request is one of these, a width and a number of rows. Only an UPDATE gets no answer.
 READ, READ_TO_TRAIN, UPDATE, FLUSH = range(4)
-_COPIES = 2
 
 
 class TableServer:
@@ -67,7 +66,7 @@ class TableServer:
         order = PutRows(segment.dataset, segment.span, Block(segment.arrays or {}), to_disk=True)
         taken: list[str] = []
         for holder in holders:
-            if len(taken) < _COPIES and self._work.ask(AskPeer(holder, order)):
+            if len(taken) < COPIES and self._work.ask(AskPeer(holder, order)):
                 taken.append(holder)
         if not taken:
             raise ClusterError(

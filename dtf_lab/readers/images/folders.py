@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import posixpath
+import re
 from collections import Counter
 
 import dask.dataframe as dd
@@ -12,20 +13,53 @@ import pandas as pd
 
 from dtf_lab.common.errors import DataError, listing
 from dtf_lab.readers.files import File, has_image_suffix
+from dtf_lab.readers.images.opening import is_encoded_image
 
 _FILES_IN_A_PARTITION = 512
+_NOTES = (".txt", ".json", ".xml", ".csv", ".md", ".db", ".ini", ".xmp", ".yaml")
+_SPLIT = re.compile(
+    r"(?i)(?:\w+[ _-])?(?:train(?:ing)?|val(?:id|idation)?|dev|eval|test(?:ing)?|holdout)"
+    r"(?:[ _-]?(?:set|data|images?|\d+))?"
+)
 
 
 def is_mostly_images(files: list[File]) -> bool:
-    return 2 * sum(has_image_suffix(file.path) for file in files) > len(files)
+    """A plot such as `_loss.png` may lie beside a table, and notes beside photos."""
+    others = [file for file in files if not (has_image_suffix(file.path) or file.beside)]
+    images = [
+        file for file in files if has_image_suffix(file.path) and not (others and file.beside)
+    ]
+    if len(images) > len(others) or not others:
+        return bool(images) or any(has_image_suffix(file.path) for file in files)
+    return sum(has_image_suffix(file.path) for file in files) > 2 * len(others)
+
+
+def _is_image(file: File) -> bool:
+    """An empty one is damaged, and is named when it is opened."""
+    if has_image_suffix(file.path):
+        return True
+    if file.size and not file.path.lower().endswith(_NOTES):
+        with file.raw() as raw:
+            return is_encoded_image(raw.read(32))
+    return False
 
 
 def _labels(files: list[File]) -> list[str] | None:
     """As in Keras, an image's class is the first folder below the one that was named."""
     root = posixpath.commonpath({file.root for file in files}).rstrip("/")
-    places = [file.path[len(root) + 1 :].split("/")[:-1] for file in files]
+    places = [file.path.removeprefix(root).lstrip("/").split("/")[:-1] for file in files]
     if not any(places):
         return None
+    tops = sorted({place[0] for place in places if place})
+    splits = [top for top in tops if _SPLIT.fullmatch(top)]
+    nested = any(place[1:] for place in places if place and place[0] in splits)
+    # A class may be called "train", but then it has no folders of its own, and no "test" beside it.
+    if splits and ((nested and len(tops) <= 2 * len(splits)) or len(splits) == len(tops)):
+        first = min(splits, key=lambda name: "train" not in name.lower())
+        raise DataError(
+            f"The folders {listing(splits)} are parts of a split, so it is unclear which are the "
+            f"classes. Read each by itself, as in read({root + '/' + first!r})."
+        )
     if not all(places):
         raise DataError(
             f"{files[places.index([])]} lies beside the folders of the classes, so it has no "
@@ -33,7 +67,6 @@ def _labels(files: list[File]) -> list[str] | None:
         )
     inner = Counter(second for _, second in {tuple(place[:2]) for place in places if place[1:]})
     if all(place[1:] for place in places) and min(inner.values()) > 1:
-        tops = sorted({place[0] for place in places})
         raise DataError(
             f"The folders {listing(tops)} all hold {listing(sorted(inner))}, so it is unclear "
             f"which are the classes. Read one of them, such as {root}/{tops[0]}."
@@ -42,9 +75,9 @@ def _labels(files: list[File]) -> list[str] | None:
 
 
 def read(found: list[File]) -> dd.DataFrame:
-    if not (files := [file for file in found if has_image_suffix(file.path)]):
-        raise DataError(f"No file beside {found[0]} is named as a JPEG, PNG, BMP, GIF or WebP is.")
-    urls = [f.path if f.is_local else f.store.unstrip_protocol(f.path) for f in files]
+    if not (files := [file for file in found if _is_image(file)]):
+        raise DataError(f"No file beside {found[0]} is an image.")
+    urls = [file.url for file in files]
     frame = pd.DataFrame({"path": urls} | ({"label": own} if (own := _labels(files)) else {}))
     # The files are dealt out in turn, so that every partition holds every class.
     count = math.ceil(len(frame) / _FILES_IN_A_PARTITION)

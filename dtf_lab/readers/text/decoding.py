@@ -69,7 +69,8 @@ def spelling_of(file: File, given: str | None, sep: str | None = None) -> Spelli
     allowed = [name for name in _ENCODINGS if name.startswith((given or "").removesuffix("-sig"))]
     found = chardet.detect(telling or head[:_SAMPLE_BYTES], include_encodings=allowed or _ENCODINGS)
     encoding = (found["encoding"] if allowed else None) or given or "utf-8"
-    mime_type = "" if found["encoding"] or given else found["mime_type"] or ""
+    whole = chardet.detect(head[:_SAMPLE_BYTES]) if b"\0" in head else found
+    mime_type = "" if whole["encoding"] or given else whole["mime_type"] or ""
     return Spelling(
         codecs.lookup(encoding).name, head[: len("".encode(encoding))], escaped, mime_type
     )

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,12 +16,13 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dtf_lab.common.errors import DataError, suggestion
+from dtf_lab.common.logs import warn
 from dtf_lab.readers import tables
 from dtf_lab.readers.files import File
 from dtf_lab.readers.options import ReadOptions
-from dtf_lab.readers.text import collisions, decoding, dialect, totals, values
-from dtf_lab.readers.text.collisions import Collisions
-from dtf_lab.readers.text.values import Evidence, NearMiss
+from dtf_lab.readers.text import column_types, decoding, dialect, totals
+from dtf_lab.readers.text.column_types import Reading
+from dtf_lab.readers.text.profiles import Profile
 
 _SNIFF_BYTES = 256 * 1024
 
@@ -78,10 +78,8 @@ class Scan:
     spelling: decoding.Spelling
     form: dialect.Dialect
     spans: list[decoding.Span]
-    evidence: list[Evidence]
-    misses: list[NearMiss]
-    collisions: list[Collisions]
-    total: tuple[int, str] | None
+    profiles: list[Profile]
+    total: decoding.Span | None  # The block whose last row is one of totals.
 
 
 def scan(file: File, options: ReadOptions) -> Scan:
@@ -94,143 +92,54 @@ def scan(file: File, options: ReadOptions) -> Scan:
     form = dialect.sniff(opening, file, options, spelling.escaped)
     stop = start.stop + spelling.size_of(opening[: form.characters])
     before = decoding.Span(0, stop, form.lines + 1)
-    spans, evidence = [], [Evidence()] * len(form.names)
-    misses, alike = [NearMiss()] * len(form.names), [Collisions()] * len(form.names)
-    total = None
+    spans, profiles = [], [Profile() for _ in form.names]
+    last, last_span = [pa.array([], pa.string())] * len(profiles), None
     for span, block in decoding.blocks(
         file, spelling, before, form.sep, options.blocksize, options.max_record
     ):
-        columns = _columns(block, file, span.line, form, options.max_record)
-        for number, column in enumerate(values.cleaned(c, options.na_values) for c in columns):
-            evidence[number] = evidence[number].plus(column)
-            misses[number] = misses[number].plus(column, evidence[number])
-            alike[number] = alike[number].plus(columns[number], column, evidence[number])
-        if len(columns[0]):
-            total = totals.closing_label(columns)
         spans.append(span)
-    return Scan(file, spelling, form, spans, evidence, misses, alike, total)
-
-
-def _either(scan: Scan, first: str, second: str) -> str | None:
-    """Which of two rival readings the file's unambiguous columns use, if they agree."""
-    sure = {
-        r for e in scan.evidence if len(both := e.readings & {first, second}) == 1 for r in both
-    }
-    return sure.pop() if len(sure) == 1 else None
-
-
-def _reading(scan: Scan, number: int, options: ReadOptions) -> str:
-    seen = scan.evidence[number]
-    fitting = [reading for reading in values.READINGS if reading in seen.readings]
-    if options.decimal and "int" not in fitting:
-        fitting = [r for r in fitting if r != ("comma" if options.decimal == "." else "point")]
-    if not seen.values or len(fitting) < 2 or fitting[0] == "int" or not seen.example:
-        return fitting[0] if fitting else "text"
-    if fitting[0] == "point":
-        choice, remedy = _either(scan, "point", "comma"), "decimal='.' or decimal=','"
-        if not choice and "," not in seen.example and scan.form.sep != ";":
-            choice = "point"
-    else:
-        given = {None: None, True: "dayfirst", False: "monthfirst"}[options.dayfirst]
-        choice = given or _either(scan, "dayfirst", "monthfirst")
-        remedy = "dayfirst=True or dayfirst=False"
-    if choice is None:
-        raise DataError(
-            f"{scan.file}: column {scan.form.names[number]!r} holds values such as "
-            f"{seen.example!r}, which can be read in two ways. Pass {remedy}."
-        )
-    return choice
-
-
-def _warn_of_near_miss(scans: list[Scan], numbers: list[int], name: Any) -> None:
-    """Such a column would be one-hot encoded without a word."""
-    for one, number in zip(scans, numbers, strict=True):
-        miss = one.misses[number]
-        if miss.spoiler and miss.numbers > 0.6 * one.evidence[number].values:
-            return warnings.warn(
-                f"{one.file}: column {name!r} looks numeric but is read as text, because of values "
-                f"such as {miss.spoiler[:40]!r}. Correct them, or pass na_values= or skiprows=. "
-                f"If it is text, pass dtype={{{name!r}: str}}.",
-                stacklevel=4,
-            )
-
-
-def _warn_of_collisions(
-    scans: list[Scan], numbers: list[int], name: Any, readings: list[str]
-) -> None:
-    found = [one.collisions[number] for one, number in zip(scans, numbers, strict=True)]
-    if {*readings} == {"text"}:
-        pair, result = collisions.equal_gaps(found), "a gap"
-    elif numeric := {*readings} & {"int", "point"}:
-        pair, result = collisions.equal_numbers(found, max(numeric)), "the same number"
-    else:
-        return
-    if pair:
-        warnings.warn(
-            f"{scans[0].file}: in column {name!r}, both {pair[0]!r} and {pair[1]!r} are read as "
-            f"{result}. If they differ, pass dtype={{{name!r}: str}}.",
-            stacklevel=4,
-        )
-
-
-def _warn_of_totals(scans: list[Scan], numbers: list[int], name: Any) -> None:
-    """One such row would outweigh all the others in a regression."""
-    for one, number in zip(scans, numbers, strict=True):
-        if one.total and one.total[0] == number:
-            return warnings.warn(
-                f"{one.file}: the last row has {one.total[1]!r} in column {name!r} and looks like "
-                "a row of totals, but is read as data. Delete it from the file, or filter it out. "
-                f"If it is data, pass dtype={{{name!r}: str}}.",
-                stacklevel=4,
-            )
-
-
-def _dtype(readings: set[str], evidence: Sequence[Evidence]) -> Any:
-    gaps = any(seen.gaps for seen in evidence)
-    if readings == {"int"}:
-        return (
-            "int64" if not gaps else "Int64" if any(seen.long for seen in evidence) else "float64"
-        )
-    if readings <= {"int", "point", "comma"}:
-        return "float64"
-    if readings == {"bool"}:
-        return "boolean" if gaps else "bool"
-    return "datetime64[us]" if readings <= set(values.DATES) else _TEXT
-
-
-_TEXT = pd.StringDtype("pyarrow")
+        if len((columns := _columns(block, file, span.line, form, options.max_record))[0]):
+            for profile, held, column in zip(profiles, last, columns, strict=True):
+                profile.add(pa.concat_arrays([held, column[:-1]]), options.na_values)
+            last, last_span = [column[-1:] for column in columns], span
+    is_total = options.totals
+    if is_total is None and last_span:
+        row = [column[0].as_py() for column in last]
+        is_total = totals.is_total(row, profiles, file)
+    if not is_total:
+        for profile, held in zip(profiles, last, strict=True):
+            profile.add(held, options.na_values)
+    return Scan(file, spelling, form, spans, profiles, last_span if is_total else None)
 
 
 @dataclass(frozen=True)
 class TextBlock:
-    """`plan` gives each column's place in the file, its reading, and its dtype."""
+    """`plan` gives each column's place in the file and its reading."""
 
     file: File
     spelling: decoding.Spelling
     form: dialect.Dialect
     span: decoding.Span
-    plan: dict[Any, tuple[int, str, Any]]
-    options: ReadOptions
+    ends_in_total: bool
+    plan: dict[Any, tuple[int, Reading]]
+    max_record: int
 
 
-def _load(piece: TextBlock, columns: list[Any] | None = None) -> pd.DataFrame:
-    span, options = piece.span, piece.options
-    block = piece.spelling.decode(piece.file.read(span.start, span.stop))
-    raw = _columns(block, piece.file, span.line, piece.form, options.max_record)
+def _load(block: TextBlock, columns: list[Any] | None = None) -> pd.DataFrame:
+    span = block.span
+    text = block.spelling.decode(block.file.read(span.start, span.stop))
+    raw = _columns(text, block.file, span.line, block.form, block.max_record)
+    if block.ends_in_total:
+        raw = [column[:-1] for column in raw]
     frame = {}
-    for name in piece.plan if columns is None else columns:
-        place, reading, dtype = piece.plan[name]
+    for name in block.plan if columns is None else columns:
+        place, reading = block.plan[name]
         try:
-            column = raw[place]
-            if reading != "verbatim":
-                column = values.convert(values.cleaned(column, options.na_values), reading)
-            if not isinstance(column, pd.Series):
-                column = column.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype()}.get)
-            frame[name] = column.astype(dtype)
+            frame[name] = reading(raw[place])
         except (ValueError, TypeError) as error:
             raise DataError(
-                f"{piece.file}, from line {span.line}: column {name!r} cannot be read as "
-                f"{dtype}: {error}"
+                f"{block.file}, from line {span.line}: column {name!r} cannot be read as "
+                f"{reading.dtype}: {error}"
             ) from None
     return pd.DataFrame(frame, index=pd.RangeIndex(len(raw[0])))
 
@@ -251,33 +160,23 @@ def read(files: list[File], options: ReadOptions) -> dd.DataFrame:
         renamed = tables.renames(names, one.form.names, one.file, files[0])
         places.append({renamed[name]: number for number, name in enumerate(one.form.names)})
     wanted = _wanted_types(options, names)
-    plans: list[dict[Any, tuple[int, str, Any]]] = [{} for _ in scans]
+    plans: list[dict[Any, tuple[int, Reading]]] = [{} for _ in scans]
     for name in names:
-        numbers = [place[name] for place in places]
-        if wanted.get(name) in (str, "str", "string", object, "object"):
-            readings, dtype = ["verbatim"] * len(scans), _TEXT
-        else:
-            readings = [_reading(one, n, options) for one, n in zip(scans, numbers, strict=True)]
-            evidence = [one.evidence[n] for one, n in zip(scans, numbers, strict=True)]
-            dtype = _dtype(
-                {r for r, e in zip(readings, evidence, strict=True) if e.values}, evidence
-            )
-            readings = [
-                "text" if dtype is _TEXT or not seen.values else reading
-                for reading, seen in zip(readings, evidence, strict=True)
-            ]
-            if dtype is _TEXT and name not in wanted:
-                _warn_of_near_miss(scans, numbers, name)
-                _warn_of_totals(scans, numbers, name)
-            if name not in wanted and not (dtype is _TEXT and options.na_values):
-                _warn_of_collisions(scans, numbers, name, readings)
-            dtype = wanted.get(name, dtype)
-        for plan, number, reading in zip(plans, numbers, readings, strict=True):
-            plan[name] = (number, reading, dtype)
-    pieces = [
-        TextBlock(one.file, one.spelling, one.form, span, plan, options)
+        columns = [
+            column_types.Column(one.file, one.form.sep, one.profiles, own[name])
+            for one, own in zip(scans, places, strict=True)
+        ]
+        readings = column_types.readings(name, columns, wanted.get(name), options)
+        for plan, column, reading in zip(plans, columns, readings, strict=True):
+            plan[name] = column.place, reading
+    if summed := [one.file for one in scans if one.total and options.totals is None]:
+        warn(f"The last row of {summed[0]} holds totals, and is left out. totals=False keeps it.")
+    blocks = [
+        TextBlock(
+            one.file, one.spelling, one.form, span, span == one.total, plan, options.max_record
+        )
         for one, plan in zip(scans, plans, strict=True)
         for span in one.spans
     ]
-    meta = pd.DataFrame({name: pd.Series([], dtype=plans[0][name][2]) for name in names})
-    return tables.collection(_load, pieces, meta)
+    meta = pd.DataFrame({name: pd.Series([], dtype=plans[0][name][1].dtype) for name in names})
+    return tables.collection(_load, blocks, meta)

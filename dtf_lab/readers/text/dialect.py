@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
 from dtf_lab.common.errors import DataError
 from dtf_lab.readers.options import ReadOptions
-from dtf_lab.readers.text import values
+from dtf_lab.readers.text import amounts, values
 from dtf_lab.readers.text.decoding import unescaped
 
 # On a tie the comma comes last, since it is also a decimal mark.
@@ -85,6 +88,14 @@ def _is_value(cell: str) -> bool:
     return bool(_VALUE.fullmatch(cell.strip()))
 
 
+def _figures(cells: list[str]) -> list[bool]:
+    """Whether each is a value, with a currency or a unit too."""
+    bare = amounts.parts(pa.array([cell.strip() for cell in cells], pa.string()))[0]
+    return [
+        _is_value(one) or _is_value(cell) for one, cell in zip(bare.to_pylist(), cells, strict=True)
+    ]
+
+
 def _separator(text: str, limit: int) -> str:
     scores = {}
     for sep in _SEPARATORS + " ":
@@ -115,6 +126,8 @@ def _looks_like_header(first: list[str], below: list[list[str]]) -> bool | None:
             continue
         if sum(map(_is_value, column)) > 0.9 * len(column):
             votes.append(not _is_value(cell))
+        elif sum(_figures(column)) > 0.9 * len(column):
+            votes.append(not _figures([cell])[0])
     if any(votes):
         return True
     numbers = [int(cell) for cell in first if cell.strip().isdecimal() and len(cell) < 9]
@@ -130,6 +143,28 @@ def _looks_like_header(first: list[str], below: list[list[str]]) -> bool | None:
         any(row[n].strip() == cell.strip() != "" for row in below) for n, cell in enumerate(first)
     ]
     return False if all(recurs) and first not in below else None
+
+
+def _goes_on_with_header(second: list[str], below: list[list[str]]) -> bool:
+    """A row of units or of further names has a word above numbers, and no number of its own."""
+    over_numbers, over_text = list[str](), list[str]()
+    for number, cell in enumerate(cell.strip() for cell in second):
+        column = [row[number] for row in below if row[number].strip().lower() not in values.GAPS]
+        (over_numbers if column and all(_figures(column)) else over_text).append(cell)
+    words = [cell for cell in over_numbers if cell.lower() not in values.GAPS]
+    if not words or any(_figures(words)):
+        return False
+    all_units = all(map(amounts.is_unit, words))
+    return all_units or len({*words}) > 1 or (bool(over_text) and not any(over_text))
+
+
+def _joined(first: list[str], second: list[str]) -> list[str]:
+    """The first row's names if they will do. Otherwise each also names the cells to its right."""
+    first = [cell.strip() for cell in first]
+    if all(first) and len({*first}) == len(first):
+        return first
+    groups: Iterator[str] = itertools.accumulate(first, lambda left, cell: cell or left)
+    return [f"{group} {cell.strip()}".strip() for group, cell in zip(groups, second, strict=True)]
 
 
 def _names(header: list[str], where: str) -> list[Any]:
@@ -180,6 +215,9 @@ def sniff(text: str, file: object, options: ReadOptions, escaped: bool) -> Diale
         raise DataError(
             f"{where}: two columns, or one with decimal commas? Pass sep=',' or sep=';'."
         )
+    fitting, last = [row for row in sample[start:] if row.fits(width)], first
+    if header and len(table) > 2 and _goes_on_with_header(table[1], table[2:]):
+        table[0], last = _joined(table[0], table[1]), fitting[1]
     names = (
         _names(table[0], where)
         if header and not options.names
@@ -187,5 +225,5 @@ def sniff(text: str, file: object, options: ReadOptions, escaped: bool) -> Diale
     )
     if len(names) < width or len(names) > len(first.cells):
         raise DataError(f"{where}: {width} columns, but names= has {len(names)}.")
-    consumed = skipped + (first.end if header else first.line - 1)
+    consumed = skipped + (last.end if header else first.line - 1)
     return Dialect(sep, names, consumed, sum(map(len, lines[:consumed])), escaped)

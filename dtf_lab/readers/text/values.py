@@ -34,14 +34,14 @@ READINGS = {
     "point": _number(r"\.", ","),
     "comma": _number(",", "."),
     "bool": "true|false",
-    "iso": rf"\d{{4}}[-/]{_MONTH}[-/]{_DAY}{_TIME}(?: ?(?:z|[-+]\d\d:?\d\d))?",
+    "iso": rf"\d{{4}}[-/]{_MONTH}[-/]{_DAY}{_TIME}(?: ?(?:z|[-+]\d\d(?::?\d\d)?))?",
     "dayfirst": rf"{_DAY}[-/.]{_MONTH}[-/.]\d{{4}}{_TIME}",
     "monthfirst": rf"{_MONTH}[-/]{_DAY}[-/]\d{{4}}{_TIME}",
     "named": rf"(?:{_DAY}[- ]{_NAMED}[- ]|{_NAMED} {_DAY},? )\d{{4}}{_TIME}",
 }
 DATES = ("iso", "dayfirst", "monthfirst", "named")
-_ANY_NUMBER = f"^(?:{READINGS['point']}|{READINGS['comma']})$"
-_DECORATED = r"^[(\p{Sc}-]* ?\p{Nd}[\p{Nd}.,． ]*[)%\p{Sc}-]*$"
+NUMBERS = ("int", "point", "comma")
+OFFSET = r"(?i)(\d\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(?:z|[-+]\d\d(?::?\d\d)?)$"
 
 
 def cleaned(column: Any, gaps: Sequence[str] | None) -> Any:
@@ -96,24 +96,12 @@ class Evidence:
         return Evidence(frozenset(fitting), self.values + len(present), gaps, example, self.long)
 
 
-@dataclass(frozen=True)
-class NearMiss:
-    """How many values look like numbers, and the first that keeps the column from being numeric."""
-
-    numbers: int = 0
-    spoiler: str = ""
-
-    def plus(self, column: Any, seen: Evidence) -> NearMiss:
-        present = column.drop_null()
-        if seen.readings:
-            return NearMiss(self.numbers + len(present))
-        if not pc.any(pc.match_substring_regex(present[:20], _DECORATED)).as_py():
-            return self
-        plain = pc.match_substring_regex(present, _ANY_NUMBER, ignore_case=True)
-        alike = pc.or_(plain, pc.match_substring_regex(present, _DECORATED))
-        odd = present.filter(pc.invert(plain))
-        spoiler = self.spoiler or (odd[0].as_py() if len(odd) else "")
-        return NearMiss(self.numbers + pc.sum(alike).as_py(), spoiler)
+def offsets_in(column: Any) -> set[str]:
+    """The offsets from UTC of ISO times, as in "+01:00". It is "" for a time without one."""
+    found = pc.extract_regex(column, r"(?i):\d\d(?:\.\d+)? ?(?P<offset>z|[-+][\d:]+)$")
+    spelt = {one or "" for one in pc.struct_field(found, "offset").unique().to_pylist()}
+    plain = {one.lower().replace("z", "+00").replace(":", "").ljust(5, "0") for one in spelt - {""}}
+    return {f"{one[:3]}:{one[3:]}" for one in plain} | (spelt & {""})
 
 
 def _fits_int64(column: Any) -> bool:

@@ -1,11 +1,14 @@
-"""The table of runs, with the choice of whose curves are drawn and a button to cancel them."""
+"""The table of runs, with the choice of whose curves are drawn.
+
+Anyone who reaches the dashboard can open it, so nothing here changes a run.
+"""
 
 from __future__ import annotations
 
 from html import escape
 
 from bokeh.layouts import column, row
-from bokeh.models import Button, MultiChoice
+from bokeh.models import MultiChoice
 
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard.charts import div
@@ -24,9 +27,7 @@ class Board:
         self._choice = MultiChoice(
             placeholder="Choose runs to compare", sizing_mode="stretch_width"
         )
-        self._cancel = Button(label="Cancel the chosen runs", disabled=True)
-        self._cancel.on_click(lambda: controller.cancel_soon(self._choice.value))
-        picking = row(self._choice, self._cancel, sizing_mode="stretch_width", margin=(0, 9))
+        picking = row(self._choice, sizing_mode="stretch_width", margin=(0, 9))
         self.root = column(picking, self._table, sizing_mode="stretch_width")
         self.drawn: list[RunStatus] = []
         self._cluster = ""
@@ -42,7 +43,6 @@ class Board:
         # The widget takes its labels for HTML.
         newest = runs[: -_OFFERED - 1 : -1]
         self._choice.options = [(run.job.id, escape(run.job.name)) for run in newest]
-        self._cancel.disabled = not any(job.id in chosen for job in status.jobs)
         leading = {job.id for job in (*status.jobs, status.job) if job}
         if runs and not (status.job and status.job.kind == "run"):  # Own code has its own charts.
             leading.add(runs[-1].job.search or runs[-1].job.id)

@@ -29,7 +29,7 @@ from dtf_lab.protocol.to_hosts import (
 )
 from dtf_lab.protocol.to_scheduler import IdleGpus, NodeExited, Settled
 from dtf_lab.protocol.transport import network, rpc
-from dtf_lab.scheduler.nodes import placement, reachability
+from dtf_lab.scheduler.nodes import exposure, placement, reachability
 from dtf_lab.scheduler.nodes.hosts import Hosts
 from dtf_lab.scheduler.nodes.record import NodeRecord
 from dtf_lab.scheduler.nodes.transitions import CLUSTER, ClusterEvent, Machine
@@ -42,8 +42,8 @@ _STOP_SECONDS = 15.0
 class Supervisor:
     """`interrupt(error, names)` hears that the work on those nodes (None: all) is lost.
 
-    `in_fit(name)` says whether a node is at work that has no need of TensorFlow's server. With TLS,
-    the servers stay `shut` until something asks for them.
+    `in_fit(name)` says whether a node is at work that has no need of TensorFlow's server. The
+    servers have no guard, and so stay `shut` until something asks for them.
     """
 
     settings: ClusterSettings
@@ -54,7 +54,7 @@ class Supervisor:
         interrupt: Callable[[DtfError, Collection[str] | None], None],
         in_fit: Callable[[str], bool],
     ) -> None:
-        self._in_fit, self.shut = in_fit, False
+        self._in_fit, self.shut = in_fit, True
         self._scheduler, self._interrupt = scheduler, interrupt
         self.id = ""
         self.life: Machine[ClusterEvent, ClusterState] = Machine(CLUSTER, "stopped")
@@ -160,7 +160,7 @@ class Supervisor:
         if not available:
             raise ClusterError("The Dask cluster has no workers. Start some, then try again.")
         self.life.move("start")
-        self.shut = network.is_encrypted(self._scheduler.address)
+        self.shut = True
         self.id, self.error, self.settings, self._agent = uuid.uuid4().hex, "", settings, agent
         records = [
             NodeRecord(job, index) for job, count in counts.items() for index in range(count)
@@ -221,12 +221,13 @@ class Supervisor:
                 node.former, node.home = node.dask_worker, None
             self.relaunch(names)
 
-    async def open_servers(self) -> bool:
-        """Return whether they were shut."""
-        was_shut, self.shut = self.shut, False
-        if was_shut:
-            await self._serve(list(self.nodes.values()))
-        return was_shut
+    async def open_servers(self) -> list[str]:
+        """Return what the user should be warned of, the first time."""
+        if not self.shut:
+            return []
+        self.shut = False
+        await self._serve(list(self.nodes.values()))
+        return exposure.warnings(self._scheduler.address, self.nodes.values())
 
     async def _serve(self, nodes: list[NodeRecord]) -> None:
         order = Serve(self.tf_spec(), self.shut)

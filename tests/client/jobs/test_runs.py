@@ -115,9 +115,9 @@ def test_runs_share_the_workers_and_wait_their_turn(cluster, mode):
     assert visits(second.trained) in ({len(second.history)}, {len(second.history) + 1})
 
 
-def test_a_text_label_with_a_regression_loss_earns_a_warning(cluster):
+def test_a_text_label_with_a_regression_loss_is_refused(cluster):
     frame = learnable(9).assign(y=list("abc") * 3)
-    with pytest.warns(UserWarning, match="takes them for amounts"):
+    with pytest.raises(DtfError, match="take them for amounts"):
         cluster.fit(small_model(loss="mse"), frame, label="y")
 
 

@@ -10,6 +10,7 @@ import pytest
 
 import dtf_lab
 from dtf_lab.common.files import storage
+from dtf_lab.formats import migrations
 from tests.support import ROOT, learnable, small_model
 
 SAMPLE = ROOT / "tests/samples/model-1"
@@ -114,7 +115,7 @@ def test_a_column_whose_kind_has_changed_is_refused_by_name(cluster):
 
 
 def test_format_2_with_ids_lists_and_a_calendar_opens_whole_and_is_saved_alike(tmp_path):
-    loaded, n = dtf_lab.load(sample := SAMPLE.with_name("model-2")), np.arange(12)
+    loaded, n = dtf_lab.load(SAMPLE.with_name("model-2")), np.arange(12)
     raw = pd.DataFrame(
         {
             "user": ["new" if k == 3 else f"u{k}" for k in n],
@@ -130,5 +131,5 @@ def test_format_2_with_ids_lists_and_a_calendar_opens_whole_and_is_saved_alike(t
     expected = json.loads((SAMPLE.parent / "model-2-predictions.json").read_text())
     np.testing.assert_allclose(loaded.predict(raw).prediction, expected, rtol=1e-5)
     loaded.save(tmp_path)
-    old, new = (json.loads((folder / "dtf.json").read_text()) for folder in (sample, tmp_path))
-    assert (new["format"], new["encoding"]) == (2, old["encoding"])
+    assert json.loads((tmp_path / "dtf.json").read_text())["format"] == migrations.MODEL_FORMAT
+    np.testing.assert_allclose(dtf_lab.load(tmp_path).predict(raw).prediction, expected, rtol=1e-5)

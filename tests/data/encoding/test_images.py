@@ -1,3 +1,6 @@
+import shutil
+import struct
+
 import dask
 import keras
 import numpy as np
@@ -15,7 +18,7 @@ SHOWN = picture(40, 30)
 KINDS = {
     "JPEG": ["RGB", "L", "CMYK"],
     "PNG": ["RGB", "RGBA", "L", "LA", "P", "1", "I;16"],
-    "BMP": ["RGB", "L", "P"],
+    "BMP": ["RGB", "L", "P", "1"],
     "GIF": ["P", "L"],
     "WEBP": ["RGB", "RGBA"],
 }
@@ -44,7 +47,88 @@ def test_every_format_and_colour_mode_is_read_and_served_alike(served, kind, mod
     image = Image.fromarray(np.asarray(shown).astype("uint16") * 257) if mode == "I;16" else shown
     if mode == "RGBA":
         image.putalpha(200)
+        shown = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     require_shown_and_served_alike(encoded(image, kind), shown.convert("RGB"), served)
+
+
+@pytest.mark.parametrize("kind", ["GIF", "PNG"])
+def test_a_clear_colour_of_a_palette_is_white(served, kind):
+    stripes = Image.fromarray(np.repeat(np.uint8([[0, 1]] * 30), 20, 1)).convert("P")
+    stripes.putpalette([200, 0, 0, 0, 0, 0])
+    shown = stripes.copy()
+    shown.putpalette([200, 0, 0, 255, 255, 255])
+    content = encoded(stripes, kind, transparency=1, comment=b"a note")
+    require_shown_and_served_alike(content, shown, served)
+
+
+def exif_with(main, thumbnail=b""):
+    """Each is the entries of a directory."""
+    following = struct.pack("<I", 14 + len(main) if thumbnail else 0)
+    directories = (struct.pack("<H", len(own) // 12) + own for own in (main, thumbnail))
+    return b"Exif\0\0II*\0\x08\0\0\0" + following.join(directories) + bytes(4)
+
+
+TURNED, AS_LONG = (struct.pack("<HHII", 0x112, kind, 1, 6) for kind in (3, 4))
+ODD_RESOLUTION = struct.pack("<HHI4s", 0x11A, 2, 3, b"72")
+
+
+@pytest.mark.parametrize(
+    ("turned", "options"),
+    [
+        (True, {"exif": exif_with(AS_LONG)}),
+        (True, {"exif": exif_with(TURNED + ODD_RESOLUTION)}),
+        (True, {"xmp": b'<rdf:Description tiff:Orientation="6"/>'}),
+        (False, {"exif": exif_with(ODD_RESOLUTION, TURNED)}),
+    ],
+)
+def test_only_the_main_picture_s_orientation_counts_however_it_is_stored(served, turned, options):
+    stored = SHOWN.transpose(STORED[6]) if turned else SHOWN
+    require_shown_and_served_alike(encoded(stored, "JPEG", **options), SHOWN, served)
+
+
+def test_a_truncated_jpeg_is_not_served(served):
+    content = encoded(picture(400, 300), "JPEG")
+    np.testing.assert_array_equal(served(content[:-2]), served(content))
+    with pytest.raises(tf.errors.InvalidArgumentError, match="truncated"):
+        served(content[: len(content) // 2])
+
+
+@pytest.mark.parametrize("width", [60, 131, 333, 901])
+def test_a_large_jpeg_is_decoded_at_the_same_smaller_scale_in_the_export(width):
+    content = encoded(picture(width, width * 3 // 4), "JPEG")
+    ours = Opening.current().pixels(content, 24, 32, drafts=True).astype(float)
+    assert np.abs(image_ops.pixels(tf.constant(content), 24, 32, tf, True) - ours).max() <= 2
+    assert np.abs(Opening.current().pixels(content, 24, 32) - ours).mean() < 5
+
+
+def test_no_image_is_left_out_of_a_folder(tmp_path):
+    names = ["oak/_DSC1.JPG", "oak/scan.tif", "_other/a.png", "../disk/ash/b.png", "oak/bare"]
+    for name in names:
+        (path := tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        SHOWN.save(path, None if path.suffix else "PNG")
+    (tmp_path / "set/ash").symlink_to(tmp_path / "disk/ash")
+    (tmp_path / "set/oak/again").symlink_to(tmp_path / "set")
+    for path in (tmp_path / "set", f"{tmp_path}/set/*"):
+        rows = dtf_lab.read(path).compute()
+        assert rows.label.value_counts().to_dict() == {"oak": 3, "_other": 1, "ash": 1}
+    assert len(next(iter(dtf_lab.to_dataset(rows, **IMAGES)))[1]) == 5
+    (tmp_path / "set/oak/phone.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"phone\.heic: it is no JPEG"):
+        list(dtf_lab.to_dataset(dtf_lab.read(tmp_path / "set"), **IMAGES))
+
+
+def test_images_in_a_zip_are_read(tmp_path):
+    archive = shutil.make_archive(tmp_path / "photos", "zip", class_folders(tmp_path / "all", 2))
+    rows = dtf_lab.read(f"zip://::{archive}").compute()
+    assert set(rows.label) == {path.name for path in (tmp_path / "all").iterdir()}
+    assert len(next(iter(dtf_lab.to_dataset(rows, **IMAGES)))[1]) == 4
+
+
+@pytest.mark.parametrize("side", [22400, 7000])
+def test_a_size_that_no_memory_could_hold_is_refused(cluster, side):
+    rows = pd.DataFrame({"path": [encoded(SHOWN, "PNG")] * 9000, "y": np.arange(9000) / 7})
+    with pytest.raises(ValueError, match=rf"images.*{side}"):
+        cluster.fit(dtf_lab.tabular(), rows, label="y", images={"path": (side, side)})
 
 
 @pytest.mark.parametrize("orientation", STORED)

@@ -92,9 +92,9 @@ def test_a_refusal_points_the_way(column, options, remedy):
         batch(pd.DataFrame({"c": column}), **options)
 
 
-def test_doubtful_columns_earn_a_warning():
+def test_a_doubtful_id_earns_a_warning_and_a_window_with_its_own_label_is_refused():
     frame = pd.DataFrame({"user_id": [1, 2, 3], "y": [1.0, 2, 3]})
     with pytest.warns(UserWarning, match="'user_id' looks like an id"):
         batch(frame)
-    with pytest.warns(UserWarning, match="holds its own label"):
+    with pytest.raises(DtfError, match="hold its own label"):
         batch(frame, features=["y"], label="y", window=2)

@@ -1,13 +1,16 @@
-"""Tables from which a model would learn nothing, or say nothing. Each is named with its remedy."""
+"""Columns that are easily mistaken: each is fed as what it means, or refused with its remedy."""
 
 import contextlib
 import decimal
+import re
+import unicodedata
 import warnings
 
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pytest
+import tensorflow as tf
 
 import dtf_lab
 from dtf_lab import DtfError
@@ -36,51 +39,72 @@ def said_of(data, **options):
     return " ".join(said)
 
 
-@pytest.mark.parametrize(
-    ("values", "task", "kind", "words"),
-    [
-        ([0, 1, 2, 4, 7], "auto", "Number", "0, 1, 2, 4, 7, which are taken as amounts"),
-        ([0.0, 1, 2], "auto", "Number", "taken as amounts"),
-        ([0, 1, 2], "auto", "ClassLabel", "taken as classes"),
-        ([3, 10], "auto", "ClassLabel", "taken as classes"),
-        ([0, 1], "auto", "ClassLabel", ""),
-        ([0.5, 1, 2], "auto", "Number", ""),
-        ([0, 1, 4], "classes", "ClassLabel", ""),
-        ([0, 1, 2], "number", "Number", ""),
-    ],
-)
-def test_a_task_that_is_guessed_from_a_few_whole_numbers_is_said(values, task, kind, words):
+def label(values, task="auto"):
     question = Question("y", "lone", limit=99, task=task)
-    with told() as said:
-        column = codecs.learn("y", codecs.summarise("y", pd.Series(values), question), question)
-    assert type(column).__name__ == kind and len(said) == bool(words) and words in "".join(said)
+    return codecs.learn("y", codecs.summarise("y", pd.Series(values), question), question)
 
 
 @pytest.mark.parametrize(
-    ("values", "words"),
+    ("values", "task", "kind"),
     [
-        ([decimal.Decimal(n) / 100 for n in range(120)], "holds numbers as text"),
-        (DAYS.strftime("%d/%m/%Y"), "holds dates as text"),
-        ([f"order-{n}" for n in range(120)], "120 distinct values in 120 rows"),
+        ([0, 1, 2], "auto", "ClassLabel"),
+        ([3, 10], "auto", "ClassLabel"),
+        ([0.5, 1, 2], "auto", "Number"),
+        ([0, 1, 4], "classes", "ClassLabel"),
+        ([0, 1, 2], "number", "Number"),
     ],
 )
-def test_text_that_teaches_nothing_is_named(values, words):
-    frame = dd.from_pandas(pd.DataFrame({"c": values}), npartitions=2)
-    assert words in said_of(frame) and "'c'" in said_of(frame)
+def test_a_label_whose_meaning_is_clear_decides_the_task(values, task, kind):
+    assert type(label(values, task)).__name__ == kind
 
 
-def test_codes_that_were_named_and_repeat_earn_no_warning():
+def test_a_few_whole_numbers_that_may_be_codes_need_a_task():
+    with pytest.raises(DtfError, match=r"0, 1, 2, 4, 7.*task='number'.*task='classes'"):
+        label([0, 1, 2, 4, 7])
+
+
+def first_batch(frame, **options):
+    with told() as said:
+        data = dd.from_pandas(frame, npartitions=2)
+        batch = next(iter(dtf_lab.to_dataset(data, shuffle=False, batch_size=999, **options)))
+    assert not said
+    return np.concatenate([np.reshape(x, (len(frame), -1)) for x in tf.nest.flatten(batch)], 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "meant"),
+    [
+        ([decimal.Decimal(n) / 100 for n in range(120)], np.arange(120) / 100),
+        ([f"{n / 100:.2f}" for n in range(120)], np.arange(120) / 100),
+        (DAYS.strftime("%d/%m/%Y"), DAYS),
+        (DAYS.strftime("%Y-%m-%d"), DAYS),
+    ],
+)
+def test_numbers_and_dates_that_come_as_text_are_fed_as_what_they_are(text, meant):
+    np.testing.assert_allclose(*(first_batch(pd.DataFrame({"c": c})) for c in (text, meant)))
+
+
+def test_times_with_offsets_keep_their_local_hour():
+    times = pd.date_range("2024-03-25", periods=120, freq="5h", tz="Europe/Paris")
+    wall = first_batch(pd.DataFrame({"c": times.tz_localize(None)}))
+    for spelt in (times, [time.isoformat() for time in times]):
+        np.testing.assert_allclose(first_batch(pd.DataFrame({"c": spelt})), wall, 1e-5, 1e-5)
+
+
+def test_codes_with_leading_zeros_are_categories():
     frame = pd.DataFrame({"c": [f"{n % 40:04}" for n in range(120)]})
-    assert said_of(frame) and not said_of(frame, categories="c") and not said_of(frame, ids="c")
+    np.testing.assert_array_equal(first_batch(frame), first_batch(frame, categories="c"))
 
 
 @pytest.mark.slow
-def test_tabular_names_decimals_that_it_would_take_for_ids_and_takes_any_names(cluster):
+def test_tabular_takes_decimals_as_text_for_numbers_and_takes_any_names(cluster):
     frame = learnable(1100).assign(price=[f"{n / 100}" for n in range(1100)])
     frame["a/b"] = frame["a_b"] = frame["prediction"] = frame.y
-    with pytest.warns(UserWarning, match="'price' holds numbers as text.*to_numeric"):
-        trained = cluster.fit(dtf_lab.tabular(), frame, label="y", ids=["a/b", "a_b", "prediction"])
-    assert len(trained.model.inputs) == 5 and trained.predict(frame).shape == (1100, 1)
+    ids = ["a/b", "a_b", "prediction"]
+    trained = cluster.fit(dtf_lab.tabular(), frame, label="y", ids=ids, epochs=1)
+    assert len(trained.model.inputs) == 4
+    numbers = frame.assign(price=frame.price.astype(float))
+    pd.testing.assert_frame_equal(trained.predict(frame), trained.predict(numbers))
 
 
 @pytest.mark.parametrize(
@@ -96,12 +120,12 @@ def test_tabular_names_decimals_that_it_would_take_for_ids_and_takes_any_names(c
         (DAYS, {}, ""),
     ],
 )
-def test_windows_over_rows_that_are_not_in_order_of_time_are_named(days, options, words):
+def test_windows_over_rows_that_are_not_in_order_of_time_are_refused(days, options, words):
     frame = pd.DataFrame({"shop": [*"ab"] * 60, "day": days, "x": 1.0})
     if not words:
         frame["born"] = np.random.default_rng(0).permutation(DAYS)
-    said = said_of(partitioned(frame, [60, 60]), window=3, **options)
-    assert words in said and bool(said) == bool(words)
+    with pytest.raises(DtfError, match=re.escape(words)) if words else contextlib.nullcontext():
+        assert not said_of(partitioned(frame, [60, 60]), window=3, **options)
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +133,9 @@ def plans(shared_cluster):
     n = np.arange(400)
     frame = pd.DataFrame({"plan": ["basic", "gold"] * 200, "user": [f"u{k % 50}" for k in n]})
     frame = frame.assign(metres=1 + n / 400, y=n / 7)
-    return frame, shared_cluster.fit(dtf_lab.tabular(width=2), frame, label="y", ids="user")
+    return frame, shared_cluster.fit(
+        dtf_lab.tabular(width=2), frame, label="y", ids="user", epochs=1
+    )
 
 
 @pytest.mark.parametrize("call", ["here", "predict", "evaluate"])
@@ -121,15 +147,29 @@ def test_columns_unlike_those_of_training_earn_one_warning_for_each_call(cluster
         "predict": lambda rows: cluster.predict(trained, partitioned(rows, [100] * 4)).compute(),
         "evaluate": lambda rows: cluster.evaluate(trained, partitioned(rows, [100] * 4)),
     }
-    changed = frame.assign(
-        plan=" " + frame.plan, user=frame.user.str.upper(), metres=frame.metres * 100
-    )
+    changed = frame.assign(plan="x" + frame.plan, user=frame.user + "x", metres=frame.metres * 100)
     for rows in (changed, frame.assign(metres=frame.metres + 0.5), changed):
         with told() as said:
             calls[call](rows)
         assert len(said) == (rows is changed)
-    for words in ("'plan', 100%", "spelt it 'basic'", "'user', 100%", "range of 1 to 1.9975"):
+    for words in ("'plan', 100%", "'user', 100%", "range of 1 to 1.9975"):
         assert words in said[0]
+
+
+def test_text_that_looks_the_same_scores_the_same_here_and_in_the_export(cluster, tmp_path):
+    n = np.arange(200)
+    frame = pd.DataFrame({"town": ["Zürich", "Bern"] * 100, "user": [f"é{k % 9}" for k in n]})
+    frame = frame.assign(note=[f"café number {k % 7} is good" for k in n], y=n / 7)
+    options = {"label": "y", "ids": "user", "text": "note", "epochs": 1}
+    trained = cluster.fit(dtf_lab.tabular(width=2), frame, **options)
+    clean = frame[:9].drop(columns="y")
+    odd = clean.map(lambda text: unicodedata.normalize("NFD", f" {text.upper()}\u00a0"))
+    expected = trained.predict(clean)
+    pd.testing.assert_frame_equal(trained.predict(odd), expected)
+    trained.export(tmp_path)
+    serve = tf.saved_model.load(str(tmp_path)).signatures["serving_default"]
+    served = serve(**{name: tf.constant(odd[name].tolist()) for name in odd})
+    np.testing.assert_allclose(served["prediction"], expected, rtol=1e-4)
 
 
 def test_a_saved_model_knows_its_ranges_though_no_pass_was_made(cluster, tmp_path):

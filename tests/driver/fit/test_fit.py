@@ -10,7 +10,8 @@ import pytest
 import tensorflow as tf
 
 from dtf_lab import DtfError
-from dtf_lab.driver.fit.state.node_group import NodeGroup
+from dtf_lab.driver.fit.state import node_group
+from dtf_lab.model.state import patched
 from tests.support import (
     COUNTED,
     assert_same_weights,
@@ -58,10 +59,13 @@ def one_row():
 
 @pytest.mark.parametrize("optimizer", ["adagrad", "adam"])
 def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer, monkeypatch):
-    exported, export = [], NodeGroup.export
-    monkeypatch.setattr(
-        NodeGroup, "export", lambda team: exported.append(export(team)) or exported[-1]
-    )
+    exported = []
+
+    def noting(state, patches):
+        exported.append(list(patches))
+        return patched(state, exported[-1])
+
+    monkeypatch.setattr(node_group, "patched", noting)
     ids = np.array([[3, 97, 3, 50]])
     model = keras.Sequential(
         [keras.Input((4,)), keras.layers.Embedding(100, 2), keras.layers.Flatten()]
@@ -80,7 +84,11 @@ def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer, monkeypatch)
     pairs = zip(trained.model.optimizer.variables, model.optimizer.variables, strict=True)
     for ours, theirs in pairs:
         np.testing.assert_allclose(ours.numpy(), theirs.numpy(), atol=1e-6)
-    fetched = sum(patch.values.size for patch in exported[-1] if patch.index == 0)
+    fetched = sum(
+        patch.values.size
+        for patch in exported[-2]
+        if patch.name.startswith("model/") and "embeddings" in patch.name
+    )
     assert fetched == 2 * (3 if optimizer == "adagrad" else 100)
 
 

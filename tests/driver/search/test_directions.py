@@ -62,9 +62,9 @@ def test_a_search_keeps_the_best_model_whatever_its_metric_is_called(cluster):
     assert good and [trial.state.name for trial in found.study.trials] == ["COMPLETE"] * 2
 
 
-def test_a_direction_that_keras_does_not_know_is_said_and_can_be_given(cluster):
-    with pytest.warns(UserWarning, match="'hits' should rise or fall, so the search will minimize"):
-        assert not search(cluster, lambda: hits, "hits")[0]
+def test_a_direction_that_keras_does_not_know_must_be_given(cluster):
+    with pytest.raises(DtfError, match=r"'hits' should rise or fall\. Pass direction="):
+        search(cluster, lambda: hits, "hits")
     assert search(cluster, lambda: hits, "hits", direction="maximize")[0]
 
 

@@ -3,7 +3,6 @@ import csv
 import gzip
 import io
 import json
-import re
 
 import dask
 import pandas as pd
@@ -180,34 +179,84 @@ def test_any_bytes_give_a_table_or_our_own_error(table, content, blocksize):
     assert repr(outcome(blocksize)) == repr(outcome("1MB"))
 
 
-@pytest.mark.parametrize("odd", ["$12.50", "(0.75)", "0.75-", "12%", "１２", "Total"])
 @pytest.mark.parametrize("blocksize", [8, None])
-def test_a_column_that_is_nearly_numeric_is_named_in_a_warning(table, odd, blocksize):
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["$12.50", "$1,200.00", "($0.75)", "-$3", "4"], [12.5, 1200, -0.75, -3, 4]),
+        (["1.5", "0.75-", "(2)"], [1.5, -0.75, -2]),
+        (["1.200,50 €", "-3,10 €", "7 €"], [1200.5, -3.1, 7]),
+        (["12%", "0.5 %", "-3%"], [0.12, 0.005, -0.03]),
+        (["12%", "50%"], [0.12, 0.5]),
+        (["5kg", "7.5 kg", "9kg"], [5, 7.5, 9]),
+        (["36 months", "60 months"], [36, 60]),
+        (["4G", "5G"], ["4G", "5G"]),
+        (["12", "12A", "3"], ["12", "12A", "3"]),
+        (["1 year", "2 years"], ["1 year", "2 years"]),
+    ],
+)
+def test_amounts_with_one_unit_are_numbers(table, cells, expected, blocksize):
+    content = "a,b\n" + "".join(f'x,"{cell}"\n' for cell in cells)
+    assert table(content, blocksize=blocksize).b.tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("odd", ["n.a.", "<0.1", "12%", "１２", "Total"])
+@pytest.mark.parametrize("blocksize", [8, None])
+def test_a_column_that_is_nearly_numeric_asks_what_it_is(table, odd, blocksize):
     content = f"a,b\n1,1.5\n2,{odd}\n3,2.5\n4,7\n"
-    with pytest.warns(UserWarning, match=f"column 'b' looks numeric.*{re.escape(odd)}"):
-        assert table(content, blocksize=blocksize).b[1] == odd
+    with pytest.raises(ValueError, match=r"column 'b' .*dtype="):
+        table(content, blocksize=blocksize)
+    assert table(content, blocksize=blocksize, na_values=odd).b.sum() == 11
+    assert table(content, blocksize=blocksize, dtype={"b": str}).b[1] == odd
 
 
-@pytest.mark.parametrize("last", ["Total,,4", " TOTAL:,,4\n,,\n\n", "Grand total,,4", ",Sum,4"])
+@pytest.mark.parametrize(
+    ("head", "names"),
+    [
+        ("shop,mass,cost\n,kg,EUR", ["shop", "mass", "cost"]),
+        ("shop,mass,cost\nLaden,Masse,Kosten", ["shop", "mass", "cost"]),
+        ("shop,sales,\n,Q1,Q2", ["shop", "sales Q1", "sales Q2"]),
+    ],
+)
+def test_a_row_of_units_or_a_second_header_is_no_data(table, head, names):
+    found = table(f"{head}\nInn,1,2.5\nBar,3,9\n")
+    assert found.to_dict("list") == dict(
+        zip(names, [["Inn", "Bar"], [1, 3], [2.5, 9]], strict=True)
+    )
+
+
 @pytest.mark.parametrize("blocksize", [8, None])
-def test_a_closing_row_of_totals_is_kept_and_named_in_a_warning(table, last, blocksize):
-    with pytest.warns(UserWarning, match="looks like a row of totals"):
-        found = table(f"name,town,sales\nInn,Ayr,1\nBar,Ely,3\n{last}\n", blocksize=blocksize)
-    assert found.sales.tolist() == [1, 3, 4]
+@pytest.mark.parametrize(
+    "last",
+    ["Total,,,7.5", " TOTAL:,,60,\n,,,\n\n", "Yhteensä,Ayr,60,7.5", ",,60,2.5", "Σ,,60,7.5"],
+)
+def test_a_closing_row_of_totals_is_told_by_its_sums_and_left_out(table, last, blocksize):
+    content = f"name,town,units,sales\nInn,Ayr,10,1\nBar,Ely,20,2.5\nPub,Ely,30,4\n{last}\n"
+    with pytest.warns(UserWarning, match="holds totals, and is left out"):
+        assert table(content, blocksize=blocksize).sales.tolist() == [1, 2.5, 4]
+    assert len(table(content, blocksize=blocksize, totals=False)) == 4
+
+
+@pytest.mark.parametrize("rows", ["a,5\nb,10\nc,15\nd,30\n", "Shell,1\nEsso,1\nTotal,5\n"])
+def test_a_last_row_that_may_be_totals_asks(table, rows):
+    with pytest.raises(ValueError, match="totals=True"):
+        table(f"kind,n\n{rows}")
+    assert len(table(f"kind,n\n{rows}", totals=True)) == rows.count("\n") - 1
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    ("rows", "options"),
-    [
-        ("Male,1\nTotal,1\nMale,2\nTotal,2\n", {}),
-        ("Shell,1\nTotal,1\nEsso,2\nAral,2\n", {"blocksize": 8}),
-        ("Shell,1\nEsso,1\nAral,2\nTotal Energies,2\n", {}),
-        ("Shell,1\nEsso,1\nAral,2\nTotal,2\n", {"dtype": {"kind": str}}),
-    ],
+    "rows", ["a,1\nb,2\nc,3\n", "a,10\nb,20\nc,30\n", "Shell,1\nTotal,1\nEsso,2\nAral,2\n"]
 )
-def test_total_as_an_ordinary_value_earns_no_warning(table, rows, options):
-    assert table(f"kind,n\n{rows}", **options).n.tolist() == [1, 1, 2, 2]
+def test_numbers_that_add_up_by_chance_are_data(table, rows):
+    assert len(table(f"kind,n\n{rows}")) == rows.count("\n")
+
+
+def test_times_keep_their_offsets(table):
+    one = table("at,n\n2024-01-01T09:00:00+01:00,1\n2024-01-02 23:30+0100,5\n")["at"]
+    assert one.dt.hour.tolist() == [9, 23] and one[0] == pd.Timestamp("2024-01-01 08:00Z")
+    several = ["2024-01-01T09:00:00+01:00", "2024-07-01T09:00:00+02:00"]
+    assert table("at\n" + "\n".join(several))["at"].tolist() == several
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

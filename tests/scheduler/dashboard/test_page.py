@@ -232,8 +232,8 @@ def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
     last = cluster.runs["<b>short"].history.val_loss[5]
     assert page.evaluate(LAST, "loss")["<b>short val_loss"] == pytest.approx(last)
     page.screenshot(path=tmp_path / "runs.png")
-    page.get_by_role("button", name="Cancel the chosen runs").click()
-    until(lambda: long.state == "cancelled")
+    assert not page.get_by_role("button", name="Cancel").count()  # Anyone can open this page.
+    assert long.cancel()
 
 
 @pytest.mark.extra

@@ -5,6 +5,7 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+from distributed.core import Status
 
 from dtf_lab.common.errors import ClusterError, NodeLost
 from dtf_lab.common.options.settings import ClusterSettings
@@ -20,7 +21,7 @@ class Scheduler:
     address = "tcp://127.0.0.1:8786"
 
     def __init__(self):
-        self.workers = {at: SimpleNamespace(memory_limit=0) for at in (A, B)}
+        self.workers = {at: SimpleNamespace(memory_limit=0, status=Status.running) for at in (A, B)}
         self.has_plugin, self.broken, self.served = False, None, []
         self.numbers, self.interrupted = itertools.count(1000), []
 

@@ -38,9 +38,9 @@ _BY_NAME: dict[str, type[Column]] = {
 CODECS = tuple(_BY_NAME.values())
 
 
-def likely_option(name: Name, values: Values) -> str:
+def likely_option(name: Name, values: Values, literal: bool) -> str:
     """The feed option that a column calls for, by one partition's values, or ""."""
-    sample = Sample(name, values, Question())
+    sample = Sample(name, values, Question(literal=literal))
     return next((codec.OPTION for codec in CODECS if codec.is_likely(sample)), "")
 
 

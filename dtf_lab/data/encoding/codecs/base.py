@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
@@ -26,7 +26,7 @@ class Question:
     """How a column is to serve. `option` is the feed option that names it, if any does.
 
     `limit` caps a vocabulary for one-hot; None gathers none. Uneven lists are cut to `length`.
-    With a `task`, the data decides what kind the column is.
+    With a `task`, the data decides what kind the column is. `literal` is as in `DataNeeds`.
     """
 
     role: Role = "x"
@@ -37,6 +37,7 @@ class Question:
     normalize: Normalize = False
     task: str | None = None
     size: Any = None  # What its option gives it.
+    literal: bool = False
 
     @property
     def automatic(self) -> bool:
@@ -86,14 +87,9 @@ class Drift:
     are: str
 
 
-def unseen(values: int, odd: Sequence[Any], known: Callable[[Any], bool]) -> Drift:
-    """A few unseen values are usual, unless they are known ones that are spelt another way."""
-    word = next(iter(odd), None)
-    text = f"were never seen in training, such as {word!r:.60}, and count as gaps."
-    if isinstance(word, str):
-        trimmed = word.strip()
-        for meant in filter(known, (trimmed, trimmed.lower(), trimmed.upper(), trimmed.title())):
-            return Drift(values, len(odd), 0.9, f"{text} Training spelt it {meant!r:.60}.")
+def unseen(values: int, odd: Sequence[Any]) -> Drift:
+    """A few unseen values are usual."""
+    text = f"were never seen in training, such as {next(iter(odd), None)!r:.60}, and count as gaps."
     hint = "Check that they are spelt as they were then."
     return Drift(values, len(odd) if values >= _ENOUGH_UNSEEN else 0, 0.9, f"{text} {hint}")
 
@@ -179,6 +175,13 @@ def missing_target(name: Name, role: Role) -> DataError:
     return DataError(
         f"The {'label' if role == 'y' else 'weight'} column {name!r} has missing values. Drop "
         f"those rows with dropna(subset=[{name!r}]) or fill them."
+    )
+
+
+def single_value(name: Name, value: Any) -> DataError:
+    return DataError(
+        f"The label {name!r} is {value!r} in every row, so there is nothing to learn. Check "
+        "label=, and how the rows were chosen."
     )
 
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dtf_lab.common.errors import DataError, listing
-from dtf_lab.common.logs import warn
+from dtf_lab.data.encoding import spellings
 from dtf_lab.data.encoding.codecs.base import (
     Column,
     Drift,
@@ -20,15 +23,42 @@ from dtf_lab.data.encoding.codecs.base import (
     Question,
     Sample,
     missing_target,
+    single_value,
     unseen,
 )
 from dtf_lab.data.encoding.columns import Array, Type, Values, changed, factorize, plain_value
+from dtf_lab.data.encoding.ids import Vocabulary
 from dtf_lab.data.encoding.statistics import FEW, Summary, check_vocabulary
 from dtf_lab.data.options import Name
+
+_AMOUNT = re.compile(
+    r"(?i)(.*[\W_])?(stars?|rating|score|count|quality|quantity|qty|age)([\W_].*)?"
+)
+_MOST_CODES = 10
 
 
 def _sorted(values: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(sorted(values, key=lambda value: (isinstance(value, str), value)))
+
+
+def _merged(counts: Mapping[Any, int], question: Question) -> Counter[Any]:
+    """Spellings that look the same count as the most frequent of them."""
+    merged, usual = Counter[Any](), dict[Any, Any]()
+    for value in sorted(_sorted(counts), key=lambda value: -counts[value]):
+        looks = spellings.key(value) if isinstance(value, str) and not question.literal else value
+        merged[usual.setdefault(looks, value)] += counts[value]
+    return merged
+
+
+def _as_bytes(texts: Iterable[Any]) -> Any:
+    return pa.array(
+        [str(text).encode(errors="backslashreplace") for text in texts], pa.large_binary()
+    )
+
+
+@functools.lru_cache(256)
+def _known(vocabulary: tuple[Any, ...]) -> Vocabulary:
+    return Vocabulary(_as_bytes(vocabulary))
 
 
 def _kinds(values: Iterable[Any]) -> set[str]:
@@ -76,7 +106,7 @@ class Category(Column):
             )
         if summary.type.shape:
             raise DataError(f"Array {name!r} holds text. Pass it as a DataFrame instead.")
-        return cls(name, vocabulary=_sorted(summary.distinct))
+        return cls(name, vocabulary=_sorted(_merged(summary.distinct, question)))
 
     @property
     def read_as(self) -> str:
@@ -91,6 +121,13 @@ class Category(Column):
         other = len(self.vocabulary)
         places = {value: number for number, value in enumerate(self.vocabulary)}
         found = [places.get(value, other) for value in distinct]
+        odd = [
+            n for n, value in enumerate(distinct) if found[n] == other and isinstance(value, str)
+        ]
+        if odd and "text" in _kinds(self.vocabulary):
+            near = _known(self.vocabulary).find(_as_bytes(distinct[n] for n in odd))
+            for number, place_found in zip(odd, near.tolist(), strict=True):
+                found[number] = other if place_found < 0 else place_found
         if set(found) == {other} and self.vocabulary:
             trained, given = _kinds(self.vocabulary), _kinds(distinct)
             if not trained & given:
@@ -99,9 +136,9 @@ class Category(Column):
         return np.array([*found, other], np.int32)[codes]
 
     def drift(self, raw: Values, place: Place) -> Drift | None:
-        (codes, distinct), known = factorize(raw), {*self.vocabulary}
-        present = [distinct[code] for code in codes if code >= 0]
-        return unseen(len(present), [v for v in present if v not in known], known.__contains__)
+        present = pd.Series(raw).dropna()
+        odd = present[self.encode(present, place) == len(self.vocabulary)]
+        return unseen(len(present), [*map(plain_value, odd)])
 
     def raw_dtype(self, place: Place) -> str:
         if not self.vocabulary or "text" in _kinds(self.vocabulary):
@@ -109,11 +146,17 @@ class Category(Column):
         return "int64" if any(abs(value) >= 2**53 for value in self.vocabulary) else "float64"
 
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
-        values = [*map(str, self.vocabulary)] if raw.dtype == tf.string else self.vocabulary
-        known = tf.constant(np.array(values, raw.dtype.as_numpy_dtype), raw.dtype)
-        matches = tf.equal(raw[..., None], known)
-        other = ~tf.reduce_any(matches, axis=-1, keepdims=True)
-        return tf.cast(tf.concat([matches, other], axis=-1), tf.float32)
+        keys, places = np.array(self.vocabulary), np.arange(len(self.vocabulary))
+        if raw.dtype == tf.string:
+            keys, places = _known(self.vocabulary).table()
+        known = tf.constant(keys.astype(raw.dtype.as_numpy_dtype), raw.dtype)
+
+        def lookup(values: Any) -> Any:
+            matches = tf.cast(tf.equal(values[..., None], known), tf.int64)
+            return tf.reduce_sum(matches * (places + 1), axis=-1) - 1
+
+        found = spellings.find_tensor(raw, lookup, tf) if raw.dtype == tf.string else lookup(raw)
+        return tf.one_hot(found % self.width, self.width)
 
 
 @dataclass(frozen=True)
@@ -132,12 +175,13 @@ class ClassLabel(Category):
             if question.automatic and question.task == "number":
                 raise DataError(f"task='number' needs a label of numbers, and {name!r} holds text.")
             super().learn(name, summary, question)  # It refuses an array of text.
-        elif not (question.automatic and _names_classes(name, summary, question.task)):
+        elif not (question.automatic and _names_classes(name, summary, question)):
             return None
-        classes, asked = _sorted(summary.distinct), question.task and question.normalize == "robust"
-        return cls(
-            name, vocabulary=classes, counts=tuple(summary.distinct[c] for c in classes if asked)
-        )
+        counts = _merged(summary.distinct, question)
+        classes, asked = _sorted(counts), question.task and question.normalize == "robust"
+        if question.automatic and len(classes) < 2:
+            raise single_value(name, next(iter(classes), None))
+        return cls(name, vocabulary=classes, counts=tuple(counts[c] for c in classes if asked))
 
     def encode(self, raw: Values, place: Place) -> Array:
         codes = super().encode(raw, place).astype(np.int64)
@@ -151,23 +195,25 @@ class ClassLabel(Category):
         return codes
 
 
-def _names_classes(name: Name, summary: Summary, task: str | None) -> bool:
+def _names_classes(name: Name, summary: Summary, question: Question) -> bool:
     """A label of two values, or of the whole numbers from 0 to a few, names classes."""
-    values, type_ = set(summary.distinct), summary.type
+    values, type_, task = set(summary.distinct), summary.type, question.task
     countable = len(values) <= FEW and type_.kind in ("bool", "int", "float") and not type_.shape
-    if task == "classes" and not countable:
+    if task == "classes" and not (countable or type_.shape):
         raise DataError(f"The label {name!r} has many values. Pass categories=[{name!r}].")
     if task != "auto" or not countable:
         return countable and task != "number"
-    classes = len(values) == 2 or (type_.kind == "int" and values == set(range(len(values))))
-    if len(values) > 1 and values != {0, 1} and all(float(v).is_integer() for v in values):
-        chosen, other = ("classes", "number") if classes else ("amounts", "classes")
-        warn(
-            f"The label {name!r} holds only the whole numbers {listing(map(int, sorted(values)))}, "
-            f"which are taken as {chosen}. Pass tabular(task={other!r}) if that is wrong, or "
-            f"task={'classes' if classes else 'number'!r} to confirm it."
+    if len(values) == 2:
+        return True
+    if type_.kind == "int" and values == set(range(len(values))):
+        return True
+    is_amount = question.literal or _AMOUNT.fullmatch(str(name))
+    if type_.kind == "int" and 2 < len(values) <= _MOST_CODES and not is_amount:
+        raise DataError(
+            f"The label {name!r} holds only {listing(map(int, sorted(values)))}. Pass "
+            "tabular(task='number') if those are amounts, or task='classes' if they are codes."
         )
-    return classes
+    return False
 
 
 @dataclass(frozen=True)

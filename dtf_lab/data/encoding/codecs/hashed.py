@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding import ids
+from dtf_lab.data.encoding import ids, spellings
 from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
 from dtf_lab.data.encoding.columns import Array, Kind, Type, Values
 from dtf_lab.data.encoding.statistics import Summary
@@ -40,11 +40,15 @@ def _of_text_tensor(text: Any, tf: Any) -> Any:
 
 @dataclass(frozen=True)
 class HashedIds(Column):
-    """`holds` says whether its ids are "text" or "int". The hash is part of the saved format."""
+    """`holds` says whether its ids are "text" or "int". The hash is part of the saved format.
+
+    One that `tidies` takes spellings that look the same for one id.
+    """
 
     OPTION, FORM, AT_A_GLANCE = "hash_ids", "ids", True
     kind: str = "hashed"
     holds: str = ""
+    tidies: bool = False
 
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
@@ -60,7 +64,14 @@ class HashedIds(Column):
         if (found := summary.type).kind == "unknown":
             raise DataError(f"The id column {name!r} has no values. Leave it out.")
         padded = bool(found.shape and question.length)
-        return cls(name, shape=found.shape, padded=padded, size=question.size, holds=found.kind)
+        return cls(
+            name,
+            shape=found.shape,
+            padded=padded,
+            size=question.size,
+            holds=found.kind,
+            tidies=found.kind == "text" and not question.literal,
+        )
 
     @property
     def read_as(self) -> str:
@@ -71,6 +82,7 @@ class HashedIds(Column):
 
     def encode(self, raw: Values, place: Place) -> Array:
         def rows(flat: Any) -> Array:
+            flat = spellings.keys(flat) if self.tidies else flat
             keys = _of_text(flat) if self.holds == "text" else flat.fill_null(0).to_numpy()
             found = np.where(np.asarray(flat.is_valid()), self._rows(keys), ids.UNSEEN)
             return found.astype(np.int32 if self.size <= 2**31 else np.int64)
@@ -83,6 +95,7 @@ class HashedIds(Column):
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         text = self.holds == "text"
         raw = fitted(raw, self.shape[0], "" if text else ids.NO_ID, tf) if self.shape else raw
-        rows = self._rows(_of_text_tensor(raw, tf) if text else raw)
+        spelt = spellings.key_tensor(raw, False, tf) if self.tidies else raw
+        rows = self._rows(_of_text_tensor(spelt, tf) if text else raw)
         gap = tf.constant(ids.PADDING if self.shape else ids.UNSEEN, tf.int64)
         return tf.where(tf.equal(raw, "" if text else tf.constant(ids.NO_ID, tf.int64)), gap, rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +10,20 @@ import pandas as pd
 import pyarrow as pa
 
 from dtf_lab.common.errors import DataError
-from dtf_lab.data.encoding import ids, lists
+from dtf_lab.data.encoding import ids, lists, spellings
 from dtf_lab.data.encoding.codecs.base import Column, Drift, Place, Question, Sample, fitted, unseen
-from dtf_lab.data.encoding.columns import Array, Type, Values, plain_value
+from dtf_lab.data.encoding.columns import Array, Type, Values, changed, plain_value
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
+
+_ENTITIES = "user|item|movie|film|customer|product|account|session|device|store|shop|ad|order"
+_LIKE_AN_ID = re.compile(
+    rf"(?i:({_ENTITIES})(id)?|(.*[\W_])?(id|key|uid|sku|zip|zipcode|postcode)|id[\W_].*)|.*[a-z]I[dD]"
+)
+
+
+def is_named_as_id(name: Name) -> bool:
+    return bool(_LIKE_AN_ID.fullmatch(str(name)))
 
 
 def _may_be_ids(sample: Sample) -> bool:
@@ -36,6 +46,15 @@ class Ids(Column):
 
     kind: str = "id"
     gaps: int = 0
+
+    @classmethod
+    def is_likely(cls, sample: Sample) -> bool:
+        """Whole numbers with gaps often come as floats."""
+        if sample.question.literal or not is_named_as_id(sample.name):
+            return False
+        if sample.type == Type("float"):
+            return bool((pd.Series(sample.values).dropna() % 1 == 0).all())
+        return sample.type == Type("int")
 
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
@@ -67,23 +86,24 @@ class Ids(Column):
         return place.vocabulary.codes(self.name, raw, self.shape, self.padded)
 
     def drift(self, raw: Values, place: Place) -> Drift | None:
-        def known(words: Any) -> Array:
-            return place.vocabulary.codes(self.name, pd.Series(words), (), False) != ids.UNSEEN
-
         flat = ids.read(self.name, raw, self.shape[0] if self.padded else None)[0].drop_null()
-        present = pd.Series(flat, dtype=pd.ArrowDtype(flat.type))
-        odd = [plain_value(value) for value in present[~known(present)]]
-        return unseen(len(present), odd, lambda word: known([word])[0])
+        if not len(flat):
+            return None
+        if ids.kind_of(flat) != place.vocabulary.kind:
+            raise changed(self.name, place.vocabulary.kind, ids.kind_of(flat))
+        odd = flat.filter(place.vocabulary.find(flat) < 0)
+        return unseen(len(flat), [*map(plain_value, odd.to_pylist())])
 
     def raw_dtype(self, place: Place) -> str:
         return place.vocabulary.key_dtype.name
 
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
+        text, lookup = raw.dtype == tf.string, place.vocabulary.lookup
+        if self.shape:
+            raw = fitted(raw, self.shape[0], "" if text else ids.NO_ID, tf)
+        codes = (spellings.find_tensor(raw, lookup, tf) if text else lookup(raw)) + ids.FIRST
         if not self.shape:
-            return place.vocabulary.lookup(raw)
-        text = raw.dtype == tf.string
-        raw = fitted(raw, self.shape[0], "" if text else ids.NO_ID, tf)
-        codes = place.vocabulary.lookup(raw)
+            return codes
         padding = tf.equal(raw, "") if text else tf.equal(raw, ids.NO_ID) | tf.equal(raw, -1)
         unseen = tf.equal(codes, ids.UNSEEN)
         return tf.where(padding & unseen, tf.constant(ids.PADDING, tf.int64), codes)

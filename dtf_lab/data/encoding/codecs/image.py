@@ -25,6 +25,7 @@ _FETCHED_AT_ONCE = 16
 class Image(Column):
     OPTION, FORM, AT_A_GLANCE = "images", "image", True
     kind: str = "image"
+    drafts: bool = False  # Whether a large JPEG is decoded at a smaller scale.
 
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
@@ -45,7 +46,9 @@ class Image(Column):
 
     @classmethod
     def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
-        return cls(name, shape=(*question.size, 3)) if question.option == cls.OPTION else None
+        if question.option != cls.OPTION:
+            return None
+        return cls(name, shape=(*question.size, 3), drafts=not question.literal)
 
     @property
     def dtype(self) -> str:
@@ -66,7 +69,12 @@ class Image(Column):
         remote = any(isinstance(value, str) and "://" in value for value in values[:10])
         with ThreadPoolExecutor(_FETCHED_AT_ONCE) as pool:
             each: Any = pool.map if remote else map
-            for row, found in enumerate(each(lambda v: opening.pixels(v, *self.shape[:2]), values)):
+            size: dict[str, Any] = {
+                "height": self.shape[0],
+                "width": self.shape[1],
+                "drafts": self.drafts,
+            }
+            for row, found in enumerate(each(lambda value: opening.pixels(value, **size), values)):
                 if not isinstance(found, str):
                     pixels[row] = found
                     continue
@@ -93,7 +101,7 @@ class Image(Column):
 
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         def one(content: Any) -> Any:
-            return image_ops.pixels(content, self.shape[0], self.shape[1], tf)
+            return image_ops.pixels(content, self.shape[0], self.shape[1], tf, self.drafts)
 
         images = tf.map_fn(one, tf.reshape(raw, [-1]), fn_output_signature=tf.float32)
         return tf.reshape(images, [-1, *raw.shape[1:], *self.shape])

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import DataError
+from dtf_lab.data.encoding import spellings
 from dtf_lab.data.encoding.codecs.base import Column, Place, Question, Sample, fitted
 from dtf_lab.data.encoding.columns import Array, Type, Values, changed, plain_value, type_of
 from dtf_lab.data.encoding.ids import FIRST
@@ -51,10 +52,11 @@ def _hashed(first: Any, second: Any) -> Any:
     return (mixed * mixed + mixed * 48_271) % _PRIME
 
 
-def _texts(name: Name, raw: Values) -> list[str]:
+def _texts(name: Name, raw: Values, tidy: bool) -> list[str]:
     if (found := type_of(name, raw)) not in (Type("text"), Type("unknown")) and pd.notna(raw).any():
         raise changed(name, "text", "float" if found.shape else found.kind)
-    return [str(plain_value(value)) for value in pd.Series(raw).astype(object).fillna("")]
+    texts = [str(plain_value(value)) for value in pd.Series(raw).astype(object).fillna("")]
+    return [spellings.key(text, fold=True) for text in texts] if tidy else texts
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,7 @@ class Ngrams(Column):
     OPTION, FORM = "text", "ids"
 
     kind: str = "ngrams"
+    tidies: bool = False  # Whether texts that look the same give the same numbers.
 
     @classmethod
     def is_likely(cls, sample: Sample) -> bool:
@@ -87,7 +90,8 @@ class Ngrams(Column):
             return None
         if sample.type != Type("text"):
             raise DataError(f"text names {sample.name!r}, which holds no text.")
-        lengths = np.array([len(text) for text in _texts(sample.name, sample.values)])
+        texts = _texts(sample.name, sample.values, not sample.question.literal)
+        lengths = np.array([len(text) for text in texts])
         return Summary(sample.type, extra=Moments.of(sample.name, lengths))
 
     @classmethod
@@ -97,7 +101,12 @@ class Ngrams(Column):
         lengths = summary.extra or Moments(high=0)
         usual = min(lengths.mean + 3 * lengths.scale, lengths.high, _LONGEST)
         size = _FEW_BUCKETS if lengths.count <= _FEW_ROWS else _MANY_BUCKETS
-        return cls(name, shape=((question.length or max(int(usual), 2)) + 2,), size=size)
+        return cls(
+            name,
+            shape=((question.length or max(int(usual), 2)) + 2,),
+            size=size,
+            tidies=not question.literal,
+        )
 
     @property
     def read_as(self) -> str:
@@ -125,7 +134,7 @@ class Ngrams(Column):
         return (FIRST + hashes % (self.size - FIRST)) * xp.maximum(inside + ends, after)
 
     def encode(self, raw: Values, place: Place) -> Array:
-        texts, (length,) = _texts(self.name, raw), self.shape
+        texts, (length,) = _texts(self.name, raw, self.tidies), self.shape
         tokens = np.empty((len(texts), length), np.int32)
         for start in range(0, len(texts), _ROWS_AT_ONCE):
             some = np.array(
@@ -143,7 +152,8 @@ class Ngrams(Column):
 
     def export(self, raw: Any, place: Place, tf: Any) -> Any:
         (length,) = self.shape
-        points = tf.strings.unicode_decode(tf.reshape(raw, [-1]), "UTF-8")
+        texts = spellings.key_tensor(raw, True, tf) if self.tidies else raw
+        points = tf.strings.unicode_decode(tf.reshape(texts, [-1]), "UTF-8")
         points = fitted(points.to_tensor(shape=[None, length - 2]), length, 0, tf)
         tokens = self._tokens(tf.cast(points, tf.int64), tf.experimental.numpy)
         return tf.reshape(tokens, [-1, *raw.shape[1:], length])

@@ -17,6 +17,7 @@ from dtf_lab.data.encoding.codecs.base import (
     Question,
     Sample,
     missing_target,
+    single_value,
 )
 from dtf_lab.data.encoding.columns import SECONDS_IN_A_DAY, Array, Kind, Type, Values, numbers
 from dtf_lab.data.encoding.statistics import FEW, Moments, Summary, extremes, refuse_infinities
@@ -40,12 +41,14 @@ class MeanNeeded(DataError):
 class Number(Column):
     """`mean` fills gaps and is None until known. `scale` is set when normalising.
 
-    `spread` is the mean and deviation of a label that the model itself scales.
+    `spread` is the mean and deviation of a label that the model itself scales. One that is
+    `yes_or_no` is among several that are each a class.
     """
 
     mean: Any = None
     scale: Any = None
     spread: Any = None
+    yes_or_no: bool = False
 
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
@@ -72,11 +75,29 @@ class Number(Column):
     def scaled_by(self, moments: Moments, question: Question) -> Self:
         mean, scale = np.asarray(moments.mean).tolist(), np.asarray(moments.scale).tolist()
         if question.role == "w":
+            # The penalties of a model that asks are meant for weights whose mean is 1.
+            if question.task is not None and not question.literal and mean > 0:
+                return replace(self, kind="float", mean=0.0, scale=mean)
             return replace(self, kind="float")
         if question.role == "y":
-            return replace(self, spread=[mean, scale]) if question.automatic else self
+            return self._as_label(moments, question) if question.automatic else self
         is_id = question.form == "lone" and self.kind == "int"
         return replace(self, mean=mean, scale=scale) if question.normalize and not is_id else self
+
+    def _as_label(self, moments: Moments, question: Question) -> Self:
+        if moments.low == moments.high:
+            raise single_value(self.name, moments.low)
+        # Between 0 and 1, only those two values themselves reach this variance.
+        most = moments.count * moments.mean * (1 - moments.mean)
+        binary = (moments.low, moments.high) == (0, 1) and np.allclose(moments.squares, most)
+        if question.task == "classes" and not binary:
+            raise DataError(
+                f"Among several labels, {self.name!r} is a class only if it holds 0 and 1. Give "
+                "them as a dict of output name → column."
+            )
+        spread = [np.asarray(part).tolist() for part in (moments.mean, moments.scale)]
+        is_class = bool(binary) and question.task != "number" and not question.literal
+        return replace(self, spread=spread, yes_or_no=is_class)
 
     @property
     def dtype(self) -> str:

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import keras
+import numpy as np
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, listing
@@ -171,6 +172,11 @@ class FitRequest:
             if not isinstance(weight, Real) or not math.isfinite(weight):
                 raise ArgumentError(f"class_weight gives {key!r} the weight {weight!r}.")
             weights[int(number)] = float(weight)
+        if counts := getattr(labels[0].columns[0], "counts", ()):
+            # The penalties of a model that asks for the counts are meant for a mean weight of 1.
+            every = [weights.get(number, 1.0) for number in range(len(counts))]
+            mean = float(np.average(every, weights=counts)) or 1.0
+            return {number: weight / mean for number, weight in enumerate(every)}
         return weights
 
 

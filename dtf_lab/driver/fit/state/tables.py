@@ -16,8 +16,8 @@ from distributed.comm.addressing import get_address_host
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.ids import FIRST
-from dtf_lab.data.store.messages import HoldRows, ListHolders
-from dtf_lab.data.tables.messages import DropRows, FindRoom, KeepTables
+from dtf_lab.data.store.messages import ListHolders
+from dtf_lab.data.tables.messages import COPIES, FindRoom, HoldTables
 from dtf_lab.data.tables.table import Table
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint
@@ -46,6 +46,7 @@ class ShardedTables:
         self._small = self._nbytes <= local_bytes
         self._dataset, self._held = "", set[str]()
         self._commits = self._whole_rows = 0
+        self._warned = has_checkpoints
         if not (self._small or has_checkpoints):
             self._warn_of_single_copies()
 
@@ -57,6 +58,14 @@ class ShardedTables:
             warn(
                 f"This cluster has only one {where} to keep copies of the sharded tables, so the "
                 "fit cannot outlive its loss. With a checkpoint_dir elsewhere, it can."
+            )
+
+    def _warn_of_full_disks(self) -> None:
+        if not self._warned:
+            self._warned = True
+            warn(
+                "Only one Dask worker has room in its local directory for some rows of the sharded "
+                "tables. A second copy is made as soon as another has."
             )
 
     def _require_room(self) -> None:
@@ -109,8 +118,8 @@ class ShardedTables:
             self._dataset, self._commits = uuid.uuid4().hex, 0
         holders = {}
         if alive:
-            link.call(HoldRows(self._dataset, remote.attempt.job, link.client.id, shared=False))
             self._held.add(self._dataset)
+            link.call(HoldTables(remote.attempt.job, self._held))
             homes = link.call(FindHomes())
             holders = {name: holders_for(homes[name], alive) for name in remote.allocation.servers}
         self._commits += 1
@@ -122,22 +131,18 @@ class ShardedTables:
             new = tuple(segment for own in answers for segment in own[number])
             older = () if whole else table.segments
             committed.append(
-                replace(
-                    table, segments=older + new, optimizer=self._rule.kind, cluster=link.cluster
-                )
+                Table(table.rows, table.pool, older + new, self._rule.kind, link.cluster)
             )
+        if len(alive) > 1 and any(
+            len(one.holders) < COPIES for own in answers for t in own for one in t
+        ):
+            self._warn_of_full_disks()
         if whole:
             self._whole_rows = sum(one.rows for table in committed for one in table.segments)
         return replace(kept, tables=tuple(committed))
 
     def keep_only(self, tables: Tables) -> None:
         needed = {dataset for table in tables for dataset in table.datasets}
-        if unneeded := self._held - needed:
-            self._remote.link.call(DropRows(list(unneeded), self._remote.attempt.job))
-            self._held -= unneeded
-
-    def leave(self, tables: Tables) -> None:
-        """Have the cluster keep these, the fit's result."""
-        datasets = list({dataset for table in tables for dataset in table.datasets})
-        saved = all(one.folder or one.arrays for table in tables for one in table.segments)
-        self._remote.link.call(KeepTables(self._remote.attempt.job, datasets, saved))
+        if self._held - needed:
+            self._held &= needed
+            self._remote.link.call(HoldTables(self._remote.attempt.job, self._held))

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dtf_lab
-from dtf_lab import DtfError, ShardedEmbedding
+from dtf_lab import ShardedEmbedding
 from dtf_lab.model.training.tables import Spread
 from tests.support import (
     COUNTED,
@@ -125,6 +125,24 @@ def test_early_stopping_puts_the_tables_back_too(cluster):
     assert len(trained.history) == 3 and counts(trained) == {1}
 
 
+@slow
+def test_tables_train_under_mixed_float16_as_in_keras(cluster):
+    def model(table):
+        ids = keras.Input((), dtype="int64", name="id")
+        layer = table(9, 1, embeddings_initializer="ones", dtype="mixed_float16")
+        made = keras.Model({"id": ids}, layer(ids))
+        made.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.5), 2.0**17), "mse")
+        return made
+
+    rows = pd.DataFrame({"id": range(9), "v": 2.0})
+    options = {"epochs": 4, "batch_size": 1, "shuffle": False, "workers": 1}
+    trained = cluster.fit(model(ShardedEmbedding), rows, **options, **COUNTED)
+    (plain := model(keras.layers.Embedding)).fit(
+        {"id": rows.id.to_numpy()}, rows.v, 1, 4, shuffle=False, verbose=0
+    )
+    np.testing.assert_allclose(trained.model.layers[1].get_weights(), plain.get_weights(), 1e-2)
+
+
 def test_what_the_ps_nodes_cannot_hold_or_do_is_refused(cluster):
     with pytest.raises(ValueError, match=r"take 7\.28 TiB.*It takes \d+ such nodes"):
         cluster.fit(visit_counter(10**12, table=ShardedEmbedding), numbered(9), **COUNTED)
@@ -170,11 +188,7 @@ def test_tables_outlive_losses_and_changes_of_size_and_resume_on_other_ps_nodes(
         dtf.scale(ps=0)
         whole = dtf.fit(resumed, data, **options).result(60)
         assert set(whole.model.get_weights()[0].ravel()) == {4}
-        with pytest.warns(UserWarning, match="tables of 'fit-1' exist only on this cluster"):
-            dtf.stop()
-    assert counts(resumed) == {3}
-    with pytest.raises(DtfError, match="their cluster has stopped"):
-        counts(unsaved)
+    assert counts(resumed) == {3} and counts(unsaved) == {8}
 
 
 @slow

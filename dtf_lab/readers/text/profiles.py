@@ -1,0 +1,122 @@
+"""What the scan of a file learns of one column, block by block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dtf_lab.readers.text import amounts, values
+from dtf_lab.readers.text.collisions import Collisions
+from dtf_lab.readers.text.values import NUMBERS, READINGS, Evidence
+
+FEW = 5
+_ANY_NUMBER = f"^(?:{READINGS['point']}|{READINGS['comma']})$"
+_LOOKED_AT = 100
+
+
+def _some(known: set[str], new: Any) -> set[str]:
+    """Enough of them to tell a few from many."""
+    return known if len(known) > FEW else known | set(new.unique()[: FEW + 1].to_pylist())
+
+
+@dataclass
+class Profile:
+    """`plain` is the evidence of the values as they stand, and `bare` without their `units`."""
+
+    plain: Evidence = field(default_factory=Evidence)
+    bare: Evidence = field(default_factory=Evidence)
+    units: set[str] = field(default_factory=set)
+    offsets: set[str] = field(default_factory=set)
+    gaps: set[str] = field(default_factory=set)  # The marks that stood for one.
+    collisions: Collisions = field(default_factory=Collisions)
+    # Whole numbers: the longest with a zero in front, and the shortest of all.
+    padded: int = 0
+    shortest: float = math.inf
+    # Among text: how many values are numbers, whether any has a fraction, and the other values.
+    numbers: int = 0
+    fractions: bool = False
+    kinds: set[str] = field(default_factory=set)  # A few of the distinct values.
+    spoilers: set[str] = field(default_factory=set)
+    two_capitals: bool = True  # As the codes of countries have.
+    sums: dict[str, float] = field(default_factory=dict)  # By the decimal mark.
+    summed: int = 0  # The values in those that are not zero.
+
+    def add(self, raw: Any, gaps: Sequence[str] | None) -> None:
+        cleaned = values.cleaned(raw, gaps)
+        if cleaned.null_count:
+            self.gaps |= {one.strip() for one in raw.filter(cleaned.is_null()).unique().to_pylist()}
+        was_plain, self.plain = self.bare is self.plain, self.plain.plus(cleaned)
+        if not len(present := cleaned.drop_null()):
+            self.bare = self.plain if was_plain else self.bare.plus(cleaned)
+            return
+        self.kinds = _some(self.kinds, present)
+        if self.plain.readings:
+            self.bare, bare = self.plain, present
+            self._add_plain(present)
+        else:
+            bare = self._add_text(cleaned).drop_null()
+        if self.bare.readings & {*NUMBERS}:
+            self._add_numbers(bare)
+
+    def _add_plain(self, present: Any) -> None:
+        readings, self.two_capitals = self.plain.readings, False
+        self.units.add("")
+        if "iso" in readings:
+            self.offsets |= values.offsets_in(present)
+        if "int" in readings:
+            lengths = pc.utf8_length(pc.utf8_ltrim(present, "-+−"))
+            zeros = lengths.filter(pc.match_substring_regex(present, r"^0\d"))
+            self.padded = max(self.padded, pc.max(zeros).as_py() or 0)
+            self.shortest = min(self.shortest, pc.min(lengths).as_py())
+        if reading := next((one for one in ("int", "point") if one in readings), None):
+            self.collisions = self.collisions.plus(present.unique(), reading)
+
+    def _add_text(self, cleaned: Any) -> Any:
+        """Return the values without their units."""
+        present = cleaned.drop_null()
+        if self.two_capitals:
+            self.two_capitals = pc.all(pc.match_substring_regex(present, "^[A-Z]{2}$")).as_py()
+        head = amounts.parts(present[:_LOOKED_AT])[0]
+        if not (self.numbers or pc.any(pc.match_substring_regex(head, _ANY_NUMBER)).as_py()):
+            self.bare = self.plain
+            return cleaned
+        bare, units = amounts.parts(cleaned)
+        self.bare, self.units = self.bare.plus(bare), _some(self.units, units)
+        if not self.bare.readings & {*NUMBERS}:
+            is_number = pc.match_substring_regex(bare, _ANY_NUMBER, ignore_case=True)
+            self._count(bare.filter(is_number))
+            self.spoilers = _some(self.spoilers, cleaned.filter(pc.invert(is_number)))
+        return bare
+
+    def _count(self, numbers: Any) -> None:
+        self.numbers += len(numbers)
+        self.fractions |= bool(pc.any(pc.match_substring_regex(numbers, r"[.,]\d")).as_py())
+
+    def _add_numbers(self, bare: Any) -> None:
+        if "int" in self.bare.readings:  # Either mark gives the same.
+            self.numbers += len(bare)
+            read = dict.fromkeys(
+                ("point", "comma"), values.convert(bare, "int").cast("float64", False)
+            )
+        else:
+            self.numbers, self.fractions = self.numbers + len(bare), True
+            read = {
+                r: values.convert(bare, r) for r in ("point", "comma") if r in self.bare.readings
+            }
+        self.sums = {r: self.sums.get(r, 0.0) + pc.sum(one).as_py() for r, one in read.items()}
+        self.summed += pc.sum(pc.not_equal(next(iter(read.values())), 0)).as_py()
+
+    @property
+    def is_numeric(self) -> bool:
+        return bool(self.bare.values and self.bare.readings & {*NUMBERS})
+
+    def amounts_in(self, cell: str) -> dict[str, float]:
+        """What one more value would be under each decimal mark, if it is a number."""
+        bare = amounts.parts(pa.array([cell.strip()]))[0]
+        fitting = Evidence().plus(bare).readings
+        return {r: values.convert(bare, r)[0].as_py() for r in self.sums if r in fitting}

@@ -1,0 +1,1 @@
+"""Who needs which sharded tables, and where their copies are."""

@@ -1,0 +1,189 @@
+"""Keep sharded tables while a fit, a client's model or an unsaved run needs them, and no longer."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Collection
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from dtf_lab.common.errors import ClusterError, listing
+from dtf_lab.data.tables import messages
+from dtf_lab.data.tables.messages import Holding
+from dtf_lab.data.tables.table import Segment
+from dtf_lab.protocol.messages import handles
+from dtf_lab.scheduler.jobs.service import Jobs
+from dtf_lab.scheduler.nodes.supervisor import Supervisor
+from dtf_lab.scheduler.tables.copies import Copies
+
+_RETRY_SECONDS, _DRIVER_SECONDS = 5.0, 30.0
+
+
+class _Claim(NamedTuple):
+    run: str
+    holding: Holding
+    client: str = ""
+
+
+class Keeper:
+    def __init__(self, scheduler: Any, supervisor: Supervisor, jobs: Jobs) -> None:
+        self._scheduler, self._jobs = scheduler, jobs
+        self.copies = Copies(scheduler, supervisor)
+        self._fits: dict[str, set[str]] = {}  # By job.
+        self._leases: dict[str, _Claim] = {}
+        self.results: dict[str, Holding] = {}  # Of the models that the scheduler keeps, by job.
+        self._saved: dict[str, Segment] = {}  # By name.
+        self._rescued: set[str] = set()  # The names of segments that a client has copied.
+        self._known: set[str] = set()
+        self._mended: tuple[object, ...] = ()
+        self._next_mend = 0.0
+
+    def _leader(self, job: str) -> Any:
+        record = self._jobs.records[job]
+        return self._jobs.records.get(record.shown.search, record)
+
+    def _name(self, job: str) -> str:
+        return self._leader(job).shown.name
+
+    def _is_detached(self, job: str) -> bool:
+        return self._leader(job).facts.detached
+
+    def _only_here(self, holding: Holding) -> set[str]:
+        return {
+            dataset
+            for name, dataset in holding.unfiled.items()
+            if name not in self._saved and name not in self._rescued
+        }
+
+    def unsaved_bytes(self, job: str) -> int:
+        holding = self.results.get(job, Holding())
+        return holding.nbytes if self._only_here(holding) else 0
+
+    def _claims(self) -> list[_Claim]:
+        known = self._jobs.records
+        runs = [_Claim(self._name(job), one) for job, one in self.results.items() if job in known]
+        return [*runs, *self._leases.values()]
+
+    def _running(self) -> list[str]:
+        jobs = self._jobs.machine.jobs
+        return [job for job in self._fits if job in jobs and jobs[job].driven]
+
+    def unsaved(self) -> tuple[str, ...]:
+        """The runs whose tables are in no folder."""
+        return tuple(dict.fromkeys(c.run for c in self._claims() if self._only_here(c.holding)))
+
+    def _at_rest(self) -> set[str]:
+        needed = {d for claim in self._leases.values() for d in claim.holding.datasets}
+        return needed.union(*(self._only_here(claim.holding) for claim in self._claims()))
+
+    def needed(self) -> set[str]:
+        return self._at_rest().union(*(self._fits[job] for job in self._running()))
+
+    def sweep(self) -> list[str]:
+        """Forget the datasets that nobody needs any more, and return them."""
+        clients = self._scheduler.clients
+        self._fits = {job: self._fits[job] for job in self._running()}
+        self._leases = {key: one for key, one in self._leases.items() if one.client in clients}
+        if unneeded := list(self._known - self.needed()):
+            self._known.difference_update(unneeded)
+            self.copies.release(unneeded)
+            claimed = {name for claim in self._claims() for name in claim.holding.unfiled}
+            self._saved = {name: one for name, one in self._saved.items() if name in claimed}
+            self._rescued &= claimed
+        return unneeded
+
+    def follow(self) -> list[Awaitable[None]]:
+        """The call that restores the number of copies, if that may be due."""
+        now = (self._at_rest(), self.copies.dask_workers(lasting=True))
+        if now == self._mended or time.monotonic() < self._next_mend or not now[1]:
+            return []
+        # A running fit writes its tables anew by itself, but not those of its best epoch.
+        datasets = now[0] if self._mended[1:] == now[1:] else self.needed()
+
+        async def mend() -> None:
+            whole = False
+            try:
+                whole = await self.copies.mend(datasets)
+            finally:
+                self._mended = now if whole else ()
+                self._next_mend = 0 if whole else time.monotonic() + _RETRY_SECONDS
+
+        self._next_mend = float("inf")
+        return [mend()]
+
+    async def hand_over(self) -> None:
+        """Copy what only Dask workers that are leaving have."""
+        await self.copies.mend(self.needed())
+
+    def holders(self) -> Collection[str]:
+        return {one for dataset in self.needed() for one in self.copies.holders.get(dataset, ())}
+
+    @handles(messages.EndShardedFits)
+    async def end_fits(self, cluster: str) -> None:
+        if running := [
+            job for job in self._running() if self._jobs.records[job].cluster == cluster
+        ]:
+            leaders = {self._jobs.records[job].shown.search or job for job in running}
+            await asyncio.gather(*map(self._jobs.cancel, leaders))
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(
+                    self._jobs.until(lambda: not self._running()), _DRIVER_SECONDS
+                )
+
+    async def bring_to_safety(self, cluster: str) -> None:
+        """Before a stop: park all tables that are nowhere else."""
+        await self.end_fits(cluster)
+        for claim in self._claims():
+            for dataset in self._only_here(claim.holding):
+                if not await self.copies.park(dataset):
+                    raise ClusterError(
+                        f"The sharded tables of {listing([claim.run])} exist only on this cluster, "
+                        "and the scheduler's temporary folder has no room for them. The cluster "
+                        "still runs. Save the model, or stop with discard=True."
+                    )
+
+    def discard(self) -> None:
+        for held in (self._fits, self._leases, self.results):
+            held.clear()
+
+    @handles(messages.HoldTables)
+    def hold(self, job: str, datasets: set[str]) -> None:
+        self._fits[job] = datasets
+        self._known |= datasets
+
+    @handles(messages.LeaseTables)
+    def lease(self, lease: str, client: str, run: str, holding: Holding) -> None:
+        self._leases[lease] = _Claim(run, holding, client)
+
+    @handles(messages.EndLease)
+    def end_lease(self, lease: str, rescued: bool = False) -> None:
+        if (claim := self._leases.pop(lease, None)) and rescued:
+            wanted = {name for one in self._leases.values() for name in one.holding.unfiled}
+            for job, holding in self.results.items():
+                if job in self._jobs.records and self._is_detached(job):
+                    wanted |= holding.unfiled.keys()
+            self._rescued |= claim.holding.unfiled.keys() - wanted
+
+    @handles(messages.TablesSaved)
+    def note_saved(self, segments: list[Segment]) -> None:
+        folders = {one.folder for one in segments}
+        self._saved = {name: one for name, one in self._saved.items() if one.folder not in folders}
+        self._saved |= {one.name: one for one in segments}
+
+    @handles(messages.ListLeased)
+    def leased_by_others(self, client: str) -> list[str]:
+        jobs = self._jobs.machine.jobs
+        attached = [job for job in self._running() if not self._is_detached(job)]
+        names = [self._name(job) for job in attached if jobs[job].client != client]
+        others = [one for one in self._leases.values() if one.client != client]
+        return list(dict.fromkeys(names + [c.run for c in others if self._only_here(c.holding)]))
+
+    @handles(messages.FindSegments)
+    async def find(self, segments: list[Segment]) -> list[Segment]:
+        held = {name: await self.copies.find(name) for name in {one.dataset for one in segments}}
+        return [
+            replace(self._saved.get(s.name, s), holders=tuple(held[s.dataset].get(s.span, ())))
+            for s in segments
+        ]

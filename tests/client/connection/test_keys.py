@@ -1,0 +1,32 @@
+import stat
+
+import dask
+import pytest
+from distributed import Client, Security
+
+import dtf_lab
+from dtf_lab.client import startup
+from tests.support import listening
+
+
+@pytest.mark.slow
+def test_a_local_cluster_admits_only_those_who_can_read_its_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with dask.config.set({"dtf.local-workers": 1}):
+        dtf = startup.start_on(startup.local_client(), True, {"worker": 1})
+    with dtf:
+        address, (keys,) = dtf.client.scheduler.address, tmp_path.rglob("*.pem")
+        assert not any(stat.S_IMODE(path.stat().st_mode) & 0o077 for path in (keys, keys.parent))
+        for stranger in (
+            {"address": address.replace("tls", "tcp")},
+            {"address": address, "security": Security.temporary()},
+        ):
+            with pytest.raises(OSError):
+                Client(**stranger, timeout=1, set_as_default=False)
+        (node,) = dtf.status().nodes
+        assert not listening(node.port)
+        with (friend := dtf_lab.connect(address.removeprefix("tls://"))).client:
+            with pytest.warns(UserWarning, match="servers are now open"):
+                assert friend.run(lambda node: 1) == [1]
+            assert listening(node.port)
+    assert not keys.exists()
