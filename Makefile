@@ -56,7 +56,7 @@ test-oldest: $(READY)
 	$(BIN)/uv pip install --quiet --python build/oldest --compile-bytecode \
 		--resolution lowest-direct ".[lab,search,spark,delta,hdfs]" "s3fs>=2025.3"
 	$(BIN)/uv pip install --quiet --python build/oldest \
-		duckdb hypothesis nbclient playwright polars prometheus-client pytest \
+		datasets duckdb zarr hypothesis nbclient playwright polars prometheus-client pytest \
 		pytest-timeout requests
 	build/oldest/bin/pytest -q -m "not slow" -k "not own_strategies"
 

@@ -20,7 +20,9 @@ SECRET = "dummy-secret-key"
 def _writable(store: Any) -> bool:
     with contextlib.suppress(Exception):
         store.makedirs("lab", exist_ok=True)
-        store.pipe("lab/ready", b"yes")
+        # In its first seconds the server takes one write at a time, and fails several at once.
+        for _ in range(3):
+            store.pipe({f"lab/ready/{number}": b"yes" for number in range(16)})
         return True
     return False
 

@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 
-import dask.dataframe as dd
 from distributed import Client
 
 from dtf_lab.client import shutdown
-from dtf_lab.client.calls import datasets, prepared, scoring
+from dtf_lab.client.calls import datasets, predicting, prepared, scoring
 from dtf_lab.client.calls.prepared import Prepared
 from dtf_lab.client.connection import discovery, keys
 from dtf_lab.client.connection.addresses import (
@@ -289,8 +288,11 @@ class Cluster:
     def fit(
         self,
         model: Any,
-        data: Any,
+        data: Any = ...,
+        y: Any = ...,
         *,
+        x: Any = ...,
+        sample_weight: Any = ...,
         wait: Literal[True] = ...,
         detach: Literal[False] = ...,
         **options: Unpack[FitKeywords],
@@ -299,8 +301,11 @@ class Cluster:
     def fit(
         self,
         model: Any,
-        data: Any,
+        data: Any = ...,
+        y: Any = ...,
         *,
+        x: Any = ...,
+        sample_weight: Any = ...,
         wait: Literal[False],
         detach: bool = ...,
         **options: Unpack[FitKeywords],
@@ -309,8 +314,11 @@ class Cluster:
     def fit(
         self,
         model: Any,
-        data: Any,
+        data: Any = ...,
+        y: Any = ...,
         *,
+        x: Any = ...,
+        sample_weight: Any = ...,
         wait: bool = ...,
         detach: Literal[True],
         **options: Unpack[FitKeywords],
@@ -319,8 +327,11 @@ class Cluster:
     def fit(
         self,
         model: Any,
-        data: Any,
+        data: Any = None,
+        y: Any = None,
         *,
+        x: Any = None,
+        sample_weight: Any = None,
         wait: bool = True,
         detach: bool = False,
         **options: Unpack[FitKeywords],
@@ -329,13 +340,17 @@ class Cluster:
 
         Args:
             model: A compiled Keras 3 model, a function that returns one, or a `TrainedModel`.
-            data: A Dask, pandas or Spark DataFrame, arrays, a path, or a list of those.
+            data: A table, a path, arrays, a `tf.data.Dataset` or a `PyDataset`.
+            y: The labels, where `data` is the inputs' arrays.
+            x: Keras's name for `data`.
+            sample_weight: A weight for each row of those arrays.
             wait: False returns a `Run` at once.
             detach: True returns a `Run` at once, which goes on without this process.
         """
         import_tensorflow()
-        from dtf_lab.client.calls import fitting
+        from dtf_lab.client.calls import fitting, keras_inputs
 
+        data = keras_inputs.joined(x if data is None else data, y, sample_weight)
         request = replace(
             fitting.request_for(self._link, model, data, options), detached=bool(detach)
         )
@@ -409,15 +424,29 @@ class Cluster:
 
     @spelled_out(FeedOptions, only=ScoreKeywords.__optional_keys__, batch_size=1024)
     def evaluate(
-        self, trained: TrainedModel, data: Any, **feed_options: Unpack[ScoreKeywords]
+        self,
+        trained: Any,
+        data: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        steps: int | None = None,
+        **feed_options: Unpack[ScoreKeywords],
     ) -> dict[str, Any]:
         """The model's loss and metrics on `data`, computed on the workers.
 
         Args:
-            trained: What `fit` or `load` returned.
+            trained: What `fit` or `load` returned, or any compiled Keras model.
             data: Anything that `fit` takes, with the same columns.
+            y: The labels, where `data` is the inputs' arrays.
+            sample_weight: A weight for each row of those arrays.
+            steps: The batches to take from a dataset or from arrays. The default is all.
         """
-        return scoring.evaluate(self._link, trained, data, feed_options)
+        import_tensorflow()
+        from dtf_lab.client.calls import keras_inputs
+
+        data = keras_inputs.joined(data, y, sample_weight)
+        return scoring.evaluate(self._link, trained, data, steps, feed_options)
 
     def explain(self, trained: TrainedModel, data: Any, transform: Transform = None) -> Importances:
         """By how much the loss rises when each raw column's values are shuffled among the rows.
@@ -431,19 +460,21 @@ class Cluster:
 
     def predict(
         self,
-        trained: TrainedModel,
+        trained: Any,
         data: Any,
         keep: Name | Sequence[Name] | None = None,
         transform: Transform = None,
-    ) -> dd.DataFrame:
+        as_array: bool = False,
+    ) -> Any:
         """A lazy Dask DataFrame with the index of `data` and a column per output unit.
 
         Args:
-            trained: What `fit` or `load` returned.
-            data: Anything that `fit` takes, with the same feature columns.
+            trained: What `fit` or `load` returned, or any Keras model.
+            data: A table, a path or arrays, with the same feature columns.
             keep: Columns to copy beside the prediction. This is safer than a join, since a Dask
                 DataFrame's index often repeats.
             transform: A function from partition to partition to apply first, as in `fit`.
                 False says that the transform of the training is not wanted.
+            as_array: True gives Dask arrays with the shapes and the structure of the outputs.
         """
-        return scoring.predict(self._link, trained, data, keep, transform)
+        return predicting.predict(self._link, trained, data, keep, transform, bool(as_array))

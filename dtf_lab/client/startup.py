@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 import dask.config
-from distributed import Client, Security
+from distributed import Client
 
 from dtf_lab.client.cluster import Cluster
 from dtf_lab.client.connection import discovery, keys, queued

@@ -20,6 +20,7 @@ import dask.config
 import pyarrow as pa
 from distributed import WorkerPlugin
 
+from dtf_lab.common import modules
 from dtf_lab.common.errors import ClusterError, DtfError, NodeLost
 from dtf_lab.common.logs import is_news, tolerating
 from dtf_lab.common.pickling import Pickled
@@ -107,6 +108,7 @@ class Agent(WorkerPlugin):
             pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own takes twice what it is asked.
         if threading.current_thread() is not threading.main_thread():
             return
+        modules.serve_others()  # Only a Dask worker with a process of its own gets this far.
         # A queue gives notice with SIGTERM. Closing in good order lets the nodes hand over.
         self._handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._given_notice)
         if worker.nanny:

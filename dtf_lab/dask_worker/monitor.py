@@ -90,6 +90,7 @@ class Monitor:
             seconds_per_row=self._seconds_per_row,
             warm=self._warm,
             held_rows=last.held_rows,
+            held_items=last.held_items,
             held_bytes=last.held_bytes,
             cpu=self._cpu,
             memory=self._memory,

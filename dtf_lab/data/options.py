@@ -14,6 +14,7 @@ from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.options import settings
 from dtf_lab.common.options.checks import whole_number
 from dtf_lab.common.options.signatures import option, require_known
+from dtf_lab.common.pickling import Travelling
 from dtf_lab.readers.images.opening import Opening
 
 Name = str | int
@@ -98,13 +99,14 @@ class DataNeeds:
     task: str | None = None
     guesses: bool = False
     literal: bool = field(default=False, compare=False)
+    as_given: bool = field(default=False, compare=False)  # Arrays keep their shapes and types.
 
 
 class ScoreKeywords(TypedDict, total=False):
     label: Selection | None
     weight: Name | None
     features: Selection | None
-    batch_size: int
+    batch_size: int | None
     seed: int | None
     transform: Transform
 
@@ -184,6 +186,19 @@ class FeedOptions:
     def kinds(self) -> dict[Name, str]:
         """The columns whose kind an option states, each with that option."""
         return {name: key for key in KIND_OPTIONS + SIZED_OPTIONS for name in self._named(key)}
+
+    @property
+    def for_columns(self) -> str:
+        """The first option that was given of those which choose or change columns."""
+        usual = FeedOptions()
+        names = (n for n in self.names() if n not in ("batch_size", "epochs", "shuffle", "seed"))
+        return next(
+            (n for n in names if n != "transform" and getattr(self, n) != getattr(usual, n)), ""
+        )
+
+    @property
+    def travelling(self) -> Travelling | None:
+        return Travelling(self.transform) if self.transform else None
 
     def length_of(self, name: Name) -> int | None:
         return self.max_length.get(name) if isinstance(self.max_length, dict) else self.max_length

@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import ArgumentError, listing
+from dtf_lab.common.pickling import Travelling
+from dtf_lab.data import nesting
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import drift, readings, suspicions, windows
 from dtf_lab.data.encoding.columns import Array, Table, as_table, row_count, rows_of
@@ -22,14 +24,14 @@ from dtf_lab.readers.images.opening import Opening
 _IMAGE_BYTES = 2**25  # Images are opened so many bytes at a time.
 
 
-def transform_for(encoding: Encoding, given: Any, call: str) -> Callable[..., Any] | None:
+def transform_for(encoding: Encoding, given: Any, call: str) -> Travelling | None:
     """The transform for rows that a trained model is to see. False says that they need none."""
     if given is None and (altered := encoding.altered_columns):
         raise ArgumentError(
             f"In training, a transform changed {listing(altered)}. Pass {call} that transform= "
             "again, or transform=False if these rows need none."
         )
-    return FeedOptions.parse({"transform": given}).transform
+    return FeedOptions.parse({"transform": given}).travelling
 
 
 def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]:
@@ -37,7 +39,7 @@ def kept_columns(keep: Any, outputs: Sequence[str], template: Any) -> list[Name]
     names = column_list("keep", keep)
     for name in (name for name in names if name in outputs):
         raise ArgumentError(f"keep names {name!r}, and so is a prediction called. Rename it first.")
-    if names and isinstance(template, np.ndarray | tuple):
+    if names and isinstance(template, np.ndarray | tuple | dict):
         raise ArgumentError("keep needs a dataframe, since arrays have no column names.")
     if isinstance(template, pd.DataFrame):
         require_columns(names, template.columns)
@@ -48,7 +50,7 @@ def prediction_frame(
     values: Array, columns: list[str], partition: Any, whole: Array | None, keep: list[Name]
 ) -> pd.DataFrame:
     """One row per row of `partition`. Those without a `whole` window or image get NaN."""
-    first = partition[0] if isinstance(partition, tuple) else partition
+    first = nesting.first(partition)
     index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
     if whole is not None:
         placed = np.full((len(index), len(columns)), np.nan, np.float32)
@@ -66,7 +68,8 @@ class Predicting:
     encoding: Encoding
     columns: list[str]
     keep: list[Name]
-    transform: Callable[..., Any] | None
+    transform: Travelling | None
+    as_array: bool = False
     opening: Opening = field(default_factory=Opening.current)
 
     def frame(
@@ -76,7 +79,7 @@ class Predicting:
         past: list[Table],
         predict: Callable[[Block], Array],
         warn: Callable[[str], None],
-    ) -> pd.DataFrame:
+    ) -> Any:
         partition = tasks.Recipe(self.transform).apply(raw, 0, number)
         encoding = self.encoding
         table = readings.applied(as_table(partition), encoding.readings)
@@ -105,6 +108,10 @@ class Predicting:
                 require_columns(dropped, table)
             partition = partition.assign(**{str(name): raw[name].array for name in dropped})
         whole = np.concatenate(wholes)
+        if self.as_array:
+            placed = np.full((len(whole), len(self.columns)), np.nan, np.float32)
+            placed[whole] = np.concatenate(values)
+            return placed
         return prediction_frame(
             np.concatenate(values),
             self.columns,

@@ -16,6 +16,7 @@ from dtf_lab.data.feed.survey import Wishes
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.base import Source
 from dtf_lab.driver.feed.opening import open_view
+from dtf_lab.driver.pipe_feed import PipeFeed
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.state import Tally
 from dtf_lab.model.training.messages import OpenScorer, Permute, Score, ScoreResults
@@ -23,18 +24,19 @@ from dtf_lab.protocol.to_scheduler import UpdateJob
 
 if TYPE_CHECKING:
     from dtf_lab.model.building.blueprint import Blueprint
+    from dtf_lab.model.pipelines.piped import Piped
 
 
-def score(remote: RemoteJob, feed: str, if_empty: str) -> dict[str, Any]:
+def score(remote: RemoteJob, feed: str, encoding: Encoding, if_empty: str) -> dict[str, Any]:
     """The metrics of one epoch of a feed, from workers that hold the model already."""
     workers = remote.allocation.workers
-    tally = sum(remote.perform(workers, Score(feed)), Tally())
+    tally = sum(remote.perform(workers, Score(feed, encoding.bare())), Tally())
     if not tally.rows:
         raise DataError(if_empty)
     return remote.perform(workers[:1], ScoreResults(tally))[0]
 
 
-def permute(remote: RemoteJob, feed: str, if_empty: str) -> dict[Any, Any]:
+def permute(remote: RemoteJob, feed: str, encoding: Encoding, if_empty: str) -> dict[Any, Any]:
     """Each column's rises in the loss, over the rows of all workers."""
     found = [one for one in remote.perform(remote.allocation.workers, Permute(feed)) if one[0]]
     if not found:
@@ -49,7 +51,7 @@ def evaluate(
     encoding: Encoding,
     source: Source,
     options: FeedOptions,
-    measure: Callable[[RemoteJob, str, str], dict[Any, Any]],
+    measure: Callable[[RemoteJob, str, Encoding, str], dict[Any, Any]],
 ) -> dict[Any, Any]:
     with remote:
         producer, client = remote.producer("evaluate"), remote.link.client
@@ -61,6 +63,15 @@ def evaluate(
             remote.link.call(
                 UpdateJob(remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=view.epoch_rows)
             )
-            results = measure(remote, producer.name, limits.no_rows("evaluate", encoding))
+            results = measure(remote, producer.name, encoding, limits.no_rows("evaluate", encoding))
             view.rows.warn_of_drift()
             return results
+
+
+def evaluate_pipeline(remote: RemoteJob, blueprint: Blueprint, piped: Piped) -> dict[str, Any]:
+    with remote:
+        remote.perform(remote.allocation.workers, OpenScorer(blueprint, piped.encoding))
+        (feed := PipeFeed(remote, "evaluate", piped, 0)).begin(0)
+        update = UpdateJob(remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=piped.epoch_rows)
+        remote.link.call(update)
+        return score(remote, feed.name, piped.encoding, "The dataset has no batches.")

@@ -80,7 +80,7 @@ class Folds:
             self.remote.keep(self._outcome)
 
     def _require_enough_rows(self, inputs: Inputs) -> None:
-        if (rows := inputs.training.epoch_rows) < self._folds:
+        if (rows := inputs.rows.epoch_rows) < self._folds:
             raise DataError(f"folds={self._folds} is more than the data's {rows} rows.")
         for label in inputs.training.encoding.columns:
             counts = (

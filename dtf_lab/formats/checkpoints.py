@@ -67,6 +67,7 @@ class Checkpoint:
     best_tables: tuple[Table, ...] = ()
     checksums: dict[int, int] = field(default_factory=dict)
     callbacks: tuple[CallbackState, ...] = ()
+    lead: int = 0  # The batches of all workers beyond the optimizer's count of steps.
     origin: str = ""  # The file that it was read from.
 
 
@@ -98,6 +99,7 @@ def _packed(checkpoint: Checkpoint, ids: vocabularies.Files) -> bytes:
         "frozen": checkpoint.frozen,
         "tables": [*map(manifest, checkpoint.tables)],
         "best_tables": [*map(manifest, checkpoint.best_tables)],
+        "lead": checkpoint.lead,
         "checksums": [*checkpoint.checksums.items()],
         "callbacks": [[one.kind, one.plain, [*one.arrays]] for one in checkpoint.callbacks],
     }
@@ -177,6 +179,7 @@ class Checkpoints:
                 best_tables=self._tables.read(header["best_tables"]),
                 checksums=dict(header["checksums"]),
                 callbacks=tuple(callbacks),
+                lead=header["lead"],
                 origin=name,
             )
 

@@ -43,6 +43,7 @@ def _model_with_named_codecs(manifest: Header) -> None:
     features = [c["name"] for f in encoding["fields"] if f["role"] == "x" for c in f["columns"]]
     encoding["altered"] = features if encoding.pop("transformed", False) else []
     manifest.update({"ids": [], "tables": [], "report": {}} | manifest)
+    manifest["attributes"] = {"layers": {}, "variables": {}}
     for field in encoding["fields"]:
         for column in field["columns"]:
             column["codec"] = _codec_of(column, field["form"])
@@ -82,6 +83,7 @@ def _checkpoint_with_names(header: Header) -> None:
         "encoding": None,
     }
     header |= {"frozen": [*map(str, header["frozen"])], "checksums": [], "callbacks": []}
+    header["lead"] = 0
 
 
 _MODELS = [_model_with_ids, _model_with_ngrams, _model_with_tables, _model_with_named_codecs]

@@ -19,7 +19,7 @@ from dtf_lab.common.files import storage
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables import saving as table_files
-from dtf_lab.formats import migrations, vocabularies
+from dtf_lab.formats import attributes, migrations, vocabularies
 from dtf_lab.model import hub
 from dtf_lab.model.building.blueprint import tolerant
 from dtf_lab.model.report import Report
@@ -68,6 +68,7 @@ def save(
         "encoding": encoding.to_json(),
         "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
         "report": vars(report) | {"unused": [*map(str, report.unused)]},
+        "attributes": attributes.of(model),
         "tables": [table_files.manifest(table) for table in tables],
     }
     staged = f"{folder}/{_STAGED.format(checksum[:16])}"
@@ -129,5 +130,6 @@ def load(
                 f"Keras cannot open {shown}/{_MODEL}: {cause} Pass your own layers and losses as "
                 "load(path, custom_objects={...})."
             ) from error
+    attributes.restore(model, manifest["attributes"])
     hold_tables(model, tables)
     return model, encoding, epochs, report

@@ -11,12 +11,15 @@ from dtf_lab.data.feed.view import View
 from dtf_lab.data.options import DataNeeds, FeedOptions
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.building.stored_network import StoredNetwork
+from dtf_lab.model.pipelines.piped import Piped
 
 _NO_PART_OF_THE_DATA = ("batch_size", "epochs", "transform")
 
 
-def describe_data(view: View, options: FeedOptions) -> dict[str, Any]:
+def describe_data(view: View | Piped, options: FeedOptions) -> dict[str, Any]:
     """What must stay the same for a position in the data to keep its meaning."""
+    if isinstance(view, Piped):
+        return {"tensors": str(view.encoding.columns), "batches": view.batches}
     survey, names = view.rows.survey, set(options.names()) - {*_NO_PART_OF_THE_DATA}
     return {name: str(getattr(options, name)) for name in sorted(names)} | {
         "columns": [] if options.features else [*map(str, survey.unused)],

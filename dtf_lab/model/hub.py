@@ -13,12 +13,12 @@ from typing import Any
 import keras
 
 
-def _is_theirs(thing: Any) -> bool:
+def is_theirs(thing: Any) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("keras_hub.")
 
 
 def is_task(model: Any) -> bool:
-    return _is_theirs(getattr(type(model), "fit", None)) and hasattr(model, "preprocess_samples")
+    return is_theirs(getattr(type(model), "fit", None)) and hasattr(model, "preprocess_samples")
 
 
 def preprocesses(model: Any) -> bool:
@@ -36,12 +36,21 @@ def takes_text(model: Any) -> bool:
     plain = inspect.isfunction(model) and not inspect.signature(model).parameters
     if plain and ("keras_hub" in sys.modules or "keras_hub" in model.__code__.co_names):
         model = model()
+    if isinstance(model, keras.Model) and not preprocesses(model):
+        inputs, layers = getattr(model, "inputs", None) or [], model.layers
+        first = layers[0] if isinstance(model, keras.Sequential) and layers else None
+        vectorizes = isinstance(first, keras.layers.TextVectorization)
+        return vectorizes or [one.dtype for one in inputs] == ["string"]
     return preprocesses(model) and getattr(model.preprocessor, "tokenizer", None) is not None
+
+
+def has_assets(layer: Any) -> bool:
+    return is_theirs(getattr(type(layer), "save_assets", None))
 
 
 def assets_of(layer: Any) -> dict[str, bytes]:
     """A tokenizer's vocabulary is no part of its config."""
-    if not (_is_theirs(getattr(type(layer), "save_assets", None))):
+    if not has_assets(layer):
         return {}
     with tempfile.TemporaryDirectory() as scratch:
         layer.save_assets(scratch)

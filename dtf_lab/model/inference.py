@@ -9,6 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data import nesting
 from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.reading import unwrapped
@@ -18,12 +20,18 @@ from dtf_lab.model.building import id_reads
 _BATCH_BYTES = 1024 * 1024
 
 
+def _outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> Any:
+    data = hub.preprocessed(model, tensors.for_model(model, inputs, list(batch)))
+    return model.predict_step(data)
+
+
 def named_outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> dict[str, Any]:
-    outputs = model.predict_step(
-        hub.preprocessed(model, tensors.for_model(model, inputs, list(batch)))
-    )
+    return _named(model, _outputs(model, inputs, batch))
+
+
+def _named(model: Any, outputs: Any) -> dict[str, Any]:
     if isinstance(outputs, dict):
-        return outputs
+        return {"_".join(map(str, path)): value for path, value in nesting.leaves(outputs)}
     flat = tf.nest.flatten(outputs)
     names = getattr(model, "output_names", None) if len(flat) > 1 else ["prediction"]
     numbered = [f"prediction_{number}" for number in range(len(flat))]
@@ -44,7 +52,16 @@ class Predictor:
         self._most = 32 if hub.preprocesses(model) else 4096  # It may make rows far larger.
 
         def step(*batch: Any) -> Any:
-            outputs = named_outputs(model, self._encoding, batch)
+            given = _outputs(model, self._encoding, batch)
+            outputs = _named(model, given)
+            for name in (name for name, value in outputs.items() if None in value.shape[1:]):
+                raise ArgumentError(
+                    f"The model's output {name!r} has no fixed shape, so it fits no table. Use the "
+                    "Keras model's own predict."
+                )
+            self.specs = [tf.TensorSpec.from_tensor(value) for value in outputs.values()]
+            places = {id(value): place for place, value in enumerate(outputs.values())}
+            self._places = tf.nest.map_structure(lambda value: places[id(value)], given)
             widths = {name: int(np.prod(value.shape[1:])) for name, value in outputs.items()}
             self.columns = [
                 column
@@ -57,6 +74,10 @@ class Predictor:
         self._step = tf.function(step, autograph=False)
         self._function = self._step.get_concrete_function(*tensors.specs(self._encoding))
         self._reads = id_reads.unchecked(id_reads.find(model, encoding))
+
+    def as_outputs(self, values: list[Any]) -> Any:
+        """From a value for each of the `specs`, what the model would return."""
+        return tf.nest.map_structure(values.__getitem__, self._places)
 
     def _predict(self, batch: Tensors) -> NDArray[np.float32]:
         for read in self._reads:

@@ -1,4 +1,4 @@
-"""Every private name of Keras's that dtf_lab uses. Each has a contract test."""
+"""The private names of Keras's that dtf_lab uses, but for those in `object_copy`."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras.src.backend.common import global_state
+
+CURRENT_RATE = "_get_current_learning_rate"  # An optimizer's method.
 
 
 def input_structure(model: Any) -> Any:
@@ -107,7 +109,7 @@ def direction(metric: Any) -> str | None:
 
 def undo_automatic_xla(model: Any) -> None:
     """Where it sees a GPU, Keras turns `jit_compile` on by itself, and then records it as asked."""
-    if not asks_for_xla(model):
+    if hasattr(model, "_jit_compile") and not asks_for_xla(model):
         model.jit_compile = False
         if arguments := compile_arguments(model):
             arguments["jit_compile"] = False
@@ -125,3 +127,23 @@ def rate_at(optimizer: Any, step: Any) -> Any:
     """The learning rate after so many steps, whatever the optimizer's own count says."""
     rate = optimizer._learning_rate
     return rate(step) if hasattr(rate, "get_config") else optimizer.learning_rate
+
+
+def unbuild(layer: Any) -> None:
+    layer._tracker.unlock()
+    for variable in own_variables(layer):
+        layer._tracker.untrack(variable)
+    layer.built = False
+
+
+def schedule_of(optimizer: Any) -> Any:
+    rate = optimizer._learning_rate
+    return rate if hasattr(rate, "get_config") else None
+
+
+def set_schedule(optimizer: Any, schedule: Any) -> None:
+    vars(optimizer)["_learning_rate"] = schedule
+
+
+def step_count(optimizer: Any) -> Any:
+    return optimizer._iterations

@@ -20,3 +20,4 @@ class Report:
     unused: list[Name] = field(default_factory=list)
     leaks: list[Name] = field(default_factory=list)
     plain_loss: bool = False
+    lead: int = 0  # The batches that a schedule has counted beyond the optimizer's steps.

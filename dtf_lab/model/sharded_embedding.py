@@ -118,6 +118,17 @@ class ShardedEmbedding(keras.layers.Embedding):
         self._require_memory("Start ps nodes to hold it.")
         super().build(input_shape)
 
+    def settle(self) -> bool:
+        """For a copy that has no rows yet. Return whether its table has changed its place."""
+        moved = APART.get() not in (None, self.apart)
+        self.apart ^= moved
+        if self.built and moved:
+            keras_internals.unbuild(self)
+            self.build(None)
+        elif self.built and self.apart:
+            _lead_to_table(self.embeddings, weakref.proxy(self))
+        return moved and self.built
+
     def fill(self, rows: Table | Any) -> None:
         """Take over a table, or an array of all rows."""
         if self.apart:

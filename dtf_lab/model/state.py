@@ -17,8 +17,11 @@ from dtf_lab.protocol.records import Allocation
 
 # A state holds all that training changes, by names that begin with one of these.
 State = dict[str, NDArray[Any]]
-WEIGHTS, OPTIMIZER = "model", "optimizer"
+WEIGHTS, OPTIMIZER, LOOSE = "model", "optimizer", "loose"
 STEP_COUNT = f"{OPTIMIZER}/iteration"
+
+
+WHOLE_BATCHES = 2**30  # The batch size that leaves a pipeline's batches as they come.
 
 
 def weights_in(state: State) -> State:
@@ -105,6 +108,7 @@ class FitPlan:
     epochs: int
     local_steps: int | None
     compiled_steps: int
+    insists: bool = False  # Whether the user asked for the mode.
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,8 @@ class Opened:
     changing: tuple[str, ...] = ()
     preprocesses: bool = False
     sharded: bool = False  # Whether the model has tables that the ps nodes must hold.
+    mode: str = ""  # The plan's, unless only another can run the model.
+    prints: bool = False  # Whether its step may print.
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,7 @@ class Round:
     seconds: float
     steps: int | None
     step: int = 0  # The optimizer's count of steps as it begins.
+    lead: int = 0  # By how many the batches of all workers are ahead of that count.
 
 
 @dataclass(frozen=True)
@@ -144,3 +151,4 @@ class RoundResult:
     tally: Tally
     steps: int
     epoch_ended: bool
+    batches: int

@@ -25,7 +25,10 @@ def current(variable: Any) -> NDArray[Any]:
 
 def specs(encoding: Encoding) -> list[Any]:
     """One `tf.TensorSpec` per field."""
-    return [tf.TensorSpec((None, *encoding.row_shape(f)), f.dtype) for f in encoding.fields]
+    return [
+        tf.TensorSpec((encoding.batch_rows, *encoding.row_shape(f)), f.dtype)
+        for f in encoding.fields
+    ]
 
 
 def layer_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
@@ -38,17 +41,33 @@ def layer_names(names: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
     return found
 
 
+def _widened(model: Any, x: Any) -> Any:
+    """Keras refuses one number a row where a matrix is needed. Here it counts as one column."""
+    first = model.layers[0] if isinstance(model, keras.Sequential) and model.layers else None
+    needs_matrix = isinstance(first, keras.layers.Dense | keras.layers.Flatten)
+    if needs_matrix and tf.is_tensor(x) and x.dtype != tf.string:
+        x = x if x.dtype.is_floating else tf.cast(x, keras.config.floatx())
+        return x[:, None] if x.shape.rank == 1 else x
+    return x
+
+
 def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
     """Pack a batch, in the structure that the model's inputs and outputs ask for."""
     batch = encoding.pack(tensors)
     x, *rest = batch if isinstance(batch, tuple) else (batch,)
+    if encoding.fields[0].nested:
+        x = _widened(model, x)
     inputs = keras_internals.input_structure(model)
     fields, preprocessor = encoding.role("x"), hub.preprocesses(model)
     takes_one = isinstance(inputs, keras.KerasTensor) or isinstance(model, keras.Sequential)
     if (
         len(fields) == 1
         and fields[0].name
-        and (preprocessor or (takes_one and fields[0].form == "image"))
+        and not fields[0].nested
+        and (
+            preprocessor
+            or (takes_one and (fields[0].form == "image" or fields[0].dtype == "string"))
+        )
     ):
         x = x[fields[0].name]
     if isinstance(x, dict) and inputs is not None and not isinstance(inputs, dict):

@@ -12,9 +12,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
+from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.context import Context
+from tensorflow.python.ops import script_ops
 
 __all__ = ["Context", "pywrap_tfe"]
 
@@ -80,3 +82,27 @@ def caller(concrete: Any, executor_name: str) -> Callable[..., list[NDArray[Any]
 
     call.owner = concrete  # type: ignore[attr-defined]  # TensorFlow forgets a function with it.
     return call
+
+
+def graph_of(dataset: Any) -> bytes:
+    """With the state of its variables and tables as it is now."""
+    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
+    return dataset._as_serialized_graph(None, True, ignore).numpy()
+
+
+def dataset_of(graph: bytes, specs: Any) -> Any:
+    return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), specs)
+
+
+def python_function(token: bytes) -> Any:
+    """What a `py_function` op of this process calls."""
+    return script_ops._py_funcs._funcs[token.decode()]
+
+
+def register_python_function(function: Any) -> bytes:
+    return script_ops._py_funcs.insert(function).encode()
+
+
+def autograph_module() -> Any:
+    """What converted functions know as `ag__`."""
+    return autograph._TRANSPILER.get_extra_locals()["ag__"]

@@ -10,8 +10,15 @@ from dtf_lab.data.feed.messages import FillQueue
 from dtf_lab.data.tables.table import Table
 from dtf_lab.model.building import id_reads, tracing
 from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.pipelines.base import Share
 from dtf_lab.model.state import FitPlan, Opened
-from dtf_lab.model.training.messages import OpenScorer, OpenServer, OpenTrainer
+from dtf_lab.model.training.messages import (
+    BeginPass,
+    OpenPipeline,
+    OpenScorer,
+    OpenServer,
+    OpenTrainer,
+)
 from dtf_lab.model.training.sharding import ShardPlan
 from dtf_lab.model.training.tables import OpenTables, Rule
 from dtf_lab.node.exchange.ps_server import ParameterServer
@@ -21,6 +28,7 @@ from dtf_lab.node.own_code.handle import Node
 from dtf_lab.node.own_code.strategies import Strategies
 from dtf_lab.node.tables.server import TableServer
 from dtf_lab.node.trainer import Trainer
+from dtf_lab.node.training.pipeline_queue import PipelineQueue
 from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
@@ -86,6 +94,15 @@ class Opener:
         if not (work.tables and work.tables.servers == servers):
             work.tables = TableServer(work.spec.name, tables, rule, servers)
         return work.tables.join(work, token)
+
+    @handles(OpenPipeline)
+    def open_pipeline(self, feed: str, share: Share) -> Opened:
+        queue = self._work.pipelines[feed] = PipelineQueue(self._work, share)
+        return Opened(self._work.host, queue.port)
+
+    @handles(BeginPass)
+    def begin_pass(self, feed: str, epoch: int, changes: dict[str, Any], dealer: Opened) -> None:
+        self._work.pipelines[feed].begin(epoch, changes, dealer)
 
     @handles(OpenScorer)
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:

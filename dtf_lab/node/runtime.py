@@ -12,12 +12,13 @@ import time
 import traceback
 from collections import OrderedDict
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.common import pickling
+from dtf_lab.common import modules, pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, NodeError
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.common.process import memory
@@ -125,7 +126,10 @@ class Runtime:
     def beat(self) -> Beat:
         works = list(self._works.values())
         held = [stream.held for work in works for stream in list(work.streams.values())]
-        return self._meter.beat(bool(works), sum(h[0] for h in held), sum(h[1] for h in held))
+        piped = [queue.held for work in works for queue in list(work.pipelines.values())]
+        nbytes = sum(one[1] for one in held + piped)
+        beat = self._meter.beat(bool(works), sum(one[0] for one in held), nbytes)
+        return replace(beat, held_items=sum(one[0] for one in piped))
 
     @handles(Reserve)
     def reserve(self, spec: NodeSpec, security: Any = None) -> tuple[int, int]:
@@ -231,6 +235,7 @@ def _predictor(blueprint: Any, encoding: Any) -> Predictor:
 def main(descriptor: int) -> None:
     # Forked nodes would otherwise all draw the launcher's random numbers.
     notice.outlast_sigterm()
+    modules.serve_others()
     random.seed()
     np.random.seed()
     os.set_inheritable(descriptor, False)

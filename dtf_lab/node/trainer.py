@@ -13,12 +13,23 @@ import keras
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, keras_internals, tensors
-from dtf_lab.model.building import fingerprint, id_reads, optimizers, stored_network, tracing
+from dtf_lab.model.building import (
+    fingerprint,
+    id_reads,
+    optimizers,
+    schedules,
+    stored_network,
+    tracing,
+    variables,
+)
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.frozen import AS_BUILT
 from dtf_lab.model.sharded_embedding import layers_apart, tables_of
 from dtf_lab.model.state import (
+    LOOSE,
     FitPlan,
     Opened,
     Patch,
@@ -49,8 +60,8 @@ from dtf_lab.node.exchange.ps_worker import PsWorker
 from dtf_lab.node.exchange.sync import Sync
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.tables.lookups import Lookups, rule_of
-from dtf_lab.node.training import steps
-from dtf_lab.node.training.batches import Batches
+from dtf_lab.node.training import calls, steps
+from dtf_lab.node.training.batches import batches_of
 from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
@@ -58,6 +69,19 @@ from dtf_lab.protocol.messages import handles
 _REPORT_SECONDS = 0.5
 _LEAST_FROZEN = 4096
 _EXCHANGES: dict[str, type[Exchange]] = {"sync": Sync, "local": Local}
+
+
+def _runnable(plan: FitPlan, trace: tracing.Trace) -> FitPlan:
+    """A step that makes its own updates can only be averaged afterwards."""
+    several = len(plan.allocation.workers) > 1
+    if trace.model.run_eagerly and (several or plan.mode == "ps"):
+        raise ArgumentError("run_eagerly=True is for debugging on one worker. Pass workers=1.")
+    if trace.applies and plan.mode != "local" and plan.insists and (several or plan.mode == "ps"):
+        raise ArgumentError(
+            f"mode={plan.mode!r} makes one update in a step, with one optimizer, and this "
+            "train_step makes more. Use mode='local'."
+        )
+    return replace(_light(plan), mode="local") if trace.applies else _light(plan)
 
 
 def _layout(plan: FitPlan) -> tuple[type[Exchange], int]:
@@ -92,7 +116,11 @@ class Trainer:
             plan.class_weight,
             Lookup(remote=self._lookups.tracing),
         )
-        self._model, plan = self._trace.model, _light(plan)
+        self._model, plan = self._trace.model, _runnable(plan, self._trace)
+        self._settings = fingerprint.settings_of(self._model)
+        # The ps nodes count every worker's batch anyway, and dtf_lab's own models plan in updates.
+        counts_batches = plan.mode != "ps" and not plan.blueprint.spec.version
+        self._stretch = schedules.Stretch(self._model) if counts_batches else None
         self._reads = id_reads.find(self._model, plan.encoding)
         self._seeds = keras_internals.seed_generators(self._model)
         self._exchange, self._loaded = self._new_exchange(plan), False
@@ -108,7 +136,7 @@ class Trainer:
             else:
                 rest = zlib.crc32(content, rest)
         self._digests = frozen, rest
-        rate = self._model.optimizer.learning_rate
+        rate = self._exchange.optimizer.learning_rate
         names = [name for name, variable in state.items() if variable is rate]
         self._rate = (names[0], float(rate.numpy())) if names else None
 
@@ -122,7 +150,7 @@ class Trainer:
         return plan.allocation.rank(self._name) == self._rank
 
     def join(self, work: Work, plan: FitPlan) -> Opened:
-        plan = _light(plan)
+        plan = _runnable(plan, self._trace)
         if _layout(plan) != _layout(self._exchange.plan):
             self._exchange = self._new_exchange(plan)
         self._work, self._plan, self._epoch = work, plan, -1
@@ -133,13 +161,15 @@ class Trainer:
         return Opened(
             work.host,
             exchange.port,
-            fingerprint.signature(model, list(exchange.state.values())),
+            fingerprint.signature(
+                model, [v for name, v in exchange.state.items() if not name.startswith(LOOSE)]
+            ),
             model.steps_per_execution,
-            fingerprint.settings_of(model),
+            self._settings,
             id_reads.untrained_rows(
                 [r for r in self._reads if r.layer not in apart], exchange.state
             ),
-            optimizers.finalizes(model.optimizer),
+            any(map(optimizers.finalizes, variables.optimizers_of(model).values())),
             self._rate,
             self._loaded,
             self._frozen,
@@ -147,6 +177,8 @@ class Trainer:
             tuple(exchange.changing()),
             hub.preprocesses(model),
             bool(apart),
+            plan.mode,
+            calls.may_print(self._trace.function) and not apart,
         )
 
     @handles(WarmUp)
@@ -220,10 +252,10 @@ class Trainer:
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
             self._epoch = round_.epoch
-            self._batches = Batches(self._work, round_.feed, self._reads, self._lookups)
+            self._batches = batches_of(self._work, round_.feed, self._reads, self._lookups)
             self._reseed(round_.epoch)
         batches, tallier = self._batches, exchange.tallier
-        batches.rows = made = 0
+        batches.rows = batches.count = made = 0
         tallier.reset()
         meter.enter(COMPUTING)
         now = time.monotonic()
@@ -232,6 +264,8 @@ class Trainer:
             now + _REPORT_SECONDS,
             round_.steps or math.inf,
         )
+        if self._stretch:
+            self._stretch.begin(round_.lead, len(self._plan.allocation.workers))
         exchange.begin(new_epoch)
         self._lookups.begin(round_.step, *exchange.table_steps)
         while True:
@@ -249,33 +283,36 @@ class Trainer:
         if not turn.steps:
             meter.metrics = {}  # They would hide the figures of later epochs too short to report.
         return RoundResult(
-            batches.stream.marks(), tallier.tally(batches.rows), made, not turn.steps
+            batches.marks(), tallier.tally(batches.rows), made, not turn.steps, batches.count
         )
 
     @handles(Results)
     def results(self, tally: Tally) -> dict[str, Any]:
         return self._exchange.tallier.results_of(tally)
 
-    def _scoring(self) -> Scorer:
+    def _scoring(self, encoding: Encoding) -> Scorer:
         if self._scorer is None:
             with self._plan.blueprint.defaults.in_force():
                 trace = tracing.Trace(
                     self._model,
-                    self._plan.encoding,
+                    encoding,
                     False,
                     None,
                     self._exchange.lookup,
                     self._trace.plain_loss,
                 )
             trace.written = [v for v in trace.written if not self._exchange.is_table(v)]
-            self._scorer = Scorer(self._work, trace, self._reads, self._lookups)
+            same = encoding.only("x") == self._plan.encoding.only("x")
+            reads = self._reads if same else id_reads.find(self._model, encoding)
+            self._scorer = Scorer(self._work, trace, reads, self._lookups)
         return self._scorer
 
     @handles(Score)
-    def score(self, feed: str) -> Tally:
+    def score(self, feed: str, encoding: Encoding) -> Tally:
         with self._exchange.newest_weights():
-            return self._scoring().score(feed)
+            return self._scoring(encoding).score(feed, encoding)
 
     @handles(ScoreResults)
     def score_results(self, tally: Tally) -> dict[str, Any]:
-        return self._scoring().results(tally)
+        assert self._scorer
+        return self._scorer.results(tally)

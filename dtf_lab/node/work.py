@@ -29,6 +29,7 @@ class Work:
         self.ended = threading.Event()
         self.calls: set[threading.Thread] = set()
         self.streams: dict[str, Stream] = {}
+        self.pipelines: dict[str, Any] = {}
         self.session: Any = None
         self.tables: Any = None
         self._channel = channel
@@ -72,4 +73,5 @@ class Work:
             with tolerating("close a part of a job", Exception):
                 self._closers.pop()()
         self.streams.clear()
+        self.pipelines.clear()
         self.session = self.tables = None

@@ -60,6 +60,7 @@ class Beat:
     exchanging: float = 0.0
     held_rows: int = 0
     held_bytes: int = 0
+    held_items: int = 0  # The batches that a pipeline has made ahead.
     metrics: dict[str, float] = field(default_factory=dict)
 
 

@@ -64,7 +64,7 @@ def judge(
         return Verdict(
             "input-bound",
             f"Input-bound: workers wait for data {waiting:.0%} of the time.{stall} Add Dask "
-            "workers, lighten the transform, or persist the dataframe.",
+            "workers, lighten the transform or the pipeline, or persist the dataframe.",
         )
     if 1 - waiting - computing >= _EXCHANGING:
         remedy = "Raise local_steps or" if job.mode == "local" else 'Try mode="local", raise'

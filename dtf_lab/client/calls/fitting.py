@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import keras
 from distributed import LocalCluster
 
-from dtf_lab.client.calls import prepared
+from dtf_lab.client.calls import keras_inputs, prepared
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.jobs.progress import Progress
 from dtf_lab.client.jobs.runs import Run, Search, listed, with_whereabouts
@@ -19,6 +20,7 @@ from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, JobCancelled, TrainingFailed
 from dtf_lab.common.logs import warn
 from dtf_lab.common.options.checks import whole_number
+from dtf_lab.data.sources.base import Source
 from dtf_lab.driver import detached
 from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.driver.fit.arguments.request import Earlier, FitRequest
@@ -36,15 +38,33 @@ from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
 def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
     fit, options = FitOptions.parse(given, isinstance(model, ModelSpec))
-    if isinstance(model, TrainedModel):
-        earlier = Earlier(model._encoding, model.history.to_dict("records"))
-        blueprint = model._blueprint()
-        source = prepared.source_for(link, data, model, given.get("transform"), "fit")
-    else:
-        earlier, blueprint, source = None, Blueprint.of(model), prepared.source_of(link, data)
-    validation = (
-        None if fit.validation_data is None else prepared.source_of(link, fit.validation_data)
+    data, fit = keras_inputs.in_steps(data, fit, options)
+    source: Source | None = keras_inputs.pipeline_of(
+        data, options.shuffle, fit.steps_per_epoch, "steps_per_epoch"
     )
+    if source:
+        if isinstance(model, ModelSpec):
+            raise ArgumentError("dtf_lab's own models learn from a table, and not from a dataset.")
+        keras_inputs.refuse_options_for_rows(fit, options)
+    if isinstance(model, TrainedModel):
+        earlier = Earlier(model._encoding, model.history.to_dict("records"), model._report.lead)
+        blueprint = model._blueprint()
+        source = source or prepared.source_for(link, data, model, given.get("transform"), "fit")
+    else:
+        earlier, blueprint = None, Blueprint.of(model)
+        source = source or prepared.source_of(link, data)
+    if getattr(model, "run_eagerly", False) and fit.workers is None:
+        fit = replace(fit, workers=1)
+    size = fit.validation_batch_size or given.get("batch_size")
+    held = fit.validation_data
+    if isinstance(held, list) and isinstance(data, tuple) and hasattr(held[-1], "shape"):
+        held = tuple(held)  # Keras takes a list for a pair too.
+    held = keras_inputs.first_steps(held, fit.validation_steps, size, "validation_steps")
+    validation: Source | None = keras_inputs.pipeline_of(
+        held, False, fit.validation_steps, "validation_steps"
+    )
+    if validation is None and held is not None:
+        validation = prepared.source_of(link, held)
     options = prepared.options_for(source, prepared.with_raw_text(model, source, options), given)
     return FitRequest.checked(blueprint, earlier, source, validation, fit, options)
 

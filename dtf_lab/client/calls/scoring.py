@@ -1,62 +1,33 @@
-"""`evaluate` and `predict` on the nodes."""
+"""`evaluate` and `explain` on the nodes."""
 
 from __future__ import annotations
 
-import contextlib
-import threading
-import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
-
-import dask
-import dask.dataframe as dd
-import numpy as np
-import pandas as pd
-import tenacity
-from dask.delayed import Delayed
-from distributed import get_worker
 
 from dtf_lab.client.calls.prepared import source_for
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel
-from dtf_lab.common import pickling
-from dtf_lab.common.errors import ArgumentError, ClusterError, NodeLost
-from dtf_lab.common.pickling import Pickled
-from dtf_lab.dask_worker.agent import Agent, agent_of
-from dtf_lab.data.blocks import Block
-from dtf_lab.data.encoding.columns import Table
-from dtf_lab.data.encoding.infer import require_columns
-from dtf_lab.data.feed.messages import Predict
-from dtf_lab.data.feed.rows import Rows, new_order
-from dtf_lab.data.feed.survey import Wishes
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.feed.rows import new_order
 from dtf_lab.data.options import FeedOptions, ScoreKeywords, Transform
-from dtf_lab.data.predictions import Predicting, kept_columns, prediction_frame, transform_for
-from dtf_lab.data.sources.engines import DaskEngine
-from dtf_lab.data.sources.kinds import as_source
-from dtf_lab.data.tables.reading import ROUTES
 from dtf_lab.driver import evaluation
+from dtf_lab.driver.feed.opening import with_own_weights
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.protocol.messages import T, ToScheduler
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
-from dtf_lab.protocol.to_scheduler import CallWorker, Settled, WarnOnce
-
-_outlasting_losses = tenacity.retry(
-    retry=tenacity.retry_if_exception_type(NodeLost),
-    stop=tenacity.stop_after_attempt(5),
-    wait=tenacity.wait_incrementing(1, 1),
-    reraise=True,
-)
 
 
-def _blueprint(trained: TrainedModel) -> Any:
+def blueprint_of(trained: TrainedModel) -> Any:
     if not isinstance(trained, TrainedModel):
-        raise ArgumentError(f"Expected what fit or load returns, not {type(trained).__name__}.")
-    return replace(trained._blueprint(), optimizer_values=[])
+        raise ArgumentError(
+            f"Expected a Keras model, or what fit or load returns, not {type(trained).__name__}."
+        )
+    return trained._blueprint(trains=False)
 
 
 def _batch_size(trained: TrainedModel) -> int:
@@ -67,21 +38,39 @@ def _batch_size(trained: TrainedModel) -> int:
 
 
 def evaluate(
-    link: Link, trained: TrainedModel, data: Any, given: Mapping[str, Any]
+    link: Link, trained: Any, data: Any, steps: int | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
+    from dtf_lab.client.calls import keras_inputs, untrained
     from dtf_lab.driver.fit.arguments.request import require_same_columns
+    from dtf_lab.model.pipelines.piped import Piped
 
-    blueprint, allowed = _blueprint(trained), tuple(ScoreKeywords.__annotations__)
+    given = {key: value for key, value in given.items() if value is not None}
+    data = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")
+    allowed = tuple(ScoreKeywords.__annotations__)
+    if not (isinstance(trained, TrainedModel) or getattr(trained, "compiled", True)):
+        raise ArgumentError("The model is not compiled. Call model.compile(loss=...) first.")
+    if pipeline := keras_inputs.pipeline_of(data, False, steps, "steps"):
+        options = FeedOptions.parse(given, ("batch_size", "seed"))
+        blueprint = blueprint_of(untrained.wrapped(trained, lambda: pipeline.encoding))
+        remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
+        piped = Piped.of(pipeline, new_order(options), steps)
+        work = partial(evaluation.evaluate_pipeline, remote, blueprint, piped)
+        return Job("evaluate", work, remote.stop)._block()
+    trained = untrained.for_data(link, trained, data, FeedOptions.parse(given, allowed))
+    blueprint = blueprint_of(trained)
     options = replace(
         FeedOptions.parse({"batch_size": _batch_size(trained), **given}, allowed), shuffle=False
     )
     require_same_columns(options, trained._encoding)
     source = source_for(link, data, trained, given.get("transform"), "evaluate")
-    return _scored(link, blueprint, trained._encoding, source, options, evaluation.score)
+    encoding = (
+        trained._encoding if options.transform else with_own_weights(trained._encoding, source)
+    )
+    return _scored(link, blueprint, encoding, source, options, evaluation.score)
 
 
 def explain(link: Link, trained: TrainedModel, data: Any, transform: Transform) -> Importances:
-    blueprint, given = _blueprint(trained), {"seed": 0, "transform": transform}
+    blueprint, given = blueprint_of(trained), {"seed": 0, "transform": transform}
     options = FeedOptions.parse({"batch_size": _batch_size(trained), **given})
     source = source_for(link, data, trained, transform, "explain")
     rises = _scored(link, blueprint, trained._encoding, source, options, evaluation.permute)
@@ -91,107 +80,3 @@ def explain(link: Link, trained: TrainedModel, data: Any, transform: Transform) 
 def _scored(link: Link, *arguments: Any) -> dict[Any, Any]:
     remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
     return Job("evaluate", partial(evaluation.evaluate, remote, *arguments), remote.stop)._block()
-
-
-class _Packed:
-    """Keeps the model whole and opaque as Dask builds the graph."""
-
-    def __init__(
-        self, link: Link, trained: TrainedModel, keep: Any, transform: Any, meta: Any
-    ) -> None:
-        self.id, self.cluster = uuid.uuid4().hex, link.cluster
-        blueprint, encoding = _blueprint(trained), trained._encoding.only("x")
-        self.content = pickling.pack((blueprint, encoding.bare()))
-        columns = trained._predictor().columns
-        self.predicting = Predicting(
-            encoding,
-            columns,
-            kept_columns(keep, columns, meta),
-            transform_for(encoding, transform, "predict"),
-        )
-
-    def __dask_tokenize__(self) -> str:
-        return self.id
-
-
-def _ask(model: _Packed, message: ToScheduler[T], on_agent: Callable[[Agent], T]) -> T:
-    try:
-        dask_worker = get_worker()
-    except ValueError:  # The frame is being computed on the client's own threads.
-        if not isinstance(link := ROUTES.get(model.cluster), Link):
-            raise ClusterError("Compute predictions on the cluster's Dask client.") from None
-        return link.long_call(message)
-    return on_agent(agent_of(dask_worker))
-
-
-def _ask_node(model: _Packed, turn: int, content: Pickled | None, block: Block) -> Any:
-    request = Predict(model.id, content, block)
-    relayed = CallWorker(model.cluster, turn, request)
-    return _ask(model, relayed, lambda agent: agent.call_any_worker(request, turn))
-
-
-def _predict(partition: Any, model: _Packed, number: int, past: list[Table]) -> pd.DataFrame:
-    def warn(text: str) -> None:
-        notice = WarnOnce(model.id + text if "left out" in text else model.id, text)
-        _ask(model, notice, lambda agent: agent.tell_scheduler(notice))
-
-    @_outlasting_losses
-    def on_a_node(block: Block) -> Any:
-        values = _ask_node(model, number, None, block)
-        return _ask_node(model, number, model.content, block) if values is None else values
-
-    return model.predicting.frame(partition, number, past, on_a_node, warn)
-
-
-def _predict_frame(partition: Any, model: _Packed, partition_info: Any = None) -> pd.DataFrame:
-    return _predict(partition, model, (partition_info or {}).get("number", 0), [])
-
-
-def _numbered(frame: pd.DataFrame, start: int) -> pd.DataFrame:
-    return frame.set_axis(pd.RangeIndex(start, start + len(frame)))
-
-
-def _rows(partition: Any) -> int:
-    return len(partition[0] if isinstance(partition, tuple) else partition)
-
-
-def predict(
-    link: Link, trained: TrainedModel, data: Any, keep: Any, transform: Any
-) -> dd.DataFrame:
-    link.long_call(Settled(link.cluster))
-    source = as_source(data)
-    packed = _Packed(link, trained, keep, transform, source.meta)
-    transform = packed.predicting.transform
-    options = FeedOptions(shuffle=False, transform=transform)
-    encoding, columns, keep = (how := packed.predicting).encoding, how.columns, how.keep
-    model = dask.delayed(packed, name=f"dtf-model-{packed.id}")
-    template = pd.DataFrame(columns=keep)
-    if isinstance(source.meta, pd.DataFrame):
-        template = source.meta
-        require_columns([] if transform else encoding.column_names, template.columns)
-    nothing = np.empty((0, len(columns)), np.float32)
-    meta = prediction_frame(nothing, columns, template.iloc[:0], None, keep)
-    if source.frame is not None and not encoding.window:
-        inputs = (
-            source.frame
-            if transform
-            else source.frame[list(dict.fromkeys([*encoding.column_names, *keep]))]
-        )
-        return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
-
-    engine, wishes = DaskEngine(link.client), Wishes(encoding, also=keep, regroups=False)
-    stop, order = threading.Event(), new_order(options)
-    rows = Rows.open(source, options, engine, stop, wishes=wishes, order=order)
-    with contextlib.closing(rows):
-        parts, lengths = [], []
-        for index in range(rows.source.partitions):
-            graph, (key,) = rows.source.graph([index])
-            partition = Delayed(key, graph, layer=None)
-            parts.append(dask.delayed(_predict)(partition, model, index, rows.survey.past(index)))
-            lengths.append(dask.delayed(_rows)(partition))
-        if not source.has_index:
-            # Arrays and Spark have no index, so their rows are numbered throughout.
-            starts = np.cumsum([0, *link.client.compute(lengths, sync=True)]).tolist()
-            parts = [dask.delayed(_numbered)(part, starts[i]) for i, part in enumerate(parts)]
-    with dask.config.set({"dataframe.convert-string": False}):  # It would turn lists into text.
-        return dd.from_delayed(parts, meta=meta, verify_meta=False)

@@ -10,12 +10,14 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, listing, type_name
 from dtf_lab.common.logs import warn
 from dtf_lab.common.process.quiet import import_tensorflow
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name, Transform
 from dtf_lab.data.predictions import Predicting, kept_columns, transform_for
+from dtf_lab.data.sources.kinds import arrays_in
 from dtf_lab.driver import leases
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
@@ -26,6 +28,13 @@ from dtf_lab.views.model_summary import model_summary
 
 def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
     return pd.DataFrame(epochs, index=pd.RangeIndex(1, len(epochs) + 1, name="epoch"))
+
+
+def as_inputs(model: Any, data: Any) -> Any:
+    """As many arrays as a model has inputs are those, and no `(x, y)` or list of parts."""
+    count = len(getattr(model, "inputs", None) or ())
+    several = isinstance(data, list | tuple) and len(data) == count > 1
+    return (tuple(data),) if several and all(hasattr(one, "dtype") for one in data) else data
 
 
 class TrainedModel:
@@ -81,10 +90,17 @@ class TrainedModel:
             scores, kinds, report.leaks
         )
 
-    def _blueprint(self) -> Any:
+    def _blueprint(self, trains: bool = True) -> Any:
         from dtf_lab.model.building.blueprint import Blueprint
 
-        return replace(Blueprint.of(self.model, self._function), plain_loss=self._report.plain_loss)
+        return replace(
+            Blueprint.of(self.model, self._function, trains), plain_loss=self._report.plain_loss
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        history = self.history.to_dict("records")
+        outcome = Outcome(self._blueprint(), self._encoding, {}, history, self._report)
+        return _unpickled, (pickling.pack(outcome), self._within)
 
     def _predictor(self) -> Any:
         from dtf_lab.model.inference import Predictor
@@ -111,7 +127,9 @@ class TrainedModel:
             df = df.compute()
         if (frame := tables.from_stream(df)) is not None:
             df = frame
-        if not isinstance(df, pd.DataFrame | np.ndarray | tuple):
+        df = as_inputs(self.model, df)
+        df = df if isinstance(df, pd.DataFrame) else arrays_in(df)
+        if not isinstance(df, pd.DataFrame | np.ndarray | tuple | dict):
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(df)}.")
         predictor = self._predictor()
         kept = kept_columns(keep, predictor.columns, df)
@@ -157,6 +175,17 @@ class TrainedModel:
         from dtf_lab.client.models import embeddings
 
         return embeddings.frame(self.model, self._encoding, column)
+
+
+def _unpickled(pickled: pickling.Pickled, within: dict[float, dict[str, float]]) -> TrainedModel:
+    import_tensorflow()
+    outcome = pickling.unpack(pickled)
+    blueprint, history = outcome.blueprint, history_frame(outcome.history)
+    trained = TrainedModel(
+        outcome.model(), outcome.encoding, history, blueprint.function, outcome.report
+    )
+    trained._within = within
+    return trained
 
 
 def trained_from(outcome: Outcome, link: Link, run: str, model: Any = None) -> TrainedModel:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import DataError, type_name
+from dtf_lab.data import nesting
 from dtf_lab.data.options import Name
 from dtf_lab.readers import vectors
 from dtf_lab.readers.text.values import READINGS
@@ -78,12 +79,12 @@ def as_table(partition: Any) -> dict[Name, Values]:
             twice = partition.columns[partition.columns.duplicated()][0]
             raise DataError(f"Column {twice!r} appears twice. Rename or drop one of them.")
         return dict(partition.items())
-    arrays = (partition,) if isinstance(partition, np.ndarray) else partition
-    if isinstance(arrays, tuple) and arrays and all(isinstance(a, np.ndarray) for a in arrays):
-        if len({len(array) for array in arrays}) > 1:
-            lengths = " and ".join(str(len(array)) for array in arrays)
+    arrays: dict[Name, Values] = dict(nesting.named(partition).items())
+    if arrays and all(isinstance(array, np.ndarray) for array in arrays.values()):
+        if len({len(array) for array in arrays.values()}) > 1:
+            lengths = " and ".join(str(len(array)) for array in arrays.values())
             raise DataError(f"The paired arrays differ in length: {lengths} rows.")
-        return dict(zip("xyw", arrays, strict=False))
+        return arrays
     raise DataError(
         "A partition must be a pandas DataFrame, an array or an (x, y) pair of arrays, "
         f"not {type_name(partition)}. Check what transform returns."

@@ -10,7 +10,8 @@ from typing import Any
 from dtf_lab.common.errors import ArgumentError, DataError, listing, suggestion
 from dtf_lab.data.encoding import codecs
 from dtf_lab.data.encoding.codecs.base import Column, Form, Question, Role
-from dtf_lab.data.encoding.spec import Encoding, Field
+from dtf_lab.data.encoding.codecs.tensors import Tensor
+from dtf_lab.data.encoding.spec import Encoding, Field, array_field
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import DataNeeds, FeedOptions, Name, Selection, names_in
 
@@ -106,6 +107,22 @@ def outline(options: FeedOptions, columns: list[Name], arrays: bool, aside: list
     return Encoding(tuple(fields), options.window, options.window_by)
 
 
+def outline_of_arrays(types: Mapping[Name, Any], natives: Mapping[Name, str]) -> Encoding:
+    """Each array as Keras would hand it over, but gaps are filled and a text label is numbered."""
+    fields = []
+    for name, type_ in types.items():
+        if isinstance(type_, DataError):
+            raise type_
+        is_feature, native = str(name)[0] == "x", natives.get(name)
+        if native and str(name)[0] != "w" and (is_feature or native != "string"):
+            fields.append(array_field(Tensor(name, native, type_.shape)))
+        else:
+            fields.append(
+                array_field(Column(name), "matrix" if is_feature and type_.shape else "lone")
+            )
+    return Encoding(tuple(fields))
+
+
 def questions(
     blank: Encoding, options: FeedOptions, limit: int, needs: DataNeeds, likely: Mapping[Name, str]
 ) -> dict[Name, Question]:
@@ -114,7 +131,7 @@ def questions(
     by_name = isinstance(options.max_length, dict)
     # A column may serve twice. The last word is that of the field which needs a vocabulary.
     for field in sorted(blank.fields, key=_needs_vocabulary):
-        for name in (column.name for column in field.columns):
+        for name in (column.name for column in field.columns if not isinstance(column, Tensor)):
             length = options.length_of(name) if field.role == "x" or by_name else None
             guess = likely.get(name, "") if (field.role, field.form) == ("x", "matrix") else ""
             option = (
@@ -147,6 +164,8 @@ def complete(
     """Fill an outline with what the data has shown."""
 
     def learnt(field: Field, column: Column) -> Column:
+        if isinstance(column, Tensor):
+            return column
         question = replace(asked[column.name], role=field.role, form=field.form)
         return codecs.learn(column.name, summaries[column.name], question)
 

@@ -6,11 +6,12 @@ import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.data import nesting
 from dtf_lab.data.encoding import codecs
 from dtf_lab.data.encoding.codecs.base import Column, Form, Place, Role
 from dtf_lab.data.encoding.codecs.categories import ClassLabel
@@ -29,6 +30,13 @@ class Field:
     name: str | None
     form: Form
     columns: tuple[Column, ...] = dataclasses.field(hash=False)
+    nested: bool = False  # Whether its column's name says where it stands among the arrays.
+
+    @property
+    def path(self) -> nesting.Path:
+        if self.nested:
+            return nesting.path_in(str(self.columns[0].name))
+        return () if self.name is None else (self.name,)
 
     @property
     def key(self) -> str:
@@ -80,6 +88,13 @@ class Field:
         return matrix.reshape(lead + self.shape)
 
 
+def array_field(column: Column, form: Form = "lone") -> Field:
+    """For an array whose name says where it stands."""
+    name = str(column.name)
+    path = nesting.path_in(name)
+    return Field(cast(Role, name[0]), "_".join(map(str, path)) or None, form, (column,), True)
+
+
 @dataclass(frozen=True)
 class Encoding:
     """The id columns' `vocabularies` may be large. Only what reads raw rows is given them.
@@ -94,6 +109,7 @@ class Encoding:
     bounds: Mapping[Name, tuple[float, float]] = dataclasses.field(default_factory=dict)
     readings: Mapping[Name, str] = dataclasses.field(default_factory=dict)
     altered: tuple[Name, ...] = ()
+    batch_rows: int | None = None  # Those of every batch, if a pipeline says so.
     vocabularies: Mapping[Name, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     def bare(self) -> Encoding:
@@ -135,7 +151,9 @@ class Encoding:
         return replace(self, fields=tuple(field for field in fields if field.columns))
 
     def only(self, *roles: Role) -> Encoding:
-        return replace(self, fields=tuple(f for f in self.fields if f.role in roles))
+        return replace(
+            self, fields=tuple(f for f in self.fields if f.role in roles), batch_rows=None
+        )
 
     def row_shape(self, field: Field) -> tuple[int, ...]:
         return (self.window, *field.shape) if self.window and field.role == "x" else field.shape
@@ -143,17 +161,15 @@ class Encoding:
     @property
     def row_bytes(self) -> int:
         """About what one row takes in a batch."""
-        return sum(4 * math.prod(self.row_shape(field)) for field in self.fields)
+        return sum(4 * math.prod(n or 1 for n in self.row_shape(field)) for field in self.fields)
 
     def pack(self, tensors: list[Any]) -> Any:
         """Arrange one value per field as `x`, `(x, y)` or `(x, y, w)`."""
-        roles: dict[str, Any] = {}
-        for field, tensor in zip(self.fields, tensors, strict=True):
-            if field.name is None:
-                roles[field.role] = tensor
-            else:
-                roles.setdefault(field.role, {})[field.name] = tensor
-        return tuple(roles.values()) if len(roles) > 1 else roles["x"]
+        pairs = zip(self.fields, tensors, strict=True)
+        roles = nesting.assembled(((field.role, *field.path), tensor) for field, tensor in pairs)
+        if len(roles) == 1:
+            return roles["x"]
+        return tuple(map(roles.get, nesting.ROLES[: 3 if "w" in roles else 2]))
 
     def map_columns(self, change: Callable[[Field, Column], Column]) -> Encoding:
         fields = [replace(f, columns=tuple(change(f, c) for c in f.columns)) for f in self.fields]
@@ -178,7 +194,7 @@ class Encoding:
         fields = [vars(f) | {"columns": [*map(codecs.to_json, f.columns)]} for f in self.fields]
         stored = vars(self) | {"fields": fields, "bounds": [*self.bounds.items()]}
         stored["readings"] = [*self.readings.items()]
-        del stored["vocabularies"]
+        del stored["vocabularies"], stored["batch_rows"]
         return stored
 
     @classmethod

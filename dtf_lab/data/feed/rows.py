@@ -106,7 +106,7 @@ class Rows:
         """Settle the encoding. Only rows that it `keeps` can be split as they are read."""
         window = options.window or (wishes.given and wishes.given.window) or 1
         recipe = tasks.Recipe(
-            options.transform,
+            options.travelling,
             order.seed,
             repeatable=options.seed is not None,
             shuffle=options.shuffle,

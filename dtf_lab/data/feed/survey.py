@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 from dask.dataframe.utils import has_known_categories
 
-from dtf_lab.common.errors import DataError
+from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.options import settings
 from dtf_lab.data.encoding import codecs, infer, readings, suspicions, windows
 from dtf_lab.data.encoding.codecs.base import Question
@@ -174,7 +174,12 @@ class Surveyor:
         return [one for one in probes if one.rows] or probes[:1]
 
     def _outline(self, probes: list[tasks.Probe]) -> Encoding:
-        columns, arrays = list(probes[0].types), probes[0].arrays
+        columns, arrays, option = list(probes[0].types), probes[0].arrays, self._options.for_columns
+        nested = arrays and any("[" in str(name) for name in columns)
+        if nested and option:
+            raise ArgumentError(f"{option} cannot be used with arrays in tuples or dicts.")
+        if nested or (arrays and self._wishes.needs.as_given and not option):
+            return infer.outline_of_arrays(probes[0].types, probes[0].natives)
         return self._blank or infer.outline(self._options, columns, arrays, self._aside)
 
     def _readings(self, probes: list[tasks.Probe]) -> Readings:

@@ -15,6 +15,8 @@ import pandas as pd
 from dask.sizeof import sizeof
 
 from dtf_lab.common.errors import DataError
+from dtf_lab.common.pickling import Travelling
+from dtf_lab.data import nesting
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding import codecs, drift, labels, readings, windows
 from dtf_lab.data.encoding.codecs.base import Question
@@ -43,7 +45,7 @@ class Recipe:
     With `fixed_shares` a block is shuffled alike in every epoch.
     """
 
-    transform: Callable[..., Any] | None = None
+    transform: Travelling | None = None
     seed: int = 0
     repeatable: bool = False
     shuffle: bool = False
@@ -75,10 +77,10 @@ class Recipe:
         # The same partition may serve again next epoch, and transforms often write in place.
         partition = _copy(partition)
         seed = np.random.SeedSequence([self.seed, _TRANSFORM, epoch, index])
-        if _takes_rng(self.transform):
-            return self.transform(partition, rng=np.random.default_rng(seed))
+        if _takes_rng(transform := self.transform.function):
+            return transform(partition, rng=np.random.default_rng(seed))
         if not self.repeatable:
-            return self.transform(partition)
+            return transform(partition)
         # The global generators are shared by all threads, so seeded transforms take turns.
         with _GLOBAL_RANDOM:
             before = random.getstate(), np.random.get_state()
@@ -86,20 +88,18 @@ class Recipe:
             random.seed(number)
             np.random.seed(number)
             try:
-                return self.transform(partition)
+                return transform(partition)
             finally:
                 random.setstate(before[0])
                 np.random.set_state(before[1])
 
 
 def _copy(partition: Any) -> Any:
-    return tuple(map(_copy, partition)) if isinstance(partition, tuple) else partition.copy()
+    return nesting.mapped(lambda part: part.copy(), partition)
 
 
 def _take(partition: Any, rows: Array) -> Any:
-    if isinstance(partition, tuple):
-        return tuple(array[rows] for array in partition)
-    return partition.take(rows, axis=0)
+    return nesting.mapped(lambda part: part.take(rows, axis=0), partition)
 
 
 def _takes_rng(function: Callable[..., Any]) -> bool:
@@ -124,6 +124,7 @@ class Probe:
     glances: dict[Name, Summary]
     texts: dict[Name, readings.Glimpse]
     altered: list[Name]
+    natives: dict[Name, str]  # The types of the arrays that hold no fractions.
 
 
 def probe(
@@ -167,6 +168,11 @@ def probe(
         {n: codecs.summarise(n, table[n], asked) for n, asked in glanced.items() if n in table},
         {name: seen for name in texts if (seen := readings.Glimpse.of(table[name]))},
         _altered(as_table(raw), as_table(partition)) if recipe.transform else [],
+        {
+            name: "string" if types[name] == Type("text", values.shape[1:]) else values.dtype.name
+            for name, values in table.items()
+            if values.dtype.kind in "iub" or types[name] == Type("text", values.shape[1:])
+        },
     )
 
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -15,6 +16,7 @@ from dask.core import flatten
 
 from dtf_lab.common.dask_internals import Task, TaskRef, empty_partition
 from dtf_lab.common.errors import DataError
+from dtf_lab.data import nesting
 from dtf_lab.data.options import Name
 from dtf_lab.data.sources import graphs
 from dtf_lab.data.sources.base import Source
@@ -22,21 +24,21 @@ from dtf_lab.data.sources.engines import Engine
 from dtf_lab.data.sources.graphs import Graph
 
 
-def _pair(*arrays: Any) -> Any:
-    return tuple(map(np.asarray, arrays)) if len(arrays) > 1 else np.asarray(arrays[0])
+def _nested(paths: list[nesting.Path], *arrays: Any) -> Any:
+    return nesting.assembled(zip(paths, map(np.asarray, arrays), strict=True))
 
 
 class DaskSource(Source):
-    """A Dask DataFrame, or Dask arrays whose blocks of rows match."""
+    """A Dask DataFrame, or Dask arrays whose blocks of rows match. `paths` say how they nest."""
 
-    def __init__(self, *collections: Any) -> None:
-        self.collections = collections
+    def __init__(self, *collections: Any, paths: Sequence[nesting.Path] = ((),)) -> None:
+        self.collections, self._pair = collections, partial(_nested, list(paths))
         self._is_frame = isinstance(collections[0], dd.DataFrame)
         if self._is_frame:
             self.frame, self.has_index = collections[0], True
             self.meta = empty_partition(collections[0])
         else:
-            self.meta = _pair(*(np.empty((0, *a.shape[1:]), a.dtype) for a in collections))
+            self.meta = self._pair(*(np.empty((0, *a.shape[1:]), a.dtype) for a in collections))
         self._graph: Graph = {}
         self._keys: list[Any] = []
 
@@ -56,7 +58,7 @@ class DaskSource(Source):
             name = f"dtf-pair-{uuid.uuid4().hex}"
             self._keys = [(name, index) for index in range(len(outputs))]
             for key, keys in zip(self._keys, outputs, strict=True):
-                graph[key] = Task(key, _pair, *map(TaskRef, keys))
+                graph[key] = Task(key, self._pair, *map(TaskRef, keys))
         self._graph = graph
         self.partitions = len(self._keys)
 

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from dtf_lab.common.dask_internals import DataNode
+from dtf_lab.data import nesting
 from dtf_lab.data.encoding.columns import as_table
 from dtf_lab.data.options import Name
 from dtf_lab.data.sources.base import Source
@@ -20,12 +21,12 @@ _PARTITION_BYTES = 16 * 1024 * 1024
 
 
 class MemorySource(Source):
-    """A pandas DataFrame or a tuple of NumPy arrays."""
+    """A pandas DataFrame or NumPy arrays in tuples and dicts."""
 
     def __init__(self, data: Any) -> None:
         self._data = data
         table = as_table(data)
-        self._rows = len(data) if isinstance(data, pd.DataFrame) else len(data[0])
+        self._rows = len(nesting.first(data))
         sample = self._cut(0, 100)
         if isinstance(data, pd.DataFrame):
             row_bytes = sample.memory_usage(deep=True).sum() / max(len(sample), 1)
@@ -52,8 +53,7 @@ class MemorySource(Source):
     def _cut(self, start: int, stop: int) -> Any:
         if isinstance(self._data, pd.DataFrame):
             return self._data.iloc[start:stop]
-        arrays = tuple(array[start:stop] for array in self._data)
-        return arrays if len(arrays) > 1 else arrays[0]
+        return nesting.mapped(lambda array: array[start:stop], self._data)
 
     def select(self, columns: list[Name]) -> Source:
         return MemorySource(self._data[columns]) if isinstance(self._data, pd.DataFrame) else self

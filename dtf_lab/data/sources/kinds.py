@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
+from collections.abc import Mapping
+from numbers import Number
 from typing import Any
 
 import dask.array as da
@@ -11,12 +14,16 @@ import numpy as np
 import pandas as pd
 
 from dtf_lab.common.errors import ArgumentError, type_name
+from dtf_lab.data import nesting
+from dtf_lab.data.sources import hugging_face
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.chained import ListSource
 from dtf_lab.data.sources.dask_collections import DaskSource, aligned_arrays
 from dtf_lab.data.sources.in_memory import MemorySource
 from dtf_lab.data.sources.spark import SparkSource
 from dtf_lab.readers import read, tables
+
+_LIKE_A_PATH = re.compile(r"[/\\*]|\.\w+$")
 
 
 def is_spark(data: Any) -> bool:
@@ -27,14 +34,26 @@ def _is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
+def _is_sentences(data: Any) -> bool:
+    """A list of text that cannot be meant for paths."""
+    if not (isinstance(data, list) and data and all(isinstance(one, str) for one in data)):
+        return False
+    like_paths = (_LIKE_A_PATH.search(one) or os.path.exists(one) for one in data[:100])
+    return not all(like_paths) and any(" " in one for one in data)
+
+
 def as_source(data: Any) -> Source:
     if type(data).__name__ == "Prepared":
         raise ArgumentError(
             "Prepared rows serve fit, search, evaluate and explain, each by themselves. Here, pass "
             "the data that they were made from."
         )
+    if _is_sentences(data):
+        return _arrays(data)
     if _is_path(data) or (isinstance(data, list) and data and all(map(_is_path, data))):
         data = read(data)
+    if hugging_face.is_theirs(data):
+        data = hugging_face.as_frame(data)
     if not is_spark(data) and (frame := tables.from_stream(data)) is not None:
         data = frame
     if isinstance(data, pd.Series | dd.Series):
@@ -45,16 +64,47 @@ def as_source(data: Any) -> Source:
         return DaskSource(data)
     if is_spark(data):
         return SparkSource(data)
-    if isinstance(data, list) and data:
+    if isinstance(data, list) and data and not isinstance(data[0], Number):
         return ListSource([as_source(item) for item in data])
-    arrays = data if isinstance(data, tuple) else (data,)
-    local, lazy = np.ndarray | pd.Series | pd.DataFrame, da.Array | dd.Series | dd.DataFrame
-    if 1 <= len(arrays) <= 3 and all(isinstance(a, local | lazy) and a.ndim for a in arrays):
-        if all(isinstance(array, local) for array in arrays):
-            return MemorySource(tuple(np.asarray(array) for array in arrays))
-        return DaskSource(*aligned_arrays(arrays))
-    what = "an empty list" if isinstance(data, list) else type_name(data)
-    raise ArgumentError(
-        f"Cannot feed {what}. Pass a Dask, pandas, Polars or Spark DataFrame, an Arrow or DuckDB "
-        "table, a Dask or NumPy array, an (x, y) pair of arrays, a path, or a list of those."
-    )
+    return _arrays(data)
+
+
+def as_array(given: Any) -> Any:
+    """In memory or on Dask, from whatever stands for an array. Anything else is left as it is."""
+    if isinstance(given, pd.Series | pd.DataFrame) or hasattr(given, "numpy"):
+        return np.asarray(given)
+    if hasattr(given, "chunks") and hasattr(given, "shape") and not hasattr(given, "dask"):
+        return da.from_array(given, lock=type(given).__module__.startswith("h5py"))  # As Zarr's.
+    return given
+
+
+def _lists_as_arrays(given: Any) -> Any:
+    if isinstance(given, list) and given and np.isscalar(nesting.first(given)):
+        return np.array(given, object if isinstance(given[0], str | bytes) else None)
+    if isinstance(given, Mapping):
+        return {key: _lists_as_arrays(part) for key, part in given.items()}
+    return tuple(map(_lists_as_arrays, given)) if isinstance(given, tuple | list) else given
+
+
+def arrays_in(data: Any) -> Any:
+    """With an array in the place of each list of values, tensor or column."""
+    return nesting.mapped(as_array, _lists_as_arrays(data))
+
+
+def _arrays(data: Any) -> Source:
+    nested = arrays_in(data[0] if isinstance(data, tuple) and len(data) == 1 else data)
+    if isinstance(data, tuple) and len(data) == 1 and isinstance(nested, tuple):
+        nested = (nested,)  # Several inputs, and no label.
+    placed = dict(nesting.leaves(nested))
+    kinds = np.ndarray | da.Array | dd.Series | dd.DataFrame
+    odd = [one for one in placed.values() if not (isinstance(one, kinds) and one.ndim)]
+    if odd or not placed:
+        what = type_name(odd[0]) if odd else "an empty list"
+        raise ArgumentError(
+            f"Cannot feed {what}. Pass a Dask, pandas, Polars or Spark DataFrame, an Arrow, DuckDB "
+            "or Hugging Face table, arrays (alone or in tuples and dicts), or a path. fit and "
+            "evaluate also take a tf.data.Dataset or a PyDataset."
+        )
+    if all(isinstance(one, np.ndarray) for one in placed.values()):
+        return MemorySource(nested)
+    return DaskSource(*aligned_arrays(list(placed.values())), paths=list(placed))

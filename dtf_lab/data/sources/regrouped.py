@@ -13,6 +13,7 @@ import pandas as pd
 from dask.dataframe.dispatch import concat
 
 from dtf_lab.common.dask_internals import GraphNode, Task, TaskRef
+from dtf_lab.data import nesting
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.engines import Engine
 from dtf_lab.data.sources.graphs import Graph
@@ -21,14 +22,12 @@ from dtf_lab.data.sources.graphs import Graph
 def _joined(*partitions: Any) -> Any:
     if isinstance(partitions[0], pd.DataFrame):
         return concat([one for one in partitions if len(one)] or [partitions[0]], ignore_order=True)
-    if isinstance(partitions[0], tuple):
-        return tuple(map(np.concatenate, zip(*partitions, strict=True)))
-    return np.concatenate(partitions)
+    return nesting.mapped(lambda *arrays: np.concatenate(arrays), *partitions)
 
 
 def _slice(partition: Any, number: int, of: int) -> Any:
-    if isinstance(partition, tuple):
-        return tuple(_slice(array, number, of) for array in partition)
+    if isinstance(partition, tuple | dict):
+        return nesting.mapped(lambda array: _slice(array, number, of), partition)
     rows = slice(len(partition) * number // of, len(partition) * (number + 1) // of)
     return partition.iloc[rows] if isinstance(partition, pd.DataFrame) else partition[rows]
 

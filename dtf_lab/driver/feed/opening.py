@@ -9,6 +9,9 @@ from dataclasses import replace
 from distributed import Client
 
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding.codecs.numbers import Number
+from dtf_lab.data.encoding.columns import as_table
+from dtf_lab.data.encoding.spec import Encoding, array_field
 from dtf_lab.data.feed.passes import Progress, unwatched
 from dtf_lab.data.feed.plan import RowOrder
 from dtf_lab.data.feed.prepared import PreparedRows
@@ -70,3 +73,16 @@ def open_view(
     except BaseException:
         rows.close()
         raise
+
+
+def with_own_weights(encoding: Encoding, source: Source) -> Encoding:
+    """Rows that are scored may have weights where the training rows had none, and the reverse."""
+    if source.meta is None:
+        return encoding
+    present, weights = as_table(source.meta), encoding.role("w")
+    if weights and weights[0].columns[0].name not in present:
+        return encoding.only("x", "y")
+    if not weights and "w" in present and not hasattr(source.meta, "columns"):
+        weight = array_field(Number("w", "float", present["w"].shape[1:]))
+        return replace(encoding, fields=(*encoding.fields, weight))
+    return encoding

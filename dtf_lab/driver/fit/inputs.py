@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from dtf_lab.data.feed import limits
+from dtf_lab.data.feed.rows import new_order
 from dtf_lab.data.feed.survey import Wishes
 from dtf_lab.data.feed.view import View
-from dtf_lab.driver.feed.opening import open_view
+from dtf_lab.driver.feed.opening import open_view, with_own_weights
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.setups import Setup
+from dtf_lab.model.pipelines.base import Pipeline
+from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.report import Report
+
+
+def _validation(
+    request: FitRequest, training: View | Piped, opened: Callable[..., View]
+) -> View | Piped | None:
+    source, fit = request.validation, request.fit
+    if isinstance(training, View):
+        limits.require_a_whole_window(training.encoding, training.all_rows)
+        if training.split.held is not None:
+            return training.held_out()
+    if source is None:
+        return None
+    if isinstance(source, Pipeline):
+        return Piped.of(source, training.order, fit.validation_steps)
+    in_order = replace(request.options, shuffle=False)
+    if isinstance(training, Piped):
+        return opened(source, in_order, wishes=Wishes(needs=request.needs))
+    encoding = training.rows.survey.encoding
+    encoding = encoding if in_order.transform else with_own_weights(encoding, source)
+    view = opened(source, in_order, wishes=Wishes(encoding))
+    view.rows.fill_gaps_from = training.rows
+    return view
 
 
 @dataclass(frozen=True)
 class Inputs:
-    training: View
-    validation: View | None
+    training: View | Piped
+    validation: View | Piped | None
 
     @classmethod
     def open(
@@ -34,52 +60,66 @@ class Inputs:
         """With `shared`, several fits read them side by side."""
         options, spec = request.options, request.blueprint.spec
         given, order = request.earlier.encoding if request.earlier else None, None
-        wishes = Wishes(given, spec.needs, replace(request.holdout, usual=spec.held_share))
+        wishes = Wishes(given, request.needs, replace(request.holdout, usual=spec.held_share))
         if resumed:
             order = resumed.order
             order = order if options.seed is None else replace(order, seed=options.seed)
             holdout = replace(request.holdout, usual=resumed.spec_for(spec).held_share)
             wishes = Wishes(
-                given, resumed.needs(spec), holdout, (), order.striped, resumed.encoding
+                given,
+                replace(resumed.needs(spec), as_given=request.as_given and bool(resumed.encoding)),
+                holdout,
+                (),
+                order.striped,
+                resumed.encoding,
             )
         opened = partial(
             open_view, remote.link.client, group_bytes=group_bytes, stop=remote.stop, shared=shared
         )
-        training = opened(
-            request.source, options, wishes=wishes, order=order, progress=remote.show_reading
-        )
+        training: View | Piped
+        if isinstance(request.source, Pipeline):
+            training = Piped.of(
+                request.source, order or new_order(options), request.fit.steps_per_epoch
+            )
+        else:
+            training = opened(
+                request.source, options, wishes=wishes, order=order, progress=remote.show_reading
+            )
         with contextlib.ExitStack() as on_failure:
-            on_failure.callback(training.rows.close)
-            limits.require_a_whole_window(training.encoding, training.all_rows)
-            validation = None
-            if training.split.held is not None:
-                validation = training.held_out()
-            elif request.validation:
-                in_order, wishes = (
-                    replace(options, shuffle=False),
-                    Wishes(training.rows.survey.encoding),
-                )
-                validation = opened(request.validation, in_order, wishes=wishes)
-                validation.rows.fill_gaps_from = training.rows
+            on_failure.callback(cls(training, None).close)
+            inputs = cls(training, _validation(request, training, opened))
             on_failure.pop_all()
-        return cls(training, validation)
+        return inputs
+
+    @property
+    def rows(self) -> View:
+        """The training rows of a fit that has no pipeline."""
+        assert isinstance(self.training, View)
+        return self.training
+
+    @property
+    def _views(self) -> list[View]:
+        return [one for one in (self.training, self.validation) if isinstance(one, View)]
 
     def for_fold(self, fold: int) -> Inputs:
-        training = self.training.for_fold(fold)
+        training = self.rows.for_fold(fold)
         return Inputs(training, training.held_out())
 
     def report(self, epoch: int, settings: dict[str, str]) -> Report:
         """What the data showed, for a model with these settings and that epoch's weights."""
-        survey, validation = self.training.rows.survey, self.validation
-        baselines = validation.label.baselines(settings.get("loss", "")) if validation else {}
+        if isinstance(self.training, Piped):
+            return Report(epoch)
+        survey, validation, baselines = self.training.rows.survey, self.validation, {}
+        if isinstance(validation, View):
+            baselines = validation.label.baselines(settings.get("loss", ""))
         if settings.get("loss_weights", "None") not in ("None", "1"):
             baselines.pop("loss", None)
         return Report(epoch, baselines, survey.unused, survey.leaks)
 
     def forget(self) -> None:
-        for view in filter(None, (self.training, self.validation)):
+        for view in self._views:
             view.rows.forget()
 
     def close(self) -> None:
-        for rows in {view.rows for view in (self.training, self.validation) if view}:
+        for rows in {view.rows for view in self._views}:
             rows.close()

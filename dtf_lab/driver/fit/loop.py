@@ -1,7 +1,8 @@
 """Drive a fit, in rounds.
 
 Between rounds every worker stands still, so the weights, the optimizer and the position in the data
-agree. That checkpoint is kept here, outside every node; after a loss, training goes on from it.
+agree. That checkpoint is kept here, outside every node; after a loss, training goes on from it. A
+pipeline has no position within an epoch, so there it goes on from the epoch's start.
 """
 
 from __future__ import annotations
@@ -26,12 +27,13 @@ from dtf_lab.common.logs import event, tolerating
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
-from dtf_lab.driver import evaluation, leases
+from dtf_lab.driver import leases
 from dtf_lab.driver.caller_thread import CallerThread
-from dtf_lab.driver.feed.producer import Producer
 from dtf_lab.driver.fit import best_epoch, state_machine
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.callbacks.hooks import Hooks
+from dtf_lab.driver.fit.echo import Echo
+from dtf_lab.driver.fit.feeds import Feeds
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.planner import Planner
 from dtf_lab.driver.fit.resize import Resize
@@ -43,6 +45,7 @@ from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint
+from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.report import Report
 from dtf_lab.model.state import (
     STEP_COUNT,
@@ -90,7 +93,9 @@ class Fit:
         self._begun = False  # From then on there are `_kept` and `_hooks`.
         self._resize: Resize | None = None
         self._tables: ShardedTables | None = None
-        self._producers: list[Producer] = []
+        self._echo: Echo | None = None
+        self._epoch_start: Checkpoint | None = None  # While a pipeline is within an epoch.
+        self._counted_rows = 0
         self.caller: CallerThread | None = None
         self._written_at = time.monotonic()
         self._shared_at = time.monotonic()
@@ -104,7 +109,7 @@ class Fit:
         return self._planner.schedule.epochs
 
     @property
-    def _view(self) -> View:
+    def _view(self) -> View | Piped:
         return self._planner.view
 
     @property
@@ -124,7 +129,7 @@ class Fit:
             encoding,
             state,
             self._request.earlier_history + kept.history,
-            replace(self._report, plain_loss=self._planner.blueprint.plain_loss),
+            replace(self._report, plain_loss=self._planner.blueprint.plain_loss, lead=kept.lead),
         )
 
     def run(self) -> None:
@@ -184,22 +189,26 @@ class Fit:
 
     def _standing(self, progressed: bool) -> state_machine.Standing:
         """Tell the views where the fit is, and hear whether its nodes are to change."""
-        at, rows = self._now.position, self._view.epoch_rows
-        out_of_time = self._planner.schedule.seconds_left <= 0 and at.epoch and not at.marks
+        at, done = self._now.position, self._now.tally.rows
+        out_of_time = self._planner.schedule.seconds_left <= 0 and at.epoch and not done
         if at.epoch >= self._epochs or self._now.stopped or out_of_time:
             return state_machine.Standing(done=True)
-        update = UpdateJob(self.remote.attempt, "", at.epoch + 1, None, at.rows, rows)
-        wanted = self.remote.link.call(update)
+        rows = self._counted_rows or self._view.epoch_rows
+        wanted = self.remote.link.call(
+            UpdateJob(self.remote.attempt, "", at.epoch + 1, None, done, rows)
+        )
+        if self._epoch_start:  # No other workers could go on from here.
+            return state_machine.Standing(False, False, False, False)
         return state_machine.Standing(
             False, progressed, wanted, bool(self._resize and self._resize.ready)
         )
 
     def _prepare(self) -> None:
         remote, stored = self.remote, self._stored
-        self._resize, self._producers = None, [remote.producer("fit")]
+        self._resize, self._feeds = None, Feeds(remote)
         remote.link.call(UpdateJob(remote.attempt, "preparing the data", mode=self._mode))
         if self._inputs is None:
-            group_bytes, setup = self._producers[0].group_bytes, stored.setup if stored else None
+            group_bytes, setup = self._feeds.group_bytes, stored.setup if stored else None
             self._inputs = Inputs.open(self._request, remote, group_bytes, resumed=setup)
             self._closing.callback(self._inputs.close)
         inputs = self._inputs
@@ -210,12 +219,10 @@ class Fit:
         start = resumed.position if resumed else Position()
         plan, flexible = self._planner.plan(remote.allocation), self._mode != "sync"
         flexible &= len(remote.allocation.workers) > 1
-        self._producers[0].allow(start.epoch + 1, groups=1)
-        remote.feed(self._producers[0], self._view, start, self._epochs, flexible)
-        if inputs.validation:
-            self._producers.append(producer := remote.producer("validation"))
-            producer.allow(start.epoch, groups=0)
-            remote.feed(producer, inputs.validation, Position(start.epoch), self._epochs)
+        validation, size = inputs.validation, self._request.fit.validation_batch_size
+        if isinstance(validation, View) and size:
+            validation = replace(validation, batch_size=size)
+        self._feeds.start(self._view, validation, start, self._epochs, flexible)
         remote.link.call(UpdateJob(remote.attempt, "building the model", epochs=self._epochs))
         nodes, self._epoch_steps = self._open_nodes(plan), plan.epoch_steps
         if nodes.opened.sharded and not remote.allocation.servers:
@@ -233,6 +240,13 @@ class Fit:
         if self._tables:
             self._tables.open(self._now.tables, plan.token)
             self._kept.now = self._tables.commit(self._now)
+        if self._epoch_start:
+            self._kept.go_back_to(self._epoch_start)
+            self._epoch_start = None
+        if nodes.opened.mode != self._mode:
+            remote.link.call(UpdateJob(remote.attempt, mode=nodes.opened.mode))
+        shows = nodes.opened.prints and not self._request.detached
+        self._echo = Echo(remote.link, remote.allocation.workers) if shows else None
         self._hooks.begin_training()
 
     def _begin(self, nodes: NodeGroup, plan: FitPlan) -> None:
@@ -240,16 +254,17 @@ class Fit:
         if self._tables:
             first = resuming.with_tables(first, self._tables.first)
         self._kept = Kept(first, nodes, self._tables)
-        earlier = len(self._request.earlier_history)
+        earlier = self._request.fit.initial_epoch or len(self._request.earlier_history)
         self._hooks = Hooks(
             self._request.callbacks,
             self._planner.model,
+            self._request.blueprint.knobs,
             range(earlier, earlier + self._epochs),
             self._kept,
             self.caller,
             self.remote.stop,
         )
-        self._begun = True
+        self._hooks.steps, self._begun = self._planner.epoch_batches, True
         self._note_epochs(0)
 
     def _open_nodes(self, plan: FitPlan) -> NodeGroup:
@@ -278,9 +293,10 @@ class Fit:
             name, highest = self._opened.rate
             rate = highest * schedule.rate(done, schedule.review(self._now.history))
             self._kept.patch([Patch(name, 0, np.array(rate, self._now.state[name].dtype))])
-        for producer, ahead in zip(self._producers, (1, 0), strict=False):
-            producer.allow(position.epoch + ahead)
+        self._feeds.before_round(position.epoch)
         self._hooks.begin_round(position.epoch)
+        if isinstance(self._view, Piped):
+            self._epoch_start = self._epoch_start or self._now
         steps = (
             nodes.opened.steps_per_execution
             if self._hooks.per_batch
@@ -288,15 +304,23 @@ class Fit:
         )
         seconds = schedule.round_seconds(seconds)
         step = int(self._now.state[STEP_COUNT]) if self._tables else 0
-        results = nodes.train(Round(self._producers[0].name, position.epoch, seconds, steps, step))
+        try:
+            results = nodes.train(
+                Round(self._feeds.name, position.epoch, seconds, steps, step, self._now.lead)
+            )
+        finally:
+            if self._echo:
+                self._echo.show()
+        made, batches = max(one.steps for one in results), sum(one.batches for one in results)
         self._kept.commit(
+            lead=self._now.lead + (0 if self._mode == "ps" else batches - made),
             position=position.advanced(mark for result in results for mark in result.marks),
             tally=sum((result.tally for result in results), self._now.tally),
         )
         if self._tables:
-            self._tables.keep_only(self._now.tables + self._now.best_tables)
-        made = max(result.steps for result in results)
-        self._hooks.end_round(made)
+            start = self._epoch_start or self._now
+            self._tables.keep_only(self._now.tables + self._now.best_tables + start.tables)
+        self._hooks.end_round(batches)
         if self._now.stopped or all(result.epoch_ended for result in results):
             self._end_epoch(position.epoch)
             self._write()
@@ -315,11 +339,14 @@ class Fit:
         logs = kept.nodes.results(kept.now.tally)
         share = None if self._tables else schedule.share_of(epoch)
         average = averaging.blended(kept.now, share) if share else {}
-        if self._inputs and self._inputs.validation:
+        if isinstance(self._view, Piped):
+            self._counted_rows = kept.now.tally.rows
+        if self._inputs and self._inputs.validation and self._request.fit.validates(epoch):
             logs |= {f"val_{name}": value for name, value in self._validate(average).items()}
         # The epoch counts as done before its callbacks run, so that a loss never repeats them.
         history = [*kept.now.history, logs]
         kept.update(position=Position(epoch + 1), tally=Tally(), history=history, average=average)
+        self._epoch_start = None
         self._hooks.end_epoch(epoch, logs)
         numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
         self.remote.link.call(UpdateJob(self.remote.attempt, metrics=numbers))
@@ -333,13 +360,11 @@ class Fit:
 
     def _validate(self, average: State) -> dict[str, Any]:
         """With an `average` of the weights, it is that which is scored."""
-        remote, nodes, rows = self.remote, self._kept.nodes, self._now.position.rows
+        remote, nodes, rows = self.remote, self._kept.nodes, self._now.tally.rows
         remote.link.call(UpdateJob(remote.attempt, rows=rows, note="validating"))
         self._hooks.notify("on_test_begin", {})
         nodes.load(whole_patches(average, but=self._now.frozen))
-        found = evaluation.score(
-            remote, self._producers[1].name, "There are no rows to validate on."
-        )
+        found = self._feeds.validate()
         nodes.load(
             whole_patches({name: self._now.state[name] for name in average}, but=self._now.frozen)
         )
@@ -356,9 +381,11 @@ class Fit:
         if self._request.detached and now - self._shared_at >= self._request.interval:
             self._shared_at = now
             self.remote.keep(self.outcome())
-        if (checkpoints := self._request.checkpoints) is None:
+        if (checkpoints := self._request.checkpoints) is None or self._epoch_start:
             return
-        checksums = {} if self._request.options.transform else self._view.rows.checksums[0].copy()
+        view, checksums = self._view, {}
+        if isinstance(view, View) and not self._request.options.transform:
+            checksums = view.rows.checksums[0].copy()
         self._kept.update(callbacks=self._hooks.states(), checksums=checksums)
         if written := checkpoints.write(self._now):
             self._kept.now, at = written, written.position

@@ -11,12 +11,13 @@ from typing import Any
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.feed.view import View
 from dtf_lab.driver.fit.arguments.request import FitRequest
-from dtf_lab.driver.fit.schedule import Schedule
+from dtf_lab.driver.fit.schedule import Schedule, default_batch_size
 from dtf_lab.driver.fit.state import resuming
 from dtf_lab.driver.fit.state.node_group import NodeGroup
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.formats.setups import Setup, describe_data
 from dtf_lab.model.building import stored_network, tracing
+from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.state import FitPlan
 from dtf_lab.protocol.records import Allocation
 
@@ -36,7 +37,7 @@ class Planner:
         self._copy: Any = None
 
     def settle(
-        self, view: View, allocation: Allocation, stored: Checkpoint | None, started: float
+        self, view: View | Piped, allocation: Allocation, stored: Checkpoint | None, started: float
     ) -> None:
         """Once the data is known, and again until training has begun."""
         if self._settled:
@@ -46,15 +47,23 @@ class Planner:
         options, spec = request.options, request.blueprint.spec
         spec = stored.setup.spec_for(spec) if stored else spec
         sharing, pace = 1 if self._mode == "ps" else workers, spec.pace(rows)
+        size = options.batch_size
+        if isinstance(view, Piped):
+            size = view.pipeline.batch_rows or 1
+        elif not (request.fit.has_batch_size or (stored and not stored.setup.encoding)):
+            size = default_batch_size(rows, workers)
         self.schedule = schedule = Schedule(
-            request.fit, options.epochs, options.batch_size, rows, sharing, pace, started
+            request.fit, options.epochs, size, rows, sharing, pace, started
         )
         if self._mode == "ps":
             schedule.highest = min(_UNHARMED_BY_LAG / workers, 1)
-        self.view = replace(view, batch_size=schedule.batch_size)
+        self.view = (
+            view if isinstance(view, Piped) else replace(view, batch_size=schedule.batch_size)
+        )
         steps = math.ceil(rows / schedule.batch_size / workers)
         likely_epochs = min(schedule.epochs, _LIKELY_EPOCHS) if schedule.auto else schedule.epochs
         hurried = (request.fit.time_limit or math.inf) < _XLA_PAYS_SECONDS
+        hurried |= isinstance(view, Piped)  # Its batches may all differ in shape.
         self._compiled_steps = steps * likely_epochs if request.xla and not hurried else 0
         updates = steps * schedule.epochs * (workers // sharing)
         sized = request.blueprint.with_spec(
@@ -64,10 +73,17 @@ class Planner:
         self.blueprint = replace(sized, defaults=replace(sized.defaults, tables_apart=apart))
         self._copy = None
 
+    @property
+    def epoch_batches(self) -> int | None:
+        """Those of all workers, if their number is known."""
+        view = self.view
+        piped = isinstance(view, Piped) and view.batches
+        return piped or math.ceil(view.epoch_rows / view.batch_size) or None
+
     def plan(self, allocation: Allocation) -> FitPlan:
         request, view = self._request, self.view
-        size, epochs = self.schedule.batch_size, self.schedule.epochs
-        steps = math.ceil(view.epoch_rows / size / len(allocation.workers))
+        size, epochs = view.batch_size, self.schedule.epochs
+        steps = math.ceil((self.epoch_batches or 1) / len(allocation.workers))
         return FitPlan(
             blueprint=self.blueprint,
             encoding=view.encoding,
@@ -81,6 +97,7 @@ class Planner:
             epochs=epochs,
             local_steps=request.fit.local_steps,
             compiled_steps=self._compiled_steps,
+            insists=request.fit.has_mode and not self._settled,
         )
 
     def model(self) -> Any:
@@ -107,7 +124,7 @@ class Planner:
             describe_data(view, request.options),
             group.opened.digests[0],
             network,
-            view.rows.survey.encoding,
+            view.rows.survey.encoding if isinstance(view, View) else view.encoding,
             self._rows,
         )
 
@@ -124,7 +141,12 @@ class Planner:
                 "classes to numbers of your own."
             )
         setup, built = self._setup(group, plan), group.initial_state()
-        state = Checkpoint(built, setup, frozen=group.frozen)
+        state = Checkpoint(
+            built,
+            setup,
+            frozen=group.frozen,
+            lead=earlier.lead if (earlier := self._request.earlier) else 0,
+        )
         if stored:
             rate = group.opened.rate[0] if group.opened.rate else None
             state = resuming.resumed(stored, setup, built, rate, plan.epochs)

@@ -16,6 +16,14 @@ _PATIENCE_EPOCHS, _PATIENCE_STEPS = 8, 240
 _LONG_EPOCH_STEPS = 3000
 _LEAST_EPOCHS, _MOST_EPOCHS = 8, 200
 _STAIRS = 24
+_USUAL_BATCH, _LEAST_BATCH, _ENOUGH_UPDATES = 256, 32, 200
+
+
+def default_batch_size(rows: int, workers: int) -> int:
+    """For each worker. A small table gets as many updates in an epoch as Keras would give it."""
+    return min(
+        max(rows // _ENOUGH_UPDATES // workers, math.ceil(_LEAST_BATCH / workers)), _USUAL_BATCH
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """A Keras model as data from which another process can make an equal one.
 
-Keras's own pickling finds neither classes defined in a notebook nor the globals of a lambda.
+One that Keras's own layers make up goes as its config. Any other goes as the object itself, since a
+config leaves out what was set later. Either way the weights travel apart.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import pickle
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,47 +18,22 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
+from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.table import Table
 from dtf_lab.model import hub, keras_internals
-from dtf_lab.model.building import functions, optimizers
+from dtf_lab.model.building import functions, optimizers, own_code, variables
 from dtf_lab.model.building.defaults import KerasDefaults
+from dtf_lab.model.building.object_copy import ObjectCopy
+from dtf_lab.model.building.plain_models import config_is_all
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.building.variables import Path, layers_by_path
 from dtf_lab.model.sharded_embedding import ShardedEmbedding, hold_tables, tables_of
 
-_LIBRARIES = ("keras", "tensorflow", "builtins", "numpy", "functools", "collections")
 _USE_A_FUNCTION = "Pass a function that builds and compiles the model instead of the model itself."
-
-
-def _is_library(thing: Any) -> bool:
-    return (getattr(thing, "__module__", "") or "").split(".")[0] in _LIBRARIES
-
-
-def custom_objects(model: Any) -> list[Any]:
-    """The user's own classes and functions that the model refers to."""
-    found: dict[int, Any] = {}
-    seen: dict[int, Any] = {}
-    pending = [model, keras_internals.compile_arguments(model)]
-    while pending:
-        item = pending.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if isinstance(item, types.FunctionType):
-            if not _is_library(item):
-                found[id(item)] = item
-        elif isinstance(item, dict):
-            pending.extend(item.values())
-        elif isinstance(item, list | tuple | set):
-            pending.extend(item)
-        elif not isinstance(item, type) and hasattr(type(item), "get_config"):
-            if not _is_library(type(item)):
-                found[id(type(item))] = type(item)
-            pending.extend(v for k, v in vars(item).items() if k not in ("call", "build"))
-    return list(found.values())
 
 
 @contextlib.contextmanager
@@ -136,20 +113,16 @@ class Blueprint:
     defaults: KerasDefaults = field(default_factory=KerasDefaults.current)
     tables: tuple[Table, ...] = ()  # Those of a fit's result, in the order of its layers.
     plain_loss: bool = False  # As a `ModelSpec` says it.
+    whole: ObjectCopy | None = None  # In place of the configs.
+    # Small variables of the original, by their names in the state. A callback may hold one.
+    knobs: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, model: Any, function: Callable[..., Any] | None = None) -> Blueprint:
-        """`function` is what made the model, to fall back on if Keras cannot copy it."""
+    def of(
+        cls, model: Any, function: Callable[..., Any] | None = None, trains: bool = True
+    ) -> Blueprint:
+        """`function` is what made the model, to fall back on if it cannot be copied."""
         require_tensorflow()
-        if function is not None and isinstance(model, keras.Model):
-            layers = {path: _LayerState.of(layer) for path, layer in layers_by_path(model)}
-            values = [v.numpy() for v in model.optimizer.variables]
-            try:
-                copied = cls.of(model)
-                copied.instantiate(None)
-            except Exception:
-                return cls(function=function, layers=layers, optimizer_values=values)
-            return copied
         if not isinstance(model, keras.Model):
             if type(model).__module__.startswith("tf_keras"):
                 raise ArgumentError("fit trains Keras 3 models. Train a tf_keras model with run.")
@@ -159,36 +132,54 @@ class Blueprint:
                     f"not {type(model).__name__}."
                 )
             return cls(function=model, plain_loss=isinstance(model, ModelSpec) and model.plain_loss)
-        require_trainable(model)
-        kind = type(model)
-        own_compile = _has_own_compile(model)
-        if own_compile and kind.compile_from_config is keras.Model.compile_from_config:
-            raise ArgumentError(f"{kind.__name__} overrides compile(). {_USE_A_FUNCTION}")
+        if trains:
+            require_trainable(model)
+        layers = {path: _LayerState.of(layer) for path, layer in layers_by_path(model)}
+        slots = [v.numpy() for v in variables.slots_of(model)] if trains else []
+        state = variables.state_of(model).items() if trains else ()
+        knobs = {
+            name: v for name, v in state if not (len(v.shape) or v.trainable) and "float" in v.dtype
+        }
+        if config_is_all(model):
+            with contextlib.suppress(NotImplementedError, TypeError, ValueError):
+                built = slots if trains and model.optimizer.built else []
+                return replace(
+                    cls.described(model), layers=layers, optimizer_values=built, knobs=knobs
+                )
         try:
-            with _uniquely_named(custom_objects(model)) as objects:
-                config = keras.saving.serialize_keras_object(model)
-                compile_config = config.pop("compile_config", None) or model.get_compile_config()
-                if not own_compile:
-                    optimizer_config = keras.saving.serialize_keras_object(model.optimizer)
-                    compile_config["optimizer"] = optimizer_config
-                if "jit_compile" in compile_config:
-                    compile_config["jit_compile"] = keras_internals.asks_for_xla(model)
-        except (NotImplementedError, TypeError, ValueError) as error:
+            whole = ObjectCopy.of(model)
+            pickling.pack(whole.referred)
+        except (
+            TypeError,
+            ValueError,
+            RuntimeError,
+            pickle.PicklingError,
+            tf.errors.OpError,
+        ) as error:
+            if function is not None:
+                return cls(function=function, layers=layers, optimizer_values=slots)
             cause = " ".join(str(error).split())[:200]
             raise ArgumentError(
-                f"Keras cannot copy this model: {cause}. {_USE_A_FUNCTION}"
+                f"This model cannot be copied: {cause}. {_USE_A_FUNCTION}"
             ) from error
-        optimizer = model.optimizer
+        return cls(whole=whole, layers=layers, optimizer_values=slots, knobs=knobs)
+
+    @classmethod
+    def described(cls, model: Any) -> Blueprint:
+        """Its configs, without any weights."""
+        with _uniquely_named(own_code.custom_objects(model)) as objects:
+            config = keras.saving.serialize_keras_object(model)
+            compile_config = config.pop("compile_config", None) or model.get_compile_config() or {}
+            if compile_config:
+                compile_config["optimizer"] = keras.saving.serialize_keras_object(model.optimizer)
+            if "jit_compile" in compile_config:
+                compile_config["jit_compile"] = keras_internals.asks_for_xla(model)
+        undecayed = [
+            keras_internals.decay_exclusions(leaf, model.weights)
+            for leaf in optimizers.leaves(getattr(model, "optimizer", None))
+        ]
         return cls(
-            config=config,
-            compile_config=compile_config,
-            objects=objects,
-            layers={path: _LayerState.of(layer) for path, layer in layers_by_path(model)},
-            optimizer_values=[v.numpy() for v in optimizer.variables] if optimizer.built else [],
-            undecayed=[
-                keras_internals.decay_exclusions(leaf, model.weights)
-                for leaf in optimizers.leaves(optimizer)
-            ],
+            config=config, compile_config=compile_config, objects=objects, undecayed=undecayed
         )
 
     @property
@@ -205,7 +196,7 @@ class Blueprint:
 
     def without_weights(self) -> Blueprint:
         """For a process that has built its model, and should not hold a second copy."""
-        return replace(self, layers={}, optimizer_values=[])
+        return replace(self, layers={}, optimizer_values=[], knobs={})
 
     def with_spec(self, spec: ModelSpec) -> Blueprint:
         if not isinstance(self.function, ModelSpec):
@@ -223,6 +214,10 @@ class Blueprint:
                 )
             require_trainable(model)
             keras_internals.undo_automatic_xla(model)
+            self.fill(model)
+            return model
+        if self.whole:
+            keras_internals.undo_automatic_xla(model := self.whole.make(self.optimizer_values))
             self.fill(model)
             return model
         objects = {name: tolerant(thing) for name, thing in self.objects.items()}
@@ -243,11 +238,22 @@ class Blueprint:
                 if state.assets:
                     hub.restore_assets(layer, state.assets)
             self.fill(model)
-            if not _has_own_compile(model):
+            if compile_config:
                 model.compile(**keras.saving.deserialize_keras_object(compile_config))
-            else:
-                model.compile_from_config(compile_config)
         return model
+
+    def require_equal(self, model: Any) -> None:
+        """Call it once the copy is built. A layer that was not built then may have weights now."""
+        copied = dict(layers_by_path(model))
+        for path, state in self.layers.items():
+            layer = copied.get(path)
+            own = keras_internals.own_variables(layer) if layer else []
+            same = [tuple(v.shape) for v in own] == [value.shape for *_, value in state.values]
+            if state.values and not (same or isinstance(layer, ShardedEmbedding)):
+                raise ArgumentError(
+                    f"The copy of the model has other weights than the model, at "
+                    f"{state.values[0][1]}. {_USE_A_FUNCTION}"
+                )
 
     def _matched(self, model: Any) -> list[tuple[Any, _LayerState]]:
         return [
@@ -260,15 +266,15 @@ class Blueprint:
         """Copy the weights and the frozen flags into whatever layers are built."""
         for layer, state in self._matched(model):
             keras_internals.flag_trainable(layer, state.trainable)
-            variables = keras_internals.own_variables(layer)
-            for variable, (trainable, path, value) in zip(variables, state.values, strict=False):
+            own = keras_internals.own_variables(layer)
+            for variable, (trainable, path, value) in zip(own, state.values, strict=False):
                 variable.trainable = trainable
                 if isinstance(layer, ShardedEmbedding):
                     layer.fill(state.table or value)
                 else:
                     variable.assign(value)
                 keras_internals.set_path(variable, path)  # Some optimizers choose by it.
-            if variables and state.values and isinstance(layer, keras.layers.Normalization):
+            if own and state.values and isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
         hold_tables(model, self.tables)
 
@@ -280,7 +286,7 @@ class Blueprint:
                 leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
 
     def build_optimizer(self, model: Any) -> None:
-        optimizer = model.optimizer
+        optimizer = getattr(model, "optimizer", None)
         if optimizer is None or optimizer.built:
             return
         self.exclude_from_decay(model)
@@ -296,11 +302,6 @@ class Blueprint:
                     variable.assign(value)
 
 
-def _has_own_compile(model: Any) -> bool:
-    """That of keras-hub only fills in defaults."""
-    return type(model).compile is not keras.Model.compile and not hub.is_task(model)
-
-
 def require_tensorflow() -> None:
     if (backend := keras.backend.backend()) != "tensorflow":
         raise ArgumentError(
@@ -310,10 +311,13 @@ def require_tensorflow() -> None:
 
 
 def require_trainable(model: Any) -> None:
-    if type(model).fit is not keras.Model.fit and not hub.is_task(model):
+    overrides = (vars(kind)["fit"] for kind in type(model).__mro__ if "fit" in vars(kind))
+    own = [fit for fit in overrides if not own_code.is_library(fit) and not hub.is_theirs(fit)]
+    if not all(map(own_code.only_passes_on, own)):
         raise ArgumentError(
-            f"{type(model).__name__} has a fit of its own, which would be skipped here. Move "
-            "what it does into layers, train_step, a callback or a transform, and remove it."
+            f"{type(model).__name__} has a fit of its own, which does more than call Keras's and "
+            "would be skipped here. Move what it does "
+            "into layers, train_step, a callback or a transform, and remove it."
         )
-    if not model.compiled:
+    if not model.compiled and not variables.optimizers_of(model):
         raise ArgumentError("The model is not compiled. Call model.compile(optimizer, loss) first.")

@@ -11,7 +11,8 @@ from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.table import Table
 from dtf_lab.model import keras_internals, tensors
 from dtf_lab.model.building import tracing, variables
-from dtf_lab.model.building.blueprint import Blueprint, custom_objects
+from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.building.own_code import custom_objects
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.frozen import assign
 from dtf_lab.model.state import State

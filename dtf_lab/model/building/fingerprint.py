@@ -12,6 +12,7 @@ import numpy as np
 
 from dtf_lab.common.logs import tolerating
 from dtf_lab.model import keras_internals
+from dtf_lab.model.building import variables
 
 _SHOWN = 8
 # Names are numbered afresh by each process, and initializers play no part in a resumed fit.
@@ -24,7 +25,7 @@ def signature(model: Any, state: Sequence[Any]) -> str:
     kinds = [type(layer).__name__ for layer in layers]
     shapes = [(tuple(variable.shape), variable.dtype) for variable in state]
     activations = [getattr(getattr(layer, "activation", None), "__name__", "") for layer in layers]
-    text = repr((kinds, activations, shapes, type(model.optimizer).__name__))
+    text = repr((kinds, activations, shapes, type(variables.main_optimizer(model)).__name__))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
@@ -51,7 +52,8 @@ def _flat(prefix: str, value: Any) -> Iterator[tuple[str, str]]:
 
 def settings_of(model: Any) -> dict[str, str]:
     """What shapes training apart from the weights, by a name that a user would know."""
-    found = [*_flat("optimizer", model.optimizer), *_flat("loss", model.loss)]
+    found = [pair for named in variables.optimizers_of(model).items() for pair in _flat(*named)]
+    found += _flat("loss", model.loss)
     found += _flat(
         "loss_weights", (keras_internals.compile_arguments(model) or {}).get("loss_weights")
     )

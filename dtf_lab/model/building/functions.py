@@ -14,6 +14,14 @@ from dtf_lab.model import tensors
 from dtf_lab.model.building.spec import ModelSpec
 
 
+def takes_spec(function: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(function).parameters.values()
+    needed = [p for p in parameters if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return any("spec" in p.name for p in parameters) or any(
+        p.name not in ("sizes", "trial") for p in needed
+    )
+
+
 def _arguments(
     function: Callable[..., Any], encoding: Encoding
 ) -> tuple[list[Any], dict[str, Any]]:

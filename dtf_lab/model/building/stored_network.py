@@ -15,7 +15,7 @@ _PARTS = ("config", "compile_config", "undecayed")
 
 
 def describe(model: Any) -> dict[str, Any]:
-    blueprint = Blueprint.of(model)
+    blueprint = Blueprint.described(model)
     return json.loads(json.dumps({part: getattr(blueprint, part) for part in _PARTS}))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, keras_internals, tensors
-from dtf_lab.model.building import embeddings, input_errors
+from dtf_lab.model.building import embeddings, input_errors, own_code, own_steps, variables
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart
@@ -75,7 +75,7 @@ class Trace:
     `graded` are the variables that get a gradient. `written` are the weights that the step changes
     by itself, such as BatchNormalization's moving mean. Plain logs are those that no metric tracks.
     `tables` are the graded variables that only their own Embedding layer reads; they are looked
-    for if there is a `lookup`.
+    for if there is a `lookup`. A step that `applies` its updates by itself gives no gradients.
     """
 
     def __init__(
@@ -86,14 +86,16 @@ class Trace:
         class_weight: dict[int, float] | None = None,
         lookup: Lookup | None = None,
         plain_loss: bool = False,
+        applies: bool = False,
     ) -> None:
+        self.applies = applies
         self.model, self.plain_loss = model, plain_loss
         self.graded: list[Any] = []
         self._encoding, self._training, self._class_weight = encoding, training, class_weight
         self.specs = tensors.specs(encoding)
         jit = bool(model.jit_compile) and all(spec.dtype != tf.string for spec in self.specs)
         jit &= (lookup is None or lookup.fetch is None) and not hub.preprocesses(model)
-        jit &= not layers_apart(model)
+        jit &= not (layers_apart(model) or model.run_eagerly)
         self.remote = lookup.remote if lookup else None
         step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as shadowing:
@@ -107,9 +109,10 @@ class Trace:
         handles = _written_handles(self.function)
 
         def changes(variable: Any) -> bool:
-            return id(variable.value.handle) in handles
+            return model.run_eagerly or id(variable.value.handle) in handles
 
-        self.written = [variable for variable in model.weights if changes(variable)]
+        held = [*model.weights, *own_code.loose_variables(model)]
+        self.written = [v for v in held if changes(v) and (training or not model.run_eagerly)]
         self.metrics = [m for m in model.metrics if any(map(changes, m.variables))]
         gradients, logs = self.function.structured_outputs
         self.tables = (
@@ -145,56 +148,43 @@ class Trace:
         with serving or setting(ROWS, lambda layer, ids: layer.at_rest(ids, traced_only=True)):
             return self._step(*batch)
 
-    def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
-        model = self.model
-        data = tensors.for_model(model, self._encoding, list(batch))
+    def _data(self, batch: Sequence[Any]) -> Any:
+        data = tensors.for_model(self.model, self._encoding, list(batch))
         if self._class_weight:
             data = (*data[:2], self.weights_of(list(batch)))
-        data = hub.preprocessed(model, data)
+        return hub.preprocessed(self.model, data)
+
+    def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
+        model = self.model
+        if model.run_eagerly:
+            step = model.train_step if self._training else model.test_step
+            return [], own_steps.eagerly(model, lambda *own: step(self._data(own)), batch)
+        data = self._data(batch)
         gradients: dict[int, Any] = {}
 
         def keep(grads: Any, trainable_variables: Any = None) -> None:
             variables = trainable_variables or model.trainable_variables
             for gradient, variable in zip(grads, variables, strict=True):
                 if id(variable) in gradients or tf.compat.v1.get_default_graph() is not graph:
-                    raise ArgumentError(
-                        "train_step updates a weight twice, or inside a loop or condition. fit "
-                        "makes one update per step; write the loop yourself with run."
-                    )
+                    raise own_steps.AppliesItself
                 if gradient is not None:
                     gradients[id(variable)] = gradient
 
         graph = tf.compat.v1.get_default_graph()
-        if self._training:
+        if self._training and self.applies:
+            with contextlib.ExitStack() as shadowing:
+                for one in variables.optimizers_of(model).values():
+                    shadowing.enter_context(replaced(one, "apply", own_steps.checked(model, one)))
+                logs = model.train_step(data)
+        elif self._training:
             with replaced(model.optimizer, "apply", keep):
                 logs = model.train_step(data)
             self.graded = [v for v in model.trainable_variables if id(v) in gradients]
             if len(self.graded) < len(gradients):
-                raise ArgumentError("train_step updates variables that are not the model's own.")
+                raise own_steps.AppliesItself
         else:
             logs = model.test_step(data)
-        scalars = {
-            name: tf.reduce_mean(tf.cast(value, tf.float64))
-            for name, value in (logs or {}).items()
-            if not isinstance(value, dict)
-        }
-        return [gradients[id(variable)] for variable in self.graded], scalars
-
-
-def _refuse_unsupported(model: Any) -> None:
-    if model.run_eagerly:
-        raise ArgumentError(
-            "fit traces the step, so run_eagerly=True cannot be honoured. Debug with model.fit on "
-            "dtf_lab.to_dataset(...), then compile without it."
-        )
-    held = list(vars(model).values())
-    held += [item for value in held if isinstance(value, list | tuple) for item in value]
-    others = [o for o in held if isinstance(o, keras.Optimizer) and o is not model.optimizer]
-    if others or model.optimizer is None:
-        raise ArgumentError(
-            "fit trains with the one optimizer given to compile(). For several, or none, write "
-            "the loop yourself with run."
-        )
+        return [gradients[id(variable)] for variable in self.graded], own_steps.scalars(logs)
 
 
 def build(
@@ -204,18 +194,27 @@ def build(
     training: bool = True,
     class_weight: dict[int, float] | None = None,
     lookup: Lookup | None = None,
+    applies: bool = False,
 ) -> Trace:
     """Make the model, with every variable created and, for training, its optimizer built."""
     with blueprint.defaults.in_force(), _initializers_seeded(seed):
         model = blueprint.instantiate(encoding)
-        if training:
-            _refuse_unsupported(model)
+        applies = training and (applies or own_steps.applies_itself(model))
+        if applies and layers_apart(model):
+            raise ArgumentError(
+                "ShardedEmbedding needs a step that makes one update, by one optimizer."
+            )
+        lookup = None if applies else lookup
         traced = partial(
-            Trace, model, encoding, training, class_weight, lookup, blueprint.plain_loss
+            Trace, model, encoding, training, class_weight, lookup, blueprint.plain_loss, applies
         )
         weights = len(model.weights)
+        if applies and blueprint.optimizer_values and not blueprint.whole:
+            blueprint.build_optimizer(model)
         try:
             trace = traced()
+        except own_steps.AppliesItself:
+            return build(blueprint, encoding, seed, training, class_weight, lookup, True)
         except Exception as error:
             if isinstance(error, DtfError) or not (cause := input_errors.explain(model, encoding)):
                 raise
@@ -225,7 +224,8 @@ def build(
             flags = [variable.trainable for variable in model.weights]
             blueprint.fill(model)
             outdated = flags != [variable.trainable for variable in model.weights]
-        if training:
+        blueprint.require_equal(model)
+        if training and not applies:
             blueprint.build_optimizer(model)
             # Until it is built, it scales the loss by a constant in place of its variable.
             outdated |= isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)

@@ -9,7 +9,8 @@ from typing import Any
 import keras
 
 from dtf_lab.model import keras_internals
-from dtf_lab.model.state import OPTIMIZER, WEIGHTS
+from dtf_lab.model.building import own_code
+from dtf_lab.model.state import LOOSE, OPTIMIZER, WEIGHTS
 
 Path = tuple[int, ...]
 Variables = dict[str, Any]
@@ -62,6 +63,15 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     return found
 
 
+def main_optimizer(model: Any) -> Any:
+    return next(iter(optimizers_of(model).values()))
+
+
+def slots_of(model: Any) -> list[Any]:
+    """The variables of all its optimizers."""
+    return [variable for one in optimizers_of(model).values() for variable in one.variables]
+
+
 def state_of(model: Any) -> Variables:
     """Everything that training changes. A slot is named after its weight, where Keras does so."""
     weights = weights_of(model)
@@ -74,8 +84,10 @@ def state_of(model: Any) -> Variables:
                 return f"{owner}/{'_'.join(words[count:])}"
         return _unnumbered(variable.name)
 
-    return weights | _distinct(
+    loose = {f"{LOOSE}/{n}": one for n, one in enumerate(own_code.loose_variables(model))}
+    slots = _distinct(
         (f"{prefix}/{slot_name(variable)}", variable)
         for prefix, optimizer in optimizers_of(model).items()
         for variable in optimizer.variables
     )
+    return weights | slots | loose

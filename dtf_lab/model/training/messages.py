@@ -14,6 +14,7 @@ from dtf_lab.protocol.messages import Step
 
 if TYPE_CHECKING:  # It imports TensorFlow, which a client that only sends these may not need yet.
     from dtf_lab.model.building.blueprint import Blueprint
+    from dtf_lab.model.pipelines.base import Share
 
 
 class OpenTrainer(Step[Opened]):
@@ -79,6 +80,7 @@ class OpenScorer(Step[None]):
 
 class Score(Step[Tally]):
     feed: str
+    encoding: Encoding
 
 
 class Permute(Step[tuple[int, dict[Name, list[float]]]]):
@@ -89,3 +91,19 @@ class Permute(Step[tuple[int, dict[Name, list[float]]]]):
 
 class ScoreResults(Step[dict[str, Any]]):
     tally: Tally
+
+
+class OpenPipeline(Step[Opened]):
+    """Answered with where the worker deals out batches, if it is the one to do so."""
+
+    feed: str
+    share: Share
+
+
+class BeginPass(Step[None]):
+    """Start on an epoch of a pipeline. `changes` are those that the driver has made to it."""
+
+    feed: str
+    epoch: int
+    changes: dict[str, Any]
+    dealer: Opened

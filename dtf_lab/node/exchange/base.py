@@ -36,7 +36,7 @@ class Exchange:
 
     def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
         self.plan, self.trace = plan, trace
-        self.optimizer = trace.model.optimizer
+        self.optimizer = variables.main_optimizer(trace.model)
         self.state = variables.state_of(trace.model)
         self.tallier = steps.Tallier(trace)
         self.lookup = Lookup(remote=trace.remote)
@@ -101,7 +101,8 @@ class Exchange:
 
     def changing(self) -> set[str]:
         """The names in the state that a step may change."""
-        ids = {*map(id, [*self.trace.graded, *self.trace.written, *self.optimizer.variables])}
+        slots = variables.slots_of(self.trace.model)
+        ids = {*map(id, [*self.trace.graded, *self.trace.written, *slots])}
         return {name for name, variable in self.state.items() if id(variable) in ids}
 
     def export(self) -> list[Patch]:

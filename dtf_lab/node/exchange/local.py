@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.model.building import tracing
+from dtf_lab.model.building import tracing, variables
 from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node.exchange import outer
 from dtf_lab.node.exchange.alone import Alone
@@ -30,7 +30,7 @@ from dtf_lab.node.work import Work
 _ROWS, _STEPS, _LATE, _STEP_SECONDS, _EXCHANGE_SECONDS, _FIGURES = range(6)
 
 
-_TURNS_JUDGED = 2
+_TURNS_JUDGED, _MOST_OWN_STEPS = 2, 8
 
 
 class Local(Alone):
@@ -38,7 +38,8 @@ class Local(Alone):
         super().__init__(plan, trace)
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
         self._merger = TableMerger(self, self._dtype)
-        shared = {id(v): v for v in (*trace.graded, *trace.written, *self.optimizer.variables)}
+        slots = variables.slots_of(trace.model)
+        shared = {id(v): v for v in (*trace.graded, *trace.written, *slots)}
         rest = [v for key, v in shared.items() if key not in self._merger.variables]
 
         def take(wanted: Callable[[Any], bool]) -> list[Any]:
@@ -83,10 +84,15 @@ class Local(Alone):
         self.circle = Circle(work, plan)
         self.port = self.circle.port
         self._outer = outer.Outer(plan.epoch_steps)
-        self._stretch = plan.local_steps or outer.local_steps(plan.epoch_steps)
+        self._stretch = plan.local_steps or self._chosen_stretch()
         self._exchange_seconds = 0.0
         # Each worker's seconds for a step, in the last few turns. One slow turn proves nothing.
         self._costs = deque([np.zeros(self.circle.size)] * _TURNS_JUDGED, _TURNS_JUDGED)
+
+    def _chosen_stretch(self, step_seconds: float = 0.0, exchange_seconds: float = 0.0) -> int:
+        """Networks that play against each other soon drift apart."""
+        usual = outer.local_steps(self._outer.epoch_steps, step_seconds, exchange_seconds)
+        return min(usual, _MOST_OWN_STEPS) if self.trace.applies else usual
 
     def touch(self, table: Any, ids: Any) -> None:
         self._merger.touch(table, ids)
@@ -105,7 +111,7 @@ class Local(Alone):
         self._write(start, self._counted)
         start[self._whole] = 0
         steps_now = outer.paced(self._stretch, np.min(self._costs, axis=0))
-        batches.stream.helps = bool(np.ptp(steps_now))
+        batches.help_others(bool(np.ptp(steps_now)))
         rows, made, most = batches.rows, 0, min(most, int(steps_now[self.circle.rank]))
         began = self.work.meter.seconds(COMPUTING)
         while made < most and (more := self.loop.advance(batches, most - made)):
@@ -119,7 +125,7 @@ class Local(Alone):
             self._costs.append(np.where(figures[:, _STEPS] > 0, costs, self._costs[-1]))
             # The last worker to arrive waits for nobody, so its time is the exchange's own.
             step, exchange = costs.max(), figures[:, _EXCHANGE_SECONDS].min()
-            self._stretch = outer.local_steps(self.plan.epoch_steps, float(step), float(exchange))
+            self._stretch = self._chosen_stretch(float(step), float(exchange))
         return Turn(int(figures[:, _STEPS].max()), bool(figures[:, _LATE].any()))
 
     def _merge(self, start: NDArray[Any], own: list[float]) -> NDArray[Any]:

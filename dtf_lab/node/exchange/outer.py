@@ -42,10 +42,10 @@ class Outer:
 
     def __init__(self, epoch_steps: int) -> None:
         self._velocity: NDArray[Any] | None = None
-        self._epoch_steps, self._steps = epoch_steps, 0
+        self.epoch_steps, self._steps = epoch_steps, 0
 
     def begin_epoch(self) -> None:
-        self._epoch_steps = max(self._epoch_steps, self._steps)  # The first was an estimate.
+        self.epoch_steps = max(self.epoch_steps, self._steps)  # The first was an estimate.
         self._velocity, self._steps = None, 0
 
     def ahead(self, weights: NDArray[Any]) -> NDArray[Any]:
@@ -54,7 +54,7 @@ class Outer:
     def note(self, change: NDArray[Any], steps: int) -> None:
         """`change` is the workers' average move from the place that `ahead` gave."""
         self._steps += steps
-        if self._steps >= PUSHED_SHARE * self._epoch_steps:
+        if self._steps >= PUSHED_SHARE * self.epoch_steps:
             self._velocity = None
         # Where the workers turned back, the last push went too far, and is not repeated.
         elif self._velocity is None or np.dot(self._velocity, change) < 0:

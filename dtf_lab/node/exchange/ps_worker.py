@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 from dtf_lab.common.errors import ArgumentError, NodeLost
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building import optimizers, tracing
-from dtf_lab.model.building.blueprint import custom_objects
 from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.building.own_code import custom_objects
 from dtf_lab.model.state import OPTIMIZER, FitPlan, Opened
 from dtf_lab.model.training import sharding
 from dtf_lab.model.training.sharding import ShardPlan, Weight, WeightPart
@@ -263,7 +263,7 @@ class PsWorker(Exchange):
         self._fresh_at = 0.0
 
     def turn(self, batches: Batches, most: float, late: bool) -> Turn:
-        batches.stream.helps = True
+        batches.help_others(True)
         if (batch := batches.read()) is None:
             return Turn(0, False)
         # After a wait for data the weights are stale, and a gradient on them would harm.

@@ -9,6 +9,7 @@ gathered beside it. So do large gradients, each of which is summed as soon as it
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import keras
@@ -16,9 +17,11 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.logs import tolerating
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.model import keras_internals
-from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building import optimizers, own_code, own_steps, tracing
+from dtf_lab.model.sharded_embedding import layers_apart
 from dtf_lab.model.state import FitPlan, Opened
 from dtf_lab.node.exchange.base import Exchange, Turn
 from dtf_lab.node.exchange.early import Early
@@ -32,11 +35,37 @@ _WEIGHT, _ROWS, _PAUSE = -3, -2, -1
 _LEAST_TABLE = 2**16
 
 
-def _reduction(model: Any) -> str:
+def _is_summed(trace: tracing.Trace) -> bool | None:
+    """Whether the gradients grow with the rows, for a step that computes a loss of its own."""
+    model = trace.model
+    own = (getattr(type(model), name) for name in ("train_step", "compute_loss"))
+    if all(map(own_code.is_library, own)) or layers_apart(model) or trace.specs[0].shape[0]:
+        return None
+    few, sizes = own_steps.made_up(trace.specs, 8), []
+    before = [
+        (one, one.numpy())
+        for one in (
+            *trace.written,
+            *(seeds.state for seeds in keras_internals.seed_generators(model)),
+        )
+    ]
+    with tolerating("try the step on a made-up batch", tf.errors.OpError):
+        for batch in (few, [tf.concat([part] * 4, 0) for part in few]):
+            gradients, _ = trace.function(*batch)
+            sizes.append(float(tf.linalg.global_norm([*map(tf.convert_to_tensor, gradients)])))
+            for variable, value in before:
+                variable.assign(value)
+    return sizes[1] > 2 * sizes[0] if len(sizes) == 2 and 0 < sizes[0] < math.inf else None
+
+
+def _reduction(trace: tracing.Trace) -> str:
     """How the loss combines rows, which is how the workers' gradients must combine."""
+    model, summed = trace.model, _is_summed(trace)
     losses = [x for x in tf.nest.flatten(model.loss) if x is not None]
     kinds = {x.reduction if isinstance(x, keras.Loss) else "mean" for x in losses}
     kinds = {{"sum_over_batch_size": "mean", "none": "sum", None: "sum"}.get(k, k) for k in kinds}
+    if summed is not None and summed != (kinds == {"sum"}):
+        kinds = {"sum" if summed else "mean"}
     if len(kinds) > 1 or (kinds == {"sum"} and keras_internals.is_regularized(model)):
         raise ArgumentError(
             "Sync mode cannot split a loss that mixes reductions, or a summed loss with "
@@ -53,7 +82,7 @@ class Sync(Exchange):
 
     def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
         super().__init__(plan, trace)
-        self._reduction = _reduction(trace.model)
+        self._reduction = _reduction(trace)
         self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
         self._dtype = steps.wire_dtype([*trace.graded, *trace.written])
         xla, dense = self.wants_xla(), [v for v in trace.graded if not self.is_table(v)]
@@ -87,7 +116,7 @@ class Sync(Exchange):
         self._step = calls.Call(step, [*update, *trace.specs])
         # XLA rounds in its own way. It also serves around a pause, which then changes nothing.
         self._compiled = calls.Compiled(either, [flag, flag, *update, *whole], xla)
-        self._no_batch = calls.zeros(whole)
+        self._no_batch = calls.zeros(whole) if xla else []
         self._pending: list[NDArray[Any]] | None = None
 
     @property

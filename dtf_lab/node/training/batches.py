@@ -7,40 +7,91 @@ from collections.abc import Sequence
 from functools import partial
 
 from dtf_lab.data.blocks import CHUNK_BYTES, Cursor, Tensors
+from dtf_lab.data.feed.plan import Mark
 from dtf_lab.model.building import id_reads
 from dtf_lab.model.building.id_reads import Read
+from dtf_lab.model.state import WHOLE_BATCHES
 from dtf_lab.node.tables.lookups import Lookups
 from dtf_lab.node.training import calls
 from dtf_lab.node.work import Work
 
 
 class Batches:
-    """`rows` counts those read since it was last set."""
+    """`rows` and `count` are those read since they were last set."""
 
-    def __init__(
-        self, work: Work, feed: str, reads: Sequence[Read], lookups: Lookups | None = None
-    ) -> None:
-        self._reads = id_reads.unchecked(reads)
-        self._work, self.stream = work, work.stream(feed)
-        self.size = self.stream.layout.batch_size
-        # Between calls all threads but one stand still, so a node with several takes longer runs.
+    size: int
+
+    def __init__(self, work: Work, reads: Sequence[Read], lookups: Lookups | None) -> None:
+        self._work, self._reads = work, id_reads.unchecked(reads)
         self._lookups = lookups if lookups and lookups.connected else None
-        longer = 8 if self._lookups else 1 if calls.single_threaded() else 4
-        self._cursor = Cursor(self.stream.epoch(longer * CHUNK_BYTES))
-        self.rows = 0
+        self.rows = self.count = 0
+
+    def _next(self, steps: int) -> Tensors | None:
+        raise NotImplementedError
+
+    def marks(self) -> list[Mark]:
+        return []
+
+    def help_others(self, wanted: bool) -> None:
+        """Whether to take rows from workers that lag behind."""
 
     def read(self, steps: int = 1) -> Tensors | None:
         """Up to so many whole batches, or the short one that ends the epoch, or then None."""
         self._work.check()
         if self._lookups:
             self._lookups.check()
-            self._lookups.upcoming, steps = partial(self._cursor.peek, self.size), 1
-        if run := self._cursor.read(steps * self.size):
+        if run := self._next(steps):
             for read in self._reads:
                 read.check(run)
             rows, meter = len(run[0]), self._work.meter
             self.rows += rows
-            self.stream.used_rows += rows
+            self.count += math.ceil(rows / self.size)
             meter.rows += rows
             meter.batches += math.ceil(rows / self.size)
         return run
+
+
+class _OfRows(Batches):
+    def __init__(
+        self, work: Work, feed: str, reads: Sequence[Read], lookups: Lookups | None
+    ) -> None:
+        super().__init__(work, reads, lookups)
+        self._stream = work.stream(feed)
+        self.size = self._stream.layout.batch_size
+        # Between calls all threads but one stand still, so a node with several takes longer runs.
+        longer = 8 if self._lookups else 1 if calls.single_threaded() else 4
+        self._cursor = Cursor(self._stream.epoch(longer * CHUNK_BYTES))
+
+    def _next(self, steps: int) -> Tensors | None:
+        if self._lookups:
+            self._lookups.upcoming, steps = partial(self._cursor.peek, self.size), 1
+        if run := self._cursor.read(steps * self.size):
+            self._stream.used_rows += len(run[0])
+        return run
+
+    def marks(self) -> list[Mark]:
+        return self._stream.marks()
+
+    def help_others(self, wanted: bool) -> None:
+        self._stream.helps = wanted
+
+
+class _OfPipeline(Batches):
+    size = WHOLE_BATCHES
+
+    def __init__(
+        self, work: Work, feed: str, reads: Sequence[Read], lookups: Lookups | None
+    ) -> None:
+        super().__init__(work, reads, lookups)
+        self._queue = work.pipelines[feed]
+
+    def _next(self, steps: int) -> Tensors | None:
+        if self._lookups:
+            self._lookups.upcoming = self._queue.peek
+        return self._queue.take()
+
+
+def batches_of(
+    work: Work, feed: str, reads: Sequence[Read], lookups: Lookups | None = None
+) -> Batches:
+    return (_OfPipeline if feed in work.pipelines else _OfRows)(work, feed, reads, lookups)

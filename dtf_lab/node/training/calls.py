@@ -32,6 +32,10 @@ def _operations(concrete: Any) -> list[Any]:
     return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
 
 
+def may_print(concrete: Any) -> bool:
+    return any(op.op.startswith("Print") or "PyFunc" in op.op for op in _operations(concrete))
+
+
 def _has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 

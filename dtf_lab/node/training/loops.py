@@ -41,7 +41,7 @@ class Loop:
         looped = steps >= _LEAST_LOOPED and not calls.single_threaded()
         self._looped = calls.Call(self._whole_batches, [count, *specs]) if looped else None
         # XLA compiles for each shape, so its rows go into buffers that always have the same.
-        row_bytes = sum(4 * math.prod(spec.shape[1:]) for spec in specs)
+        row_bytes = sum(4 * math.prod(n or 1 for n in spec.shape[1:]) for spec in specs)
         self._room = int(np.clip(_COMPILED_BYTES // (row_bytes * size), 1, 64))
         fixed = calls.with_rows(specs, self._room * size)
         self._compiled = calls.Compiled(self._whole_batches, [count, *fixed], xla)

@@ -10,6 +10,7 @@ import numpy as np
 
 from dtf_lab.data import blocks
 from dtf_lab.data.blocks import Tensors
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.id_reads import Read
@@ -18,7 +19,7 @@ from dtf_lab.model.training.messages import Permute, Score, ScoreResults
 from dtf_lab.node.meter import COMPUTING
 from dtf_lab.node.tables.lookups import Lookups
 from dtf_lab.node.training import calls, permutation, steps
-from dtf_lab.node.training.batches import Batches
+from dtf_lab.node.training.batches import batches_of
 from dtf_lab.node.training.loops import Loop
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
@@ -45,8 +46,8 @@ class Scorer:
         self._tallier.step(batch)
 
     @handles(Score)
-    def score(self, feed: str) -> Tally:
-        batches = Batches(self._work, feed, self._reads, self._lookups)
+    def score(self, feed: str, encoding: Encoding) -> Tally:
+        batches = batches_of(self._work, feed, self._reads, self._lookups)
         self._loop = self._loop or Loop(self._step, self._specs, batches.size)
         self._tallier.reset()
         self._work.meter.enter(COMPUTING)
@@ -56,8 +57,8 @@ class Scorer:
 
     @handles(Permute)
     def permute(self, feed: str) -> tuple[int, dict[Name, list[float]]]:
-        batches = Batches(self._work, feed, self._reads)
-        encoding, runs = batches.stream.layout.encoding, []
+        batches = batches_of(self._work, feed, self._reads)
+        encoding, runs = self._work.stream(feed).layout.encoding, []
         most = min(_PERMUTED_ROWS, _PERMUTED_BYTES // encoding.row_bytes)
         while batches.rows <= most and (run := batches.read()):
             runs.append(run)

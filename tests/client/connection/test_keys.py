@@ -1,3 +1,5 @@
+import contextlib
+import socket
 import stat
 
 import dask
@@ -6,7 +8,13 @@ from distributed import Client, Security
 
 import dtf_lab
 from dtf_lab.client import startup
-from tests.support import listening
+
+
+def answers(port):
+    """A gRPC server speaks first."""
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), 1) as peer:
+        return bool(peer.recv(1))
+    return False
 
 
 @pytest.mark.slow
@@ -24,9 +32,9 @@ def test_a_local_cluster_admits_only_those_who_can_read_its_keys(tmp_path, monke
             with pytest.raises(OSError):
                 Client(**stranger, timeout=1, set_as_default=False)
         (node,) = dtf.status().nodes
-        assert not listening(node.port)
+        assert not answers(node.port)
         with (friend := dtf_lab.connect(address.removeprefix("tls://"))).client:
             with pytest.warns(UserWarning, match="servers are now open"):
                 assert friend.run(lambda node: 1) == [1]
-            assert listening(node.port)
+            assert answers(node.port)
     assert not keys.exists()

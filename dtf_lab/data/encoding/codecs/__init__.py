@@ -16,6 +16,7 @@ from dtf_lab.data.encoding.codecs.ngrams import Ngrams
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.codecs.padded import PaddedNumbers
 from dtf_lab.data.encoding.codecs.robust import RobustNumber
+from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.columns import Values
 from dtf_lab.data.encoding.statistics import Summary
 from dtf_lab.data.options import Name
@@ -32,6 +33,7 @@ _BY_NAME: dict[str, type[Column]] = {
     "classes": ClassLabel,
     "strings": Strings,
     "category": Category,
+    "tensor": Tensor,
     "robust": RobustNumber,
     "number": Number,
 }

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from numbers import Real
 from typing import Any, Literal
@@ -21,11 +21,6 @@ from dtf_lab.data.options import EncodingKeywords, FeedOptions, Name, column_lis
 
 MODES = ("sync", "ps", "local")
 MOST_EPOCHS, _MOST_FOLDS = 1000, 100
-_KERAS_ARGUMENTS = {
-    "sample_weight": "Name a column with weight=.",
-    "steps_per_epoch": "An epoch is always one pass over the data.",
-    "initial_epoch": "Pass a TrainedModel to continue from it.",
-}
 
 
 def _seconds(limit: Any) -> float | None:
@@ -51,6 +46,11 @@ class FitKeywords(EncodingKeywords, total=False):
     checkpoint_dir: str | os.PathLike[str] | None
     storage_options: Mapping[str, Any] | None
     verbose: int | str
+    steps_per_epoch: int | None
+    validation_steps: int | None
+    validation_batch_size: int | None
+    validation_freq: int | Sequence[int]
+    initial_epoch: int
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,18 @@ class FitOptions:
         None, "Take just this many workers, and wait until they are free. The default is all."
     )
     verbose: int | str = option("auto", "0 hides the progress bar.")
+    steps_per_epoch: int | None = option(
+        None, "For a dataset or arrays: the batches of all workers that make an epoch."
+    )
+    validation_steps: int | None = option(None, "The same for validation_data.")
+    validation_batch_size: int | None = option(None, "Rows in each batch of validation.")
+    validation_freq: Any = option(1, "Validate after every so many epochs, or after those listed.")
+    initial_epoch: int = option(
+        0, "The epochs that are done. Then epochs is the last one's number."
+    )
     auto: bool = False  # Whether epochs is "auto".
     has_batch_size: bool = False
+    has_mode: bool = False
 
     @classmethod
     def parse(cls, given: Mapping[str, Any], own_model: bool) -> tuple[FitOptions, FeedOptions]:
@@ -95,17 +105,25 @@ class FitOptions:
         given = {k: v for k, v in given.items() if v is not None or k not in unset}
         if own_model:
             given.setdefault("epochs", "auto")
-        for name in _KERAS_ARGUMENTS.keys() & given.keys():
-            raise ArgumentError(f"fit has no {name}. {_KERAS_ARGUMENTS[name]}")
         own = [field.name for field in fields(cls) if field.metadata]
         require_known(given, [*own, *FeedOptions.names()])
         auto = isinstance(epochs := given.get("epochs"), str) and epochs == "auto"
         values = {name: given[name] for name in own if name in given}
         values["time_limit"] = _seconds(given.get("time_limit"))
-        options = cls(**values, auto=auto, has_batch_size="batch_size" in given)
+        options = cls(
+            **values, auto=auto, has_batch_size="batch_size" in given, has_mode="mode" in given
+        )
         options._check()
         feed = {k: v for k, v in given.items() if k not in own}
-        return options, FeedOptions.parse(feed | ({"epochs": MOST_EPOCHS} if auto else {}))
+        parsed = FeedOptions.parse(feed | ({"epochs": MOST_EPOCHS} if auto else {}))
+        if parsed.epochs <= options.initial_epoch:
+            raise ArgumentError(f"epochs must be more than initial_epoch={options.initial_epoch}.")
+        return options, replace(parsed, epochs=parsed.epochs - options.initial_epoch)
+
+    def validates(self, epoch: int) -> bool:
+        """After that epoch of this fit, counted from 0."""
+        number, often = self.initial_epoch + epoch + 1, self.validation_freq
+        return number in often if isinstance(often, list | tuple) else number % often == 0
 
     @property
     def holdout(self) -> Holdout:
@@ -145,8 +163,17 @@ class FitOptions:
         if split and self.validation_data is not None:
             raise ArgumentError("Give validation_split or validation_data, not both.")
         self._check_holdout()
-        if self.workers is not None:
-            whole_number("workers", self.workers, 1)
+        for name in ("workers", "steps_per_epoch", "validation_steps", "validation_batch_size"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 1)
+        whole_number("initial_epoch", self.initial_epoch, 0)
+        listed = isinstance(often := self.validation_freq, list | tuple)
+        for number in often if listed else [often]:
+            whole_number("validation_freq", number, 1)
+        if self.auto and often != 1:
+            raise ArgumentError(
+                "epochs='auto' validates after every epoch. Leave validation_freq out."
+            )
         if self.name is not None and not (isinstance(self.name, str) and 0 < len(self.name) <= 200):
             raise ArgumentError(f"name must be text of 1 to 200 characters, not {self.name!r:.80}.")
         if self.verbose not in ("auto", 0, 1, 2):

@@ -17,13 +17,15 @@ from dtf_lab.common.options import settings
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.spec import OWN_INPUTS, Encoding
 from dtf_lab.data.feed.splits import Holdout
-from dtf_lab.data.options import FeedOptions, names_in
+from dtf_lab.data.options import DataNeeds, FeedOptions, names_in
 from dtf_lab.data.sources.base import Source
 from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.driver.fit.callbacks.model_copy import unsupported
 from dtf_lab.formats.checkpoints import Checkpoints
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.building.functions import takes_spec
+from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.protocol.runs import RunFacts
 
 _UNSHOWN = ("name", "verbose", "checkpoint_dir", "storage_options")  # The last two may hold keys.
@@ -70,6 +72,7 @@ class Earlier:
 
     encoding: Encoding
     history: list[dict[str, Any]]
+    lead: int = 0
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,16 @@ class FitRequest:
     @property
     def earlier_history(self) -> list[dict[str, Any]]:
         return self.earlier.history if self.earlier else []
+
+    @property
+    def as_given(self) -> bool:
+        """Whether arrays go to the model as Keras hands them over. Others get a matrix."""
+        function = self.blueprint.function
+        return function is None or not (isinstance(function, ModelSpec) or takes_spec(function))
+
+    @property
+    def needs(self) -> DataNeeds:
+        return replace(self.blueprint.spec.needs, as_given=self.as_given)
 
     @classmethod
     def checked(

@@ -14,6 +14,7 @@ from dtf_lab.driver.fit.state import averaging
 from dtf_lab.driver.fit.state.kept import Kept
 from dtf_lab.formats.checkpoints import CallbackState
 from dtf_lab.model import keras_internals
+from dtf_lab.model.building import schedules, variables
 from dtf_lab.model.sharded_embedding import hold_tables
 from dtf_lab.model.state import patched
 
@@ -25,6 +26,7 @@ class Hooks:
         self,
         callbacks: list[Any],
         make_model: Callable[[], Any],
+        knobs: dict[str, Any],
         epochs: range,
         kept: Kept,
         caller: CallerThread | None,
@@ -32,6 +34,8 @@ class Hooks:
     ) -> None:
         self._given, self._earlier = callbacks, epochs.start
         self._make_model, self._epochs = make_model, epochs.stop
+        self._knobs = knobs
+        self.steps: int | None = None  # The batches of all workers in an epoch.
         self._kept, self._caller, self._stop = kept, caller, stop
         self._memory: Memory | None = None
         self._callbacks: Callbacks | None = None
@@ -77,8 +81,8 @@ class Hooks:
         if not (self._given or self._kept.nodes.opened.finalizes):
             return
         callbacks, history = self._shown(), self._kept.now.history
-        optimizer = callbacks.model.optimizer
-        optimizer.finalize_variable_values(keras_internals.optimized(optimizer))
+        for optimizer in variables.optimizers_of(callbacks.model).values():
+            optimizer.finalize_variable_values(keras_internals.optimized(optimizer))
         self._call(callbacks, "on_train_end", dict(history[-1]) if history else {})
         self._kept.update(state=patched(self._kept.now.state, callbacks.changes()))
 
@@ -92,14 +96,20 @@ class Hooks:
     def _shown(self) -> Callbacks:
         """The driver's copy of the model, holding the kept state."""
         if self._callbacks is None:
-            self._callbacks = Callbacks(self._make_model(), self._given, self._epochs)
+            self._callbacks = Callbacks(
+                self._make_model(), self._given, self._knobs, self._epochs, self.steps
+            )
         self._callbacks.show(averaging.judged(self._kept.now))
         hold_tables(self._callbacks.model, self._kept.now.tables)
         return self._callbacks
 
     def _call(self, callbacks: Callbacks, hook: str, *args: Any) -> None:
         call = partial(callbacks.call, hook, *args)
-        self._caller.ask(call, self._stop) if self._caller else call()
+        with schedules.led(callbacks.model, self._kept.now.lead):
+            if self._caller:
+                self._caller.ask(call, self._stop)
+            else:
+                call()
 
 
 def _plain(value: Any) -> Any:

@@ -57,15 +57,24 @@ def _same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
 
 
 class Callbacks:
-    def __init__(self, model: Any, callbacks: list[Any], epochs: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        callbacks: list[Any],
+        knobs: dict[str, Any],
+        epochs: int,
+        steps: int | None,
+    ) -> None:
+        """`knobs` are variables of the user's own model, which a callback may set in its place."""
         self.model = model
         self.per_batch = any(map(_watches_batches, callbacks))
         self._variables = variables.state_of(model)
+        self._knobs = {name: one for name, one in knobs.items() if name in self._variables}
         self._shown: State = {}
         self._callbacks = callbacks
         for callback in callbacks:
             callback.set_model(model)
-            callback.set_params({"epochs": epochs, "verbose": 0, "steps": None})
+            callback.set_params({"epochs": epochs, "verbose": 0, "steps": steps})
         model.stop_training = False
 
     def show(self, state: State) -> None:
@@ -80,8 +89,19 @@ class Callbacks:
 
     def call(self, hook: str, *args: Any) -> None:
         # Not through CallbackList: it copies the logs, which would lose what callbacks add.
-        for callback in self._callbacks:
-            getattr(callback, hook)(*args)
+        before = {name: one.numpy() for name, one in self._knobs.items()}
+        for name, one in self._knobs.items():
+            one.assign(self._variables[name].numpy())
+        shown = {name: one.numpy() for name, one in self._knobs.items()}
+        try:
+            for callback in self._callbacks:
+                getattr(callback, hook)(*args)
+        finally:
+            for name, one in self._knobs.items():
+                if one.value is not self._variables[name].value:
+                    if one.numpy() != shown[name]:
+                        self._variables[name].assign(one.numpy())
+                    one.assign(before[name])
 
     def changes(self) -> list[Patch]:
         """What the callbacks have altered since `show`: the learning rate, say, or the weights."""

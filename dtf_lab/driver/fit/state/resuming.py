@@ -10,8 +10,9 @@ from dtf_lab.data.feed.view import View
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.tables.table import Table
 from dtf_lab.formats.checkpoints import Checkpoint
-from dtf_lab.formats.setups import Setup
+from dtf_lab.formats.setups import Setup, describe_data
 from dtf_lab.model.building import fingerprint
+from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.state import State
 
 
@@ -23,12 +24,17 @@ def _foreign(stored: Checkpoint, origin: str) -> DataError:
     )
 
 
-def require_same_data(stored: Checkpoint, view: View, options: FeedOptions) -> None:
+def require_same_data(stored: Checkpoint, view: View | Piped, options: FeedOptions) -> None:
     """Partitions that have not been read yet are compared as they come."""
-    then, now = stored.setup.data, stored.setup.data_of(view, options)
+    then = stored.setup.data
+    now = (
+        stored.setup.data_of(view, options)
+        if isinstance(view, View)
+        else describe_data(view, options)
+    )
     if differing := [key for key in {**now, **then} if then.get(key) != now.get(key)]:
         raise _foreign(stored, f"other data (it differs in {differing[0]})")
-    known = view.rows.checksums[0]
+    known = view.rows.checksums[0] if isinstance(view, View) else {}
     for index, checksum in stored.checksums.items() if options.transform is None else ():
         if known.setdefault(index, checksum) != checksum:
             raise _foreign(stored, f"other data (it differs in partition {index})")
@@ -60,7 +66,7 @@ def resumed(
     """The checkpoint for a model that was `built` just now. `rate` names its learning rate."""
     _announce(stored, setup, epochs)
     # The same signature means the same variables in the same order.
-    names = dict(zip(stored.state, built, strict=True))
+    names = dict(zip(stored.state, built, strict=False))
     own = {names[name] for name in stored.frozen}
     rates = [key for key in setup.settings if key.endswith("learning_rate")]
     if rate and any(stored.setup.settings.get(k) not in (None, setup.settings[k]) for k in rates):
@@ -72,7 +78,7 @@ def resumed(
     return replace(
         stored,
         setup=setup,
-        state=filled(stored.state),
+        state=built | filled(stored.state),
         best=filled(stored.best),
         average=filled(stored.average),
         frozen=tuple(names[name] for name in stored.frozen),

@@ -1,0 +1,1 @@
+"""Input that the workers make by themselves: `tf.data` pipelines and PyDatasets."""

@@ -1,0 +1,192 @@
+"""Rewrite a `tf.data` graph so that a worker makes only its own share of the elements.
+
+The shard goes as near to the source as leaves the pipeline's meaning whole. All before it must
+come out alike on every worker, so its shuffles get common seeds.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab.common.errors import ArgumentError
+
+_MAPS = {"Map", "ParallelMap"}
+_ONE_FOR_ONE = _MAPS | {"Prefetch", "Options", "Cache", "AssertCardinality"}
+_BY_ELEMENT = {"Filter", "Repeat", "IgnoreErrors"}
+_BATCHES = {"Batch", "PaddedBatch", "ParallelBatch", "GroupByWindow"}
+_EXPANDING = {"FlatMap", "Interleave", "ParallelInterleave", "Unbatch"}
+_SHUFFLES = {"Shuffle", "ShuffleAndRepeat"}
+_CHEAP = _SHUFFLES | {"TensorSlice", "Range", "Zip", "Options", "Repeat", "Prefetch"}
+# The places of the seeds among their inputs.
+_SEEDS = dict.fromkeys(_SHUFFLES, (2, 3)) | {"Random": (0, 1)}
+_OWN_STATE = dict.fromkeys(_SEEDS, "DummySeedGenerator") | {"Cache": "DummyMemoryCache"}
+_UNREPEATABLE = re.compile(r"PyFunc|^Random|^Generator|^Shuffle|Variable|^Multinomial|^Truncated")
+_ENOUGH_FILES = 8  # For each worker, so that an uneven number of them matters little.
+
+
+def _kind(node: Any) -> str:
+    return re.sub(r"Dataset(V\d+)?$", "", node.op) if "Dataset" in node.op else ""
+
+
+class Graph:
+    def __init__(self, content: bytes) -> None:
+        self.proto = tf.compat.v1.GraphDef.FromString(content)
+        self._nodes = {node.name: node for node in self.proto.node}
+        self._functions = {one.signature.name: one for one in self.proto.library.function}
+        self._end = next(node for node in self.proto.node if node.op == "_Retval")
+
+    def operations(self) -> Iterator[Any]:
+        yield from self.proto.node
+        yield from (node for function in self._functions.values() for node in function.node_def)
+
+    def _input(self, node: Any, place: int) -> Any:
+        return self._nodes[node.input[place].split(":")[0]]
+
+    def _value(self, node: Any, place: int) -> Any:
+        return tf.make_ndarray(self._input(node, place).attr["value"].tensor)
+
+    def _constant(self, value: Any) -> str:
+        node = self.proto.node.add(name=f"dtf_lab_{len(self.proto.node)}", op="Const")
+        node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(value))
+        node.attr["dtype"].type = node.attr["value"].tensor.dtype
+        self._nodes[node.name] = node
+        return node.name
+
+    def _sources(self, node: Any) -> list[int]:
+        return [place for place in range(len(node.input)) if _kind(self._input(node, place))]
+
+    def _before(self, node: Any) -> Iterator[Any]:
+        """A dataset and all that it is made from."""
+        yield node
+        for place in self._sources(node):
+            yield from self._before(self._input(node, place))
+
+    @property
+    def datasets(self) -> list[Any]:
+        return list(self._before(self._input(self._end, 0)))
+
+    @property
+    def shuffles(self) -> bool:
+        return any(_kind(node) in _SEEDS for node in self.datasets)
+
+    @property
+    def batch_rows(self) -> int:
+        batches = (n for n in self.datasets if _kind(n) in _BATCHES - {"GroupByWindow"})
+        return next((int(self._value(node, 1)) for node in batches), 0)
+
+    def _is_seeded(self, node: Any) -> bool:
+        return any(self._value(node, place) for place in _SEEDS[_kind(node)])
+
+    def refuse_unseeded_splits(self) -> None:
+        for part in (node for node in self.datasets if _kind(node) in ("Take", "Skip")):
+            for node in (one for one in self._before(part) if _kind(one) in _SHUFFLES):
+                if not (node.attr["reshuffle_each_iteration"].b or self._is_seeded(node)):
+                    raise ArgumentError(
+                        "The dataset is split after a shuffle that has no seed, so another "
+                        "process would split it otherwise. Give that shuffle a seed=."
+                    )
+
+    def seed(self, seed: int, epoch: int) -> None:
+        """Shuffles that had equal seeds still do, and a later epoch does not repeat the first."""
+        for number, node in enumerate(one for one in self.datasets if _kind(one) in _SEEDS):
+            places = _SEEDS[_kind(node)]
+            anew = (
+                "reshuffle_each_iteration" not in node.attr
+                or node.attr["reshuffle_each_iteration"].b
+            )
+            drawn = np.random.default_rng([seed, number]).integers(1, 2**31, 2)
+            first, second = (
+                [self._value(node, p) for p in places] if self._is_seeded(node) else drawn
+            )
+            for place, value in zip(places, (first, second + 7919 * epoch * anew), strict=True):
+                node.input[place] = self._constant(np.int64(value))
+
+    def renew_state(self) -> None:
+        """The graph names the seed generators and caches of the process that it came from."""
+        for node in self.datasets:
+            for place in range(len(node.input)) if _kind(node) in _OWN_STATE else ():
+                attributes = self._input(node, place).attr
+                if "dtype" in attributes and attributes["dtype"].type == tf.resource:
+                    name = f"dtf_lab_{len(self.proto.node)}"
+                    self._nodes[name] = self.proto.node.add(name=name, op=_OWN_STATE[_kind(node)])
+                    node.input[place] = name
+
+    def _count(self, node: Any) -> int | None:
+        """The elements at its source, if all on the way is one for one."""
+        if _kind(node) in ("TensorSlice", "Tensor"):
+            sizes = self._input(node, 0).attr["value"].tensor.tensor_shape.dim
+            return sizes[0].size if _kind(node) == "TensorSlice" and sizes else 1
+        if _kind(node) == "Range":
+            return len(range(*(int(self._value(node, place)) for place in range(3))))
+        same = _kind(node) in _ONE_FOR_ONE | _SHUFFLES | {"Repeat", "Zip"}
+        return self._count(self._input(node, 0)) if same else None
+
+    def _cuts(
+        self, user: Any, place: int, size: int, batched: bool, zipped: bool
+    ) -> list[tuple[Any, int]]:
+        """The inputs on which shards must go. `batched` says that the batch has been passed."""
+        node = self._input(user, place)
+        kind, passes = _kind(node), False
+        if kind == "AssertCardinality":
+            user.input[place] = node.input[0]
+            return self._cuts(user, place, size, batched, zipped)
+        if kind in _ONE_FOR_ONE or kind == "Zip":
+            passes = True
+        elif zipped:
+            passes = False  # Its branches must stay in step.
+        elif kind in _BATCHES:
+            whole = kind != "GroupByWindow" and self._value(node, len(node.input) - 1)
+            passes = not (batched or whole)
+        elif kind in _SHUFFLES:  # After it, each worker gets other elements in each epoch.
+            passes = not all(_kind(one) in _CHEAP for one in self._before(node))
+        elif kind in _EXPANDING:
+            count = self._count(self._input(node, 0))
+            passes = count is None or count % size == 0 or count >= _ENOUGH_FILES * size
+        else:
+            passes = kind in _BY_ELEMENT or kind == "Concatenate"
+        if not passes:
+            return [(user, place)]
+        batched, zipped = batched or kind in _BATCHES | _EXPANDING, zipped or kind == "Zip"
+        places = self._sources(node) if kind in ("Zip", "Concatenate") else [0]
+        return [cut for one in places for cut in self._cuts(node, one, size, batched, zipped)]
+
+    def _calls(self, node: Any) -> Iterator[str]:
+        """The ops in a node's functions."""
+        for value in node.attr.values():
+            for name in filter(None, (one.name for one in (value.func, *value.list.func))):
+                for inner in self._functions[name].node_def:
+                    yield inner.op
+                    yield from self._calls(inner)
+
+    def _is_repeatable(self, start: Any) -> bool:
+        """Whether the same elements come in the same order. What a map makes of them may differ."""
+        before = list(self._before(start))
+        chance = any(_UNREPEATABLE.search(op) for node in before for op in self._calls(node))
+        choosing = any(_kind(node) not in _MAPS and any(self._calls(node)) for node in before)
+        return not (chance and choosing)
+
+    def shard(self, rank: int, size: int) -> bool:
+        """Return whether it could be done."""
+        cuts = self._cuts(self._end, 0, size, False, False)
+        if not all(self._is_repeatable(self._input(*cut)) for cut in cuts):
+            return False
+        for node in (one for one in self.datasets if _kind(one) == "Cache"):
+            if name := self._value(node, 1).item():  # Each worker needs a file of its own.
+                node.input[1] = self._constant(name + f"-{rank}-of-{size}".encode())
+        for user, place in cuts:
+            source = self._input(user, place)
+            for node in (one for one in self._before(source) if "deterministic" in one.attr):
+                node.attr["deterministic"].s = b"true"
+            counts = [self._constant(np.int64(number)) for number in (size, rank)]
+            name = f"dtf_lab_{len(self.proto.node)}"
+            shard = self.proto.node.add(name=name, op="ShardDataset", input=[source.name, *counts])
+            types = "output_types" if "output_types" in source.attr else "Toutput_types"
+            shard.attr["output_types"].CopyFrom(source.attr[types])
+            shard.attr["output_shapes"].CopyFrom(source.attr["output_shapes"])
+            self._nodes[name], user.input[place] = shard, name
+        return True
