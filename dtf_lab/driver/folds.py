@@ -116,6 +116,9 @@ class Folds:
         ensemble = Ensemble([(outcome.blueprint, outcome.state) for outcome in outcomes])
         blueprint = Blueprint(function=ensemble, defaults=first.blueprint.defaults)
         report = replace(
-            first.report, epoch=0, baselines=_mean([one.report.baselines for one in outcomes])
+            first.report,
+            epoch=0,
+            tabular={},
+            baselines=_mean([one.report.baselines for one in outcomes]),
         )
         return Outcome(blueprint, first.encoding, {}, mean_history(outcomes), report)

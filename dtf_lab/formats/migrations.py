@@ -73,6 +73,7 @@ def _checkpoint_with_names(header: Header) -> None:
     It has neither its encoding nor its network, which `old_setups.py` makes up for.
     """
     order = {key: header.pop(key) for key in ("seed", "group_size", "fixed_shares", "striped")}
+    order["splits_by_value"] = False
     header["setup"] = {
         "order": order | {"splits_first": True},
         "signature": header.pop("model"),

@@ -12,6 +12,7 @@ from keras import layers, ops
 from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.model.tabular import inputs as columns
 from dtf_lab.model.tabular import parts
+from dtf_lab.model.tabular.spec import has_large_tables
 
 _MOST_EMBEDDED = 128
 
@@ -53,7 +54,7 @@ def _from_numbers(field: Field, tensor: Any) -> list[Any]:
 
 
 def first(encoding: Encoding, width: int, rate: float | None, steps: int | None, rows: int) -> Any:
-    large = parts.has_large_tables(encoding)
+    large = has_large_tables(encoding)
 
     def body(inputs: dict[Field, Any]) -> tuple[Any, list[Any]]:
         found, vectors = [], []
@@ -78,7 +79,7 @@ def _scaled(values: Any, rows: int) -> Any:
 
 
 def second(encoding: Encoding, width: int, rate: float | None, steps: int | None, rows: int) -> Any:
-    large = parts.has_large_tables(encoding)
+    large = has_large_tables(encoding)
 
     def body(inputs: dict[Field, Any]) -> tuple[Any, list[Any]]:
         curves = partial(columns.binned, bins=24, activation="relu")

@@ -57,6 +57,12 @@ def save(
     store, folder = storage.filesystem(url, options)
     if store.isfile(folder):
         raise ArgumentError(f"{storage.redacted(url)} is a file. save writes a folder.")
+    if folder.endswith((".keras", ".h5")):
+        raise ArgumentError(
+            f"save writes a folder, which no tool could open under the name {storage.redacted(url)}"
+            ". Leave the suffix out, or use trained.model for the Keras model alone, which takes "
+            "encoded rows."
+        )
     tables = tables_of(model)
     with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
         model.save(Path(scratch, _MODEL))

@@ -1,4 +1,4 @@
-"""The private names of Keras's that dtf_lab uses, but for those in `object_copy`."""
+"""The private names of Keras's that dtf_lab uses, but for those in `object_internals`."""
 
 from __future__ import annotations
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from dtf_lab.data.options import Name
 
@@ -20,4 +21,6 @@ class Report:
     unused: list[Name] = field(default_factory=list)
     leaks: list[Name] = field(default_factory=list)
     plain_loss: bool = False
+    new: dict[str, int] = field(default_factory=dict)  # By column, what a continued fit added.
+    tabular: dict[str, Any] = field(default_factory=dict)  # What builds that network again.
     lead: int = 0  # The batches that a schedule has counted beyond the optimizer's steps.

@@ -133,7 +133,7 @@ class Wgan(keras.Model):
             loss = -ops.mean(self.critic(self.generator(noise)))
         weights = self.generator.trainable_weights
         self.for_generator.apply(tape.gradient(loss, weights), weights)
-        return {"loss": ops.abs(ops.mean(fake) - ops.mean(real))}
+        return {"gap": ops.abs(ops.mean(fake) - ops.mean(real))}
 
 
 @program(exact=False)

@@ -23,7 +23,8 @@ def test_a_program_learns_as_under_keras(cluster, name):
         for key, values in plain.items():
             np.testing.assert_allclose(one.history[key].dropna(), values, 0.02, 0.002)
         for ours, theirs in zip(one.model.weights, model.weights, strict=True):
-            assert np.abs(ours - theirs).numpy().mean() < 0.01
+            assert np.abs(ours.numpy() - theirs.numpy()).mean() < 0.01
     # Two workers make half as many updates.
-    half_way = plain["loss"][len(plain["loss"]) // 2 - 2]
-    assert max(one.history.loss.iloc[-1], two.history.loss.iloc[-1]) < 1.1 * half_way
+    key = "loss" if "loss" in plain else "gap"
+    early = plain[key][len(plain[key]) // 2 - 2]
+    assert max(one.history[key].iloc[-1], two.history[key].iloc[-1]) < 1.1 * early

@@ -22,8 +22,9 @@ from dtf_lab.common.logs import warn
 from dtf_lab.common.options.checks import whole_number
 from dtf_lab.data.sources.base import Source
 from dtf_lab.driver import detached
+from dtf_lab.driver.fit.arguments.earlier import Earlier, continued
 from dtf_lab.driver.fit.arguments.options import FitOptions
-from dtf_lab.driver.fit.arguments.request import Earlier, FitRequest
+from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.loop import Fit
 from dtf_lab.driver.folds import Folds
 from dtf_lab.driver.link import Link
@@ -32,23 +33,36 @@ from dtf_lab.driver.search import directions, studies
 from dtf_lab.driver.search.loop import Searcher, SearchRequest
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.tabular.spec import Tabular
 from dtf_lab.protocol.runs import RunFacts, RunStatus
 from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
 
+def _tabular_of(model: Any) -> Tabular | None:
+    """The spec with which a trained `tabular` goes on, unless the user has compiled it anew."""
+    if not isinstance(model, TrainedModel) or not (own := model._report.tabular):
+        return None
+    kinds = keras.optimizers.Adagrad if own["large"] else keras.optimizers.AdamW
+    untouched = type(model.model.optimizer) is kinds and model.model.name == "tabular"
+    return Tabular.continuing(own) if untouched else None
+
+
 def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
-    fit, options = FitOptions.parse(given, isinstance(model, ModelSpec))
+    spec = _tabular_of(model)
+    fit, options = FitOptions.parse(given, bool(spec) or isinstance(model, ModelSpec))
     data, fit = keras_inputs.in_steps(data, fit, options)
     source: Source | None = keras_inputs.pipeline_of(
         data, options.shuffle, fit.steps_per_epoch, "steps_per_epoch"
     )
     if source:
-        if isinstance(model, ModelSpec):
+        if spec or isinstance(model, ModelSpec):
             raise ArgumentError("dtf_lab's own models learn from a table, and not from a dataset.")
         keras_inputs.refuse_options_for_rows(fit, options)
     if isinstance(model, TrainedModel):
-        earlier = Earlier(model._encoding, model.history.to_dict("records"), model._report.lead)
-        blueprint = model._blueprint()
+        earlier = Earlier.of(
+            model.model, model._encoding, model.history.to_dict("records"), model._report
+        )
+        blueprint = continued(model._blueprint(), spec) if spec else model._blueprint()
         source = source or prepared.source_for(link, data, model, given.get("transform"), "fit")
     else:
         earlier, blueprint = None, Blueprint.of(model)

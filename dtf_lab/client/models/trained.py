@@ -64,6 +64,11 @@ class TrainedModel:
         return self._encoding.classes
 
     @property
+    def new_values(self) -> dict[str, int]:
+        """By column, how many ids or categories were new to the model that this one continues."""
+        return dict(self._report.new)
+
+    @property
     def _figures(self) -> dict[str, float]:
         """Those of the epoch that the weights are from."""
         epoch = min(self._report.epoch, len(self.history)) - 1
@@ -73,6 +78,7 @@ class TrainedModel:
     def __repr__(self) -> str:
         figures = "".join(f", {name} {value:.4g}" for name, value in self._figures.items())
         best = f", best {self._report.epoch}" if 0 < self._report.epoch < len(self.history) else ""
+        figures += "".join(f", {n:,} new in {name!r}" for name, n in self.new_values.items())
         return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{best}{figures}>"
 
     def _repr_html_(self) -> str:

@@ -40,6 +40,7 @@ class RowOrder:
     fixed_shares: bool = True
     striped: bool = True
     splits_first: bool = False
+    splits_by_value: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -10,7 +11,7 @@ import pandas as pd
 
 from dtf_lab.common.errors import DataError
 from dtf_lab.data.blocks import Block
-from dtf_lab.data.encoding import ids
+from dtf_lab.data.encoding import ids, lists
 from dtf_lab.data.encoding.columns import (
     Array,
     Table,
@@ -23,11 +24,14 @@ from dtf_lab.data.encoding.columns import (
 )
 from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.encoding.sketch import Sketch
+from dtf_lab.data.hashing import mixed
 from dtf_lab.data.options import Name
 
 # Steps of the golden ratio spread evenly, and fall in with no period that the data may have.
 _GOLDEN, _PARTITION_STEP = (5**0.5 - 1) / 2, 2**0.5
 _MOST_COUNTED = 2000
+_LEAST_HASHED = 200  # Of fewer rows, chance would hold out too many or none.
+_MOST_COLUMNS, _SAMPLED, _DISTINCT_SHARE = 32, 20_000, 0.9
 PLACES = "places"  # The array in which a block keeps them, for a late split.
 USUAL_SHARE, _FEW_ROWS, _ENOUGH_ROWS, _LEAST_SHARE = 0.15, 1000, 50_000, 0.001
 
@@ -41,6 +45,7 @@ class Holdout:
     folds: int | None = None
     usual: float = USUAL_SHARE
     any_later: bool = False  # Whether the rows are for fits that will each say this for themselves.
+    by_value: bool = True
 
     def shares(self, rows: int) -> list[float]:
         """The share of the rows below each edge."""
@@ -53,10 +58,10 @@ class Holdout:
 
     def split(self, rows: int) -> Split:
         """With `by`, the edges are still shares. Folds share one encoding, so none is held yet."""
-        shares = tuple(self.shares(rows))
+        shares, by_value = tuple(self.shares(rows)), self.by_value and rows >= _LEAST_HASHED
         if self.folds or not shares:
-            return Split(shares, by=self.by)
-        return Split(shares, shares[0], self.by, held=0)
+            return Split(shares, by=self.by, by_value=by_value)
+        return Split(shares, shares[0], self.by, held=0, by_value=by_value)
 
 
 def places_by(name: Name, values: Values) -> Array:
@@ -71,6 +76,34 @@ def places_by(name: Name, values: Values) -> Array:
     if items:
         raise DataError(f"validation_by names {name!r}, which holds lists.")
     return pd.util.hash_array(flat.to_numpy(zero_copy_only=False)) / 2.0**64
+
+
+def _words(values: Values) -> list[Array]:
+    """64 bits for each row, the same whether its numbers are stored as integers or floats."""
+    if values.ndim > 1:
+        flat = values.reshape(len(values), -1)
+        step = max(flat.shape[1] // _MOST_COLUMNS, 1) | 1
+        return [word for column in flat[:, ::step].T for word in _words(column)]
+    column = pd.Series(values, copy=False)
+    if column.dtype.kind in "fiub":
+        return [(column.to_numpy(np.float64, na_value=np.nan) + 0.0).view(np.int64)]
+    if column.dtype.kind in "Mm":
+        return [numbers("", column, type_of("", column)).astype(np.float64).view(np.int64)]
+    if lists.holds_lists(column):
+        return []
+    with contextlib.suppress(TypeError):  # Such as Spark's vectors, which have no hash.
+        return [pd.util.hash_pandas_object(column, index=False).to_numpy().view(np.int64)]
+    return []
+
+
+def _hashed(table: Table) -> Array | None:
+    """None where many rows are equal, since whole kinds of row would then be held out."""
+    hashes = np.zeros(row_count(table), np.int64)
+    for name in sorted(table, key=str)[:_MOST_COLUMNS] if len(hashes) else ():
+        for word in _words(table[name]):
+            hashes = mixed(hashes ^ word)
+    some = hashes[:_SAMPLED]
+    return hashes / 2.0**64 + 0.5 if len(pd.unique(some)) > _DISTINCT_SHARE * len(some) else None
 
 
 @dataclass(frozen=True)
@@ -121,8 +154,11 @@ class Split:
     by: Name | None = None
     held: int | None = None
     held_out: bool = False
+    by_value: bool = False  # Then a row keeps its side when the table grows or is cut anew.
 
     def places(self, table: Table, index: int) -> Array:
+        if self.by is None and self.by_value and (places := _hashed(table)) is not None:
+            return places
         if self.by is None:
             return (np.arange(row_count(table)) * _GOLDEN + (index + 1) * _PARTITION_STEP) % 1
         require_columns([self.by], table)

@@ -15,7 +15,7 @@ from dask.dataframe.utils import has_known_categories
 
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.options import settings
-from dtf_lab.data.encoding import codecs, infer, readings, suspicions, windows
+from dtf_lab.data.encoding import codecs, growth, infer, readings, suspicions, windows
 from dtf_lab.data.encoding.codecs.base import Question
 from dtf_lab.data.encoding.columns import Table, Type, as_table, declared_kind, plain_value
 from dtf_lab.data.encoding.readings import Readings
@@ -53,6 +53,7 @@ class Survey:
     pasts: list[list[Table]]
     tight: bool
     readings: Readings
+    returning: float = 1.0  # The share of a trained model's ids and categories that it has.
 
     def past(self, index: int) -> list[Table]:
         return self.pasts[index] if self.pasts else []
@@ -73,6 +74,7 @@ class Wishes:
     also: Sequence[Name] = ()
     regroups: bool = True
     settled: Encoding | None = None
+    grows: bool = False  # Whether the given encoding takes in new ids and categories.
 
 
 class Surveyor:
@@ -123,9 +125,13 @@ class Surveyor:
             passes = Passes(self.source, engine, recipe, tight, progress)
             split = self._split(passes, stop)
             passes = replace(passes, recipe=replace(recipe, split=split))
-            encoding, counts = known, None
+            encoding, counts, returning = known, None, 1.0
             if encoding is None:
                 encoding, counts = self._decide(passes, probes, stop)
+            elif self._wishes.grows and (asked := growth.questions(encoding, self._limit)):
+                counts = passes.count(asked, encoding, stop)
+                before, encoding = encoding, growth.grown(encoding, counts.summaries)
+                returning = growth.returning(before, encoding, counts.summaries)
             elif encoding.window:
                 counts = passes.count({}, encoding, stop)
         features = [] if self._wishes.given else encoding.only("x").column_names
@@ -141,7 +147,16 @@ class Surveyor:
         unused = [name for name in self._columns or probes[0].types if name not in used]
         digests = [probe.digest for probe in probes]
         return Survey(
-            encoding, split, self._counts, digests, unused, leaks, pasts, tight, recipe.readings
+            encoding,
+            split,
+            self._counts,
+            digests,
+            unused,
+            leaks,
+            pasts,
+            tight,
+            recipe.readings,
+            returning,
         )
 
     def _probe(self, passes: Passes, stop: threading.Event) -> list[tasks.Probe]:

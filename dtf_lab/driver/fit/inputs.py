@@ -60,11 +60,13 @@ class Inputs:
         """With `shared`, several fits read them side by side."""
         options, spec = request.options, request.blueprint.spec
         given, order = request.earlier.encoding if request.earlier else None, None
-        wishes = Wishes(given, request.needs, replace(request.holdout, usual=spec.held_share))
+        holdout = replace(request.holdout, usual=spec.held_share)
+        wishes = Wishes(given, request.needs, holdout, grows=bool(given))
         if resumed:
             order = resumed.order
             order = order if options.seed is None else replace(order, seed=options.seed)
-            holdout = replace(request.holdout, usual=resumed.spec_for(spec).held_share)
+            usual = resumed.spec_for(spec).held_share
+            holdout = replace(request.holdout, usual=usual, by_value=order.splits_by_value)
             wishes = Wishes(
                 given,
                 replace(resumed.needs(spec), as_given=request.as_given and bool(resumed.encoding)),

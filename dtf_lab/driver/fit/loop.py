@@ -129,7 +129,7 @@ class Fit:
             encoding,
             state,
             self._request.earlier_history + kept.history,
-            replace(self._report, plain_loss=self._planner.blueprint.plain_loss, lead=kept.lead),
+            self._planner.completed(self._report, kept),
         )
 
     def run(self) -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.data.encoding import growth
 from dtf_lab.data.feed.view import View
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.schedule import Schedule, default_batch_size
@@ -18,7 +19,9 @@ from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.formats.setups import Setup, describe_data
 from dtf_lab.model.building import stored_network, tracing
 from dtf_lab.model.pipelines.piped import Piped
+from dtf_lab.model.report import Report
 from dtf_lab.model.state import FitPlan
+from dtf_lab.model.tabular.spec import Tabular
 from dtf_lab.protocol.records import Allocation
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
@@ -69,6 +72,8 @@ class Planner:
         sized = request.blueprint.with_spec(
             spec.sized(None if schedule.sets_rate else updates, rows, schedule.batch_size * sharing)
         )
+        if request.earlier and isinstance(view, View):
+            sized = request.earlier.grown(sized, view.encoding, view.rows.survey.returning)
         apart = bool(stored.tables) if stored and self._has_ps else self._has_ps
         self.blueprint = replace(sized, defaults=replace(sized.defaults, tables_apart=apart))
         self._copy = None
@@ -98,6 +103,19 @@ class Planner:
             local_steps=request.fit.local_steps,
             compiled_steps=self._compiled_steps,
             insists=request.fit.has_mode and not self._settled,
+        )
+
+    def completed(self, report: Report, kept: Checkpoint) -> Report:
+        """With what a later fit needs to go on from this one."""
+        spec, earlier, encoding = self.blueprint.spec, self._request.earlier, self.view.encoding
+        grew = earlier and isinstance(self.view, View) and growth.news(earlier.encoding, encoding)
+        sharded = bool(kept.tables or getattr(spec, "sharded", False))
+        return replace(
+            report,
+            plain_loss=self.blueprint.plain_loss,
+            lead=kept.lead,
+            new={str(name): count for name, count in (grew or {}).items()},
+            tabular=spec.noted(encoding, sharded) if isinstance(spec, Tabular) else {},
         )
 
     def model(self) -> Any:

@@ -27,7 +27,8 @@ from dtf_lab.data.tables.table import Table
 from dtf_lab.model import hub, keras_internals
 from dtf_lab.model.building import functions, optimizers, own_code, variables
 from dtf_lab.model.building.defaults import KerasDefaults
-from dtf_lab.model.building.object_copy import ObjectCopy
+from dtf_lab.model.building.growing import Growth
+from dtf_lab.model.building.object_internals import ObjectCopy
 from dtf_lab.model.building.plain_models import config_is_all
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.building.variables import Path, layers_by_path
@@ -116,6 +117,7 @@ class Blueprint:
     whole: ObjectCopy | None = None  # In place of the configs.
     # Small variables of the original, by their names in the state. A callback may hold one.
     knobs: dict[str, Any] = field(default_factory=dict)
+    growth: Growth = field(default_factory=Growth)
 
     @classmethod
     def of(
@@ -214,10 +216,12 @@ class Blueprint:
                 )
             require_trainable(model)
             keras_internals.undo_automatic_xla(model)
+            self.growth.enlarge(model)
             self.fill(model)
             return model
         if self.whole:
             keras_internals.undo_automatic_xla(model := self.whole.make(self.optimizer_values))
+            self.growth.enlarge(model)
             self.fill(model)
             return model
         objects = {name: tolerant(thing) for name, thing in self.objects.items()}
@@ -237,6 +241,7 @@ class Blueprint:
                     layer.set_vocabulary(**state.vocabulary)
                 if state.assets:
                     hub.restore_assets(layer, state.assets)
+            self.growth.enlarge(model)
             self.fill(model)
             if compile_config:
                 model.compile(**keras.saving.deserialize_keras_object(compile_config))
@@ -245,7 +250,7 @@ class Blueprint:
     def require_equal(self, model: Any) -> None:
         """Call it once the copy is built. A layer that was not built then may have weights now."""
         copied = dict(layers_by_path(model))
-        for path, state in self.layers.items():
+        for path, state in self.layers.items() if self.growth == Growth() else ():
             layer = copied.get(path)
             own = keras_internals.own_variables(layer) if layer else []
             same = [tuple(v.shape) for v in own] == [value.shape for *_, value in state.values]
@@ -270,13 +275,28 @@ class Blueprint:
             for variable, (trainable, path, value) in zip(own, state.values, strict=False):
                 variable.trainable = trainable
                 if isinstance(layer, ShardedEmbedding):
-                    layer.fill(state.table or value)
+                    table = state.table and replace(state.table, rows=layer.input_dim)
+                    layer.fill(
+                        table
+                        or self.growth.fitted(layer, (layer.input_dim, layer.output_dim), value)
+                    )
                 else:
-                    variable.assign(value)
+                    variable.assign(self.growth.fitted(layer, tuple(variable.shape), value))
                 keras_internals.set_path(variable, path)  # Some optimizers choose by it.
             if own and state.values and isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
         hold_tables(model, self.tables)
+
+    def new_parts(self, model: Any) -> Callable[[Any], Any]:
+        """For each weight of a model that has grown, true where it has."""
+        old = {
+            id(variable): value.shape
+            for layer, state in self._matched(model)
+            for variable, (*_, value) in zip(
+                keras_internals.own_variables(layer), state.values, strict=False
+            )
+        }
+        return lambda weight: self.growth.added(old[id(weight)], tuple(weight.shape))
 
     def exclude_from_decay(self, model: Any) -> None:
         leaves = optimizers.leaves(model.optimizer)
@@ -291,15 +311,18 @@ class Blueprint:
             return
         self.exclude_from_decay(model)
         optimizer.build(model.trainable_variables)
-        shapes = [tuple(variable.shape) for variable in optimizer.variables]
-        given = [np.shape(value) for value in self.optimizer_values]
-        # A table that has moved to or from the ps nodes starts with a fresh optimizer state.
-        first = int(any(isinstance(layer, ShardedEmbedding) for _, layer in layers_by_path(model)))
-        if [shape[first:] for shape in shapes] == [shape[first:] for shape in given]:
-            # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
-            for variable, value in zip(optimizer.variables, self.optimizer_values, strict=True):
-                if variable.shape == np.shape(value):
-                    variable.assign(value)
+        held = optimizer.variables
+        if self.spec.version:  # It begins a new schedule, and so is given no counts and no rate.
+            held = [variable for variable in held if len(variable.shape)]
+        if len(held) != len(self.optimizer_values):
+            return
+        # A loss-scaling optimizer's `set_weights` would leave out the one inside it.
+        for variable, value in zip(held, self.optimizer_values, strict=True):
+            if variable.shape == np.shape(value):
+                variable.assign(value)
+            # A table that has moved to or from the ps nodes starts with a fresh optimizer state.
+            elif variable.shape[1:] == np.shape(value)[1:] and 1 < len(value) < variable.shape[0]:
+                variable.assign(np.concatenate([value, variable[len(value) :]]))  # It has grown.
 
 
 def require_tensorflow() -> None:

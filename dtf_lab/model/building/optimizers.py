@@ -48,16 +48,20 @@ def distinct_rows(ids: Any, values: Any) -> tuple[Any, Any]:
     return distinct, tf.math.unsorted_segment_sum(values, places, tf.size(distinct))
 
 
-def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]]) -> None:
-    """Make one step from (gradient, variable) pairs. A table's gradient may be `IndexedSlices`."""
+def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]], summed: bool = True) -> None:
+    """Make one step from (gradient, variable) pairs. A table's gradient may be `IndexedSlices`.
+
+    Unless its rows are `summed` by id, each is squared by itself, as Keras does on TensorFlow.
+    """
     dense = []
     for gradient, variable in updates:
         if isinstance(gradient, tf.IndexedSlices):
             ids, values = gradient.indices, tf.cast(gradient.values, variable.dtype)
             if updates_rows_alone(optimizer):
-                _apply_rows(optimizer, variable, ids, values)
+                _apply_rows(optimizer, variable, ids, values, summed)
                 continue
-            gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
+            if summed:
+                gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
         dense.append((gradient, variable))
     if dense:
         optimizer.apply_gradients(dense)
@@ -65,9 +69,9 @@ def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]]) -> None:
         keras_internals.count_step(optimizer)
 
 
-def _apply_rows(optimizer: Any, table: Any, ids: Any, values: Any) -> None:
+def _apply_rows(optimizer: Any, table: Any, ids: Any, values: Any, summed: bool) -> None:
     if isinstance(optimizer, keras.optimizers.Adagrad):
-        ids, values = distinct_rows(ids, values)
+        ids, values = distinct_rows(ids, values) if summed else (ids, values)
         squares = keras_internals.adagrad_squares(optimizer, table).value
         squares.scatter_add(tf.IndexedSlices(tf.square(values), ids))
         values /= tf.sqrt(tf.gather(squares, ids) + optimizer.epsilon)

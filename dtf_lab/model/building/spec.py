@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
@@ -68,6 +69,12 @@ class ModelSpec:
     def sized(self, steps: int | None, rows: int, batch_rows: int) -> Self:
         """The same for so many rows in an epoch and in an update, and so many updates if known."""
         return self
+
+    def hold_to(self, model: Any, new: Callable[[Any], Any]) -> None:
+        """On a worker, before the step is traced: add penalties that are for this fit alone.
+
+        `new(weight)` marks the parts of a weight that an earlier fit did not have.
+        """
 
     def __call__(self, encoding: Encoding) -> Any:
         raise NotImplementedError

@@ -204,6 +204,8 @@ def build(
             raise ArgumentError(
                 "ShardedEmbedding needs a step that makes one update, by one optimizer."
             )
+        if lookup:
+            blueprint.spec.hold_to(model, blueprint.new_parts(model))
         lookup = None if applies else lookup
         traced = partial(
             Trace, model, encoding, training, class_weight, lookup, blueprint.plain_loss, applies

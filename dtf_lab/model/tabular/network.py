@@ -24,15 +24,10 @@ def _optimizer(rate: float | None, steps: int | None, large: bool) -> Any:
     return keras.optimizers.AdamW(falling, _DECAY, beta_2=0.95)
 
 
-def build(
-    encoding: Encoding,
-    width: int,
-    rate: float | None,
-    steps: int | None,
-    rows: int,
-    batch_rows: int,
-) -> Any:
-    large = parts.has_large_tables(encoding)
+def build(encoding: Encoding, spec: Any, large: bool) -> Any:
+    width, rate, steps, batch_rows = spec.width, spec.learning_rate, spec.steps, spec.batch_rows
+    rows = spec.earlier_rows + spec.rows
+    sharded = parts.shards_tables(encoding) if spec.sharded is None else spec.sharded
     penalty = keras.regularizers.L2(_ADAGRAD_PRICE / rows) if large else None  # It has no decay.
 
     scaled = partial(columns.scaled, rows=rows)
@@ -42,9 +37,7 @@ def build(
 
     def from_ids(field: Field, ids: Any) -> Any:
         if large:
-            return large_tables.from_ids(
-                field, ids, parts.shards_tables(encoding), rows / batch_rows
-            )
+            return large_tables.from_ids(field, ids, sharded, rows / batch_rows)
         return parts.from_ids(field, ids, rows)
 
     def body(inputs: dict[Field, Any]) -> tuple[Any, list[Any]]:
@@ -52,4 +45,6 @@ def build(
         return members.hidden_layers(hidden, _DEPTH, math.ceil(width / 2), penalty), vectors
 
     optimizer = _optimizer(rate, steps, large)
+    if spec.earlier_rows:
+        optimizer.weight_decay = None  # It would wear away what the earlier rows have taught.
     return parts.decaying_kernels(parts.assemble(encoding, body, optimizer, rows, log_loss=True))

@@ -24,8 +24,6 @@ FACTORS = 16
 PRICE = 0.6
 # A table's row gets a gradient seldom, so these make it move further with each.
 MEAN_GAIN, SHARPNESS_GAIN = 6, 3.0
-# Adam visits every row of a table in every step. Past this many, Adagrad visits only those in use.
-_MOST_ADAM_ROWS = 50_000
 _MOST_LOCAL_ROWS = 2**20  # With their optimizer state, these take 256 MiB.
 
 
@@ -35,10 +33,6 @@ class _Body(NamedTuple):
     hidden: Any
     pairs: Any
     rows: int
-
-
-def has_large_tables(encoding: Encoding) -> bool:
-    return sum(encoding.sizes.values()) > _MOST_ADAM_ROWS
 
 
 def shards_tables(encoding: Encoding) -> bool:

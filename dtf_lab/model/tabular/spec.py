@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Literal, Self
@@ -15,6 +16,12 @@ from dtf_lab.model.building.spec import ModelSpec, Pace
 
 _TASKS = ("auto", "number", "classes")
 _SCORES = ("log_loss", "rmse")
+# Adam visits every row of a table in every step. Past this many, Adagrad visits only those in use.
+_MOST_ADAM_ROWS = 50_000
+
+
+def has_large_tables(encoding: Encoding) -> bool:
+    return sum(encoding.sizes.values()) > _MOST_ADAM_ROWS
 
 
 def power_of_two(wanted: float, least: int, most: int) -> int:
@@ -32,6 +39,32 @@ class Tabular(ModelSpec):
     rows: int = field(default=100_000, repr=False)
     batch_rows: int = field(default=512, repr=False)
     version: int = field(default=3, repr=False)
+    # A model that goes on has learnt from so many rows, and keeps the kind of its tables.
+    earlier_rows: int = field(default=0, repr=False)
+    large: bool | None = field(default=None, repr=False)
+    sharded: bool | None = field(default=None, repr=False)
+
+    @classmethod
+    def continuing(cls, noted: Mapping[str, Any]) -> Tabular | None:
+        return cls(**noted) if noted["version"] == cls.version else None
+
+    def _is_large(self, encoding: Encoding) -> bool:
+        return has_large_tables(encoding) if self.large is None else self.large
+
+    def noted(self, encoding: Encoding, sharded: bool) -> dict[str, Any]:
+        large = self._is_large(encoding)
+        own = {name: getattr(self, name) for name in ("task", "learning_rate", "width", "version")}
+        return own | {
+            "earlier_rows": self.earlier_rows + self.rows,
+            "large": large,
+            "sharded": sharded,
+        }
+
+    def hold_to(self, model: Any, new: Callable[[Any], Any]) -> None:
+        from dtf_lab.model.tabular import anchors
+
+        if self.earlier_rows:
+            anchors.hold(model, new, self.earlier_rows, self.rows, bool(self.large))
 
     @property
     def plain_loss(self) -> bool:
@@ -46,8 +79,8 @@ class Tabular(ModelSpec):
         return DataNeeds("robust", self.task, guesses=True)
 
     def pace(self, rows: int) -> Pace:
-        most = power_of_two(rows / 128, 512, 2048)
-        return Pace(power_of_two(rows / 32, 32, most), 4000, _SCORES, averaged_steps=320)
+        most, steps = power_of_two(rows / 128, 512, 2048), 1000 if self.earlier_rows else 4000
+        return Pace(power_of_two(rows / 32, 32, most), steps, _SCORES, averaged_steps=320)
 
     @property
     def held_share(self) -> float:
@@ -66,8 +99,7 @@ class Tabular(ModelSpec):
             )
         if not encoding.role("y"):
             raise ArgumentError("tabular needs label=, the column to predict.")
-        given = encoding, self.width, self.learning_rate, self.steps, self.rows
-        return network.build(*given, self.batch_rows)
+        return network.build(encoding, self, self._is_large(encoding))
 
 
 def tabular(

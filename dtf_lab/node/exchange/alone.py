@@ -16,6 +16,8 @@ from dtf_lab.node.training.loops import Loop
 class Alone(Exchange):
     def __init__(self, plan: FitPlan, trace: tracing.Trace) -> None:
         super().__init__(plan, trace)
+        # dtf_lab's own models count on it, and a user's own learns as it does under Keras.
+        self._summed = bool(plan.blueprint.spec.version) or plan.blueprint.plain_loss
         steps = plan.epoch_steps * plan.epochs
         self.loop = Loop(self._step, trace.specs, plan.batch_size, steps, self.wants_xla())
 
@@ -24,11 +26,11 @@ class Alone(Exchange):
         for gradient, variable in zip(self.tallier.run(batch), self.trace.graded, strict=True):
             if self.is_table(variable):
                 self.touch(variable, gradient.indices)
-            else:
+            elif self._summed or not isinstance(gradient, tf.IndexedSlices):
                 gradient = tf.convert_to_tensor(gradient)
             updates.append((gradient, variable))
         if updates:
-            optimizers.apply(self.optimizer, updates)
+            optimizers.apply(self.optimizer, updates, self._summed)
 
     def prepare(self) -> None:
         self.loop.prepare()

@@ -66,7 +66,8 @@ CASES = [
 
 
 def test_every_kind_of_feature_has_a_case():
-    assert {case[0] for case in CASES} | {"ClassLabel"} == {codec.__name__ for codec in CODECS}
+    others = {"ClassLabel", "Tensor"}  # One is no feature, and the other no column of a table.
+    assert {case[0] for case in CASES} | others == {codec.__name__ for codec in CODECS}
 
 
 @pytest.mark.parametrize("normalize", [False, True])

@@ -270,11 +270,14 @@ def test_an_error_in_a_step_names_the_node_and_frees_the_cluster(cluster, mode):
 
 def test_an_interrupt_ends_the_job_and_its_feed(cluster):
     def interrupt_once_training():
-        until(lambda: over.is_set() or (cluster.status().job.rows and any(stored(cluster))))
+        until(
+            lambda: over.is_set() or (cluster.status().job.rows and sum(stored(cluster)) > before)
+        )
         if not over.is_set():
             _thread.interrupt_main()
 
     cluster.run(lambda node: None)
+    before = sum(stored(cluster))  # The sharded tables of earlier runs.
     over, data = threading.Event(), partitioned(learnable(90_000), [9000] * 10)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     threading.Thread(target=interrupt_once_training).start()
@@ -284,7 +287,7 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
         finally:
             over.set()
     assert cluster.runs[-1].state == "cancelled" and cluster.runs[-1].trained
-    until(lambda: not blocks_held(cluster) and not any(stored(cluster)))
+    until(lambda: not blocks_held(cluster) and sum(stored(cluster)) <= before)
     assert cluster.run(lambda node: 1) == [1, 1, 1]
 
 
@@ -305,8 +308,8 @@ def two_optimizers():
     [
         (lambda: keras.Sequential([keras.layers.Dense(1)]), {}, "not compiled"),
         (lambda: "model", {}, "must be a compiled Keras 3 model"),
-        (lambda: small_model(run_eagerly=True), {}, "run_eagerly"),
-        (lambda: two_optimizers, {}, "one optimizer"),
+        (lambda: small_model(run_eagerly=True), {"workers": 2}, "run_eagerly"),
+        (lambda: two_optimizers, {"mode": "ps"}, "one optimizer"),
         (small_model, {"mode": "async"}, "mode must be"),
         (small_model, {"local_steps": 4}, "needs mode='local'"),
         (small_model, {"class_weight": {"cat": 2}}, "class_weight names 'cat'"),

@@ -135,6 +135,15 @@ class Category(Column):
         # The appended entry is where a gap's code of -1 lands.
         return np.array([*found, other], np.int32)[codes]
 
+    def with_values(self, counts: Mapping[Any, int], place: Place) -> Category:
+        """With those of these values that it lacks, after its own."""
+        met = _sorted(_merged(counts, Question()))
+        codes = self.encode(pd.Series(met, dtype=object), place)
+        new = (
+            value for value, code in zip(met, codes, strict=True) if code == len(self.vocabulary)
+        )
+        return replace(self, vocabulary=(*self.vocabulary, *new))
+
     def drift(self, raw: Values, place: Place) -> Drift | None:
         present = pd.Series(raw).dropna()
         odd = present[self.encode(present, place) == len(self.vocabulary)]

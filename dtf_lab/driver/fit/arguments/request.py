@@ -19,6 +19,7 @@ from dtf_lab.data.encoding.spec import OWN_INPUTS, Encoding
 from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import DataNeeds, FeedOptions, names_in
 from dtf_lab.data.sources.base import Source
+from dtf_lab.driver.fit.arguments.earlier import Earlier
 from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.driver.fit.callbacks.model_copy import unsupported
 from dtf_lab.formats.checkpoints import Checkpoints
@@ -64,15 +65,6 @@ def require_same_columns(options: FeedOptions, encoding: Encoding) -> None:
             raise ArgumentError(f"The model was trained with {option}={used!r}.")
     if options.normalize and not any(isinstance(c, Number) and c.scale for c in every):
         raise ArgumentError(f"The model was trained without normalize={options.normalize!r}.")
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """What a fit takes over from the trained model that it continues."""
-
-    encoding: Encoding
-    history: list[dict[str, Any]]
-    lead: int = 0
 
 
 @dataclass(frozen=True)

@@ -87,9 +87,9 @@ def test_batch_hooks_are_called_in_order_and_can_stop_training(cluster):
 
     options = {"label": "y", "epochs": 5, "batch_size": 10, "mode": "sync"}
     trained = cluster.fit(small_model(), learnable(60), callbacks=[Recorder()], **options)
-    one_epoch = ["begin 0", "end 0", "begin 1", "end 1"]
+    one_epoch = ["begin 0", "end 2", "begin 3", "end 5"]  # Each of three workers takes a batch.
     # As with Keras on a stream of unknown length, the batch that finds the end is begun too.
-    assert calls == ["epoch 0", *one_epoch, "begin 2", "epoch 1", *one_epoch[:2]]
+    assert calls == ["epoch 0", *one_epoch, "begin 6", "epoch 1", *one_epoch[:2]]
     assert int(trained.model.optimizer.iterations.numpy()) == 3
 
 
