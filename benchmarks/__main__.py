@@ -55,7 +55,7 @@ def main() -> None:
     chosen = parser.parse_args()
     if unknown := set(chosen.only) - {*known, "all"}:
         parser.error(f"unknown suite {unknown.pop()}")
-    dask.config.set({"dtf.progress": False})
+    dask.config.set({"dtf.progress": False, "dtf.runs.directory": str(chosen.folder / "runs")})
     print("| What | dtf_lab | Against | Ratio |\n|---|---|---|---|", flush=True)
     names = known if "all" in chosen.only else chosen.only or ["headline"]
     for name in filter(comparisons.SUITES.__contains__, names):

@@ -22,9 +22,11 @@ from benchmarks import (
     headline,
     images,
     overlap,
+    pipelines,
     race,
     rows,
     searching,
+    second_day,
     tables,
     training,
 )
@@ -280,6 +282,8 @@ def _delay(folder: Path) -> Suite:
 
 
 SUITES: dict[str, Callable[[Path], Suite]] = {
+    "pipelines": pipelines.suite,
+    "second-day": second_day.suite,
     "headline": headline.suite,
     "race": race.suite,
     "large-batches": rows.large_batches,

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from dtf_lab.client.compat import start_tensorflow
     from dtf_lab.client.jobs.job import Job
     from dtf_lab.client.jobs.runs import Run, Search
+    from dtf_lab.client.jobs.stored_runs import runs
     from dtf_lab.client.models.trained import TrainedModel, load
     from dtf_lab.client.startup import connect, start
     from dtf_lab.model.sharded_embedding import ShardedEmbedding
@@ -42,6 +43,7 @@ __all__ = [
     "connect",
     "load",
     "read",
+    "runs",
     "start",
     "start_tensorflow",
     "tabular",
@@ -60,6 +62,7 @@ _HOMES = {
     "connect": "client.startup",
     "load": "client.models.trained",
     "read": "readers",
+    "runs": "client.jobs.stored_runs",
     "start": "client.startup",
     "start_tensorflow": "client.compat",
     "tabular": "model.tabular.spec",

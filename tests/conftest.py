@@ -1,8 +1,11 @@
 import os
+import tempfile
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["SPARK_LOCAL_IP"] = "127.0.0.1"
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["DASK_DTF__RUNS__DIRECTORY"] = tempfile.mkdtemp(prefix="dtf-runs-")
 
 import dask
 import pytest

@@ -101,3 +101,7 @@ def page_variables(dashboard: Any) -> dict[str, Any]:
 def share_routes(dashboard: Any, ours: Any) -> None:
     """/individual-plots.json lists only the first app's routes, which also cleans up sessions."""
     dashboard._applications.update(ours._applications)
+
+
+def name_of(expression: Any) -> str:
+    return expression._name

@@ -119,6 +119,7 @@ class Folds:
             first.report,
             epoch=0,
             tabular={},
+            run=self.remote.record,
             baselines=_mean([one.report.baselines for one in outcomes]),
         )
         return Outcome(blueprint, first.encoding, {}, mean_history(outcomes), report)

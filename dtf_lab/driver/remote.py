@@ -19,6 +19,7 @@ from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
 from dtf_lab.data.tables.messages import Holding
 from dtf_lab.driver.feed.producer import Producer
+from dtf_lab.driver.journal import Journal
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.protocol.messages import Attempt, Step
@@ -49,6 +50,7 @@ class RemoteJob:
     def __init__(self, link: Link, request: NodeRequest, facts: RunFacts | None = None) -> None:
         self.link, self._request, self.facts = link, request, facts
         self.name = self.last_note = ""
+        self.journal = Journal(link, facts.source) if facts else None
         self.attempt = Attempt(uuid.uuid4().hex)
         self.allocation = Allocation()
         self.stop, self.begun = threading.Event(), threading.Event()
@@ -78,6 +80,8 @@ class RemoteJob:
         if not self.begun.is_set():
             self.begin()
         try:
+            if self.journal:
+                self.journal.begin(self.attempt.job)
             threading.Thread(target=self._watch, name="dtf-watch", daemon=True).start()
             self.allocation = link.long_call(AwaitNodes(self.attempt), self.stop)
         except BaseException as error:
@@ -124,6 +128,8 @@ class RemoteJob:
                     FinishJob(self.attempt.job, reported, self.last_note, self._driver)
                 )
         self.stop_feeding()
+        if self.journal:
+            self.journal.end()
         if instead is not None and instead is not error:
             raise instead from instead.__cause__
 
@@ -161,6 +167,12 @@ class RemoteJob:
     def perform(self, nodes: Sequence[str], step: Step[T]) -> list[T]:
         """What is large, such as weights, goes straight to and from the nodes' Dask workers."""
         return self.perform_packed(nodes, pickling.pack(step)) if nodes else []
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What a model keeps of its run. It has its own history."""
+        found = {**self.journal.record, **self.journal.about} if self.journal else {}
+        return {key: value for key, value in found.items() if key not in ("history", "writer")}
 
     def show_reading(self, doing: str, done: int, partitions: int) -> None:
         """Tell the views how far a pass over the data has come."""

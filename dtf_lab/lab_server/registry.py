@@ -17,6 +17,7 @@ from distributed.core import rpc as connect
 from dtf_lab.client.connection import discovery, keys
 from dtf_lab.client.connection.discovery import Entry
 from dtf_lab.common.errors import ClusterError, DeadlineExceeded, listing
+from dtf_lab.formats import run_records
 from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page
 from dtf_lab.protocol.to_scheduler import (
@@ -35,7 +36,7 @@ from dtf_lab.protocol.transport import network, rpc
 T = TypeVar("T")
 QUICK_SECONDS = 3.0
 SLOW_SECONDS = 240.0
-_SPARKLINE_SECONDS = 40
+_SPARKLINE_SECONDS, _NEWEST_RUNS = 40, 30
 
 
 class Unreachable(ClusterError):
@@ -134,6 +135,28 @@ async def steer(entry: Entry, action: str, job: str) -> None:
 
 async def log_lines(entry: Entry, node: str) -> dict[str, list[str]]:
     return {"lines": (await ask(entry, Logs({node: 0}), seconds=8))[node][0]}
+
+
+async def earlier_runs() -> dict[str, Any]:
+    """Newest first."""
+    try:
+        runs = await asyncio.to_thread(
+            run_records.read, run_records.usual_directory(), _NEWEST_RUNS
+        )
+    except OSError as error:
+        raise ClusterError(f"The runs on disk cannot be read: {error}") from None
+    listed = [
+        {
+            "id": r.job.id,
+            "name": r.job.name,
+            "state": r.state,
+            "started": r.job.started,
+            "figures": r.figures,
+        }
+        for r in reversed(runs)
+        if r.job.kind != "search"
+    ]
+    return _finite({"runs": listed})
 
 
 class Registry:

@@ -162,6 +162,13 @@ class Logs(_Handler):
         await self.answer(self.calls.log_lines(entry, node))
 
 
+class EarlierRuns(_Handler):
+    @web.authenticated
+    @authorized
+    async def get(self) -> None:
+        await self.answer(self.calls.earlier_runs())
+
+
 def _without_panels(model: dict[str, Any], **_: object) -> None:
     """A reopened notebook has no widget behind a panel. Saved without it, it shows the tables."""
     cells = (model.get("content") or {}).get("cells", ()) if model.get("type") == "notebook" else ()
@@ -183,6 +190,7 @@ class Extension(ExtensionApp):
 
     def initialize_handlers(self) -> None:
         self.handlers += [
+            (r"/dtf/runs", EarlierRuns),
             (r"/dtf/clusters", Clusters),
             (r"/dtf/clusters/(\w+)", Cluster),
             (r"/dtf/clusters/(\w+)/(start|scale|restart|stop|cancel)", Action),

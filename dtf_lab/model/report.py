@@ -23,4 +23,5 @@ class Report:
     plain_loss: bool = False
     new: dict[str, int] = field(default_factory=dict)  # By column, what a continued fit added.
     tabular: dict[str, Any] = field(default_factory=dict)  # What builds that network again.
+    run: dict[str, Any] = field(default_factory=dict)  # Its record, as on disk.
     lead: int = 0  # The batches that a schedule has counted beyond the optimizer's steps.

@@ -2,68 +2,26 @@
 
 from __future__ import annotations
 
-import difflib
-from dataclasses import dataclass, fields
 from html import escape
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from dtf_lab.client.calls.prepared import OF_EACH_FIT
-from dtf_lab.common.errors import ArgumentError, ClusterError, DataError, NodeLost, suggestion
-from dtf_lab.data.options import FeedOptions
-from dtf_lab.driver.fit.arguments.options import FitOptions
-from dtf_lab.notebook import cells, completion, words
+from dtf_lab.client.commands import words
+from dtf_lab.client.commands.table import (
+    COMMANDS,
+    FEED_KEYS,
+    NAME_VARIABLES,
+    Command,
+    require_valid,
+)
+from dtf_lab.common.errors import ArgumentError, ClusterError, DataError, NodeLost
+from dtf_lab.notebook import cells, completion
 from dtf_lab.notebook.display import session_bundle
 from dtf_lab.notebook.session import NEW_LOCAL, Session
 from dtf_lab.views import status_table
 
-_FEED_KEYS = tuple(FeedOptions.names())
-_FIT_KEYS = (*(field.name for field in fields(FitOptions) if field.metadata), "into", "detach")
-_JOBS = ("ps", "worker", "chief", "evaluator")
-_NAME_VARIABLES = ("transform", "validation_data", "callbacks", "class_weight", "client")
-_PREPARE_KEYS = (*(key for key in _FEED_KEYS if key not in OF_EACH_FIT), "name", "model", "into")
-
-
-@dataclass(frozen=True)
-class Command:
-    usage: str
-    purpose: str
-    keys: tuple[str, ...] = ()
-    words: range = range(1)
-
-
-COMMANDS = {
-    "start": Command(
-        "ps=2 worker=4 [client=ADDRESS]",
-        "Start a cluster and bind it to `dtf`",
-        (*_JOBS, "client"),
-    ),
-    "connect": Command("[client=ADDRESS]", "Attach to a running cluster", ("client",)),
-    "status": Command("", "Show the nodes and the job"),
-    "feed": Command(
-        "DATA [label=y ...]", "Stream a dataframe", (*_FEED_KEYS, "name", "broadcast"), range(1, 2)
-    ),
-    "fit": Command(
-        "MODEL DATA label=y [into=trained ...]", "Train", (*_FEED_KEYS, *_FIT_KEYS), range(2, 3)
-    ),
-    "prepare": Command(
-        "DATA label=y [into=rows ...]",
-        "Keep encoded rows on the cluster",
-        _PREPARE_KEYS,
-        range(1, 2),
-    ),
-    "runs": Command("", "Show every fit and trial, with curves"),
-    "scale": Command("worker=8", "Change the number of nodes", _JOBS),
-    "adapt": Command("[minimum=1] [maximum=64]", "Follow the Dask workers", ("minimum", "maximum")),
-    "logs": Command("[NODE]", "Print what the nodes printed", ("node",), range(2)),
-    "dashboard": Command("", "Link to the dashboard page"),
-    "cancel": Command("", "Cancel running jobs and feeds"),
-    "restart": Command("", "Give every node a new process"),
-    "stop": Command("[discard=True]", "Stop the cluster", ("discard",)),
-    "help": Command("", "Show this"),
-}
 _RUN = Command("[job=worker]", "Run the cell on nodes, with `node` defined", ("job",))
 
 
@@ -88,24 +46,14 @@ class Magic:
         name, *rest = given or [""]
         if name == "run" and cell is None:
             raise ArgumentError("run takes a whole cell: begin the cell with %%dtf run.")
-        if name not in commands:
-            hint = suggestion(name, commands) or f" Try one of: {', '.join(commands)}."
-            raise ArgumentError(f"Unknown command {name!r}.{hint}")
-        command = commands[name]
-        if len(rest) not in command.words:
-            raise ArgumentError(f"Usage: %dtf {name} {command.usage}")
-        for key in pairs.keys() - set(command.keys):
-            hint = suggestion(key, command.keys)
-            # Any job name may start, but not one that is a slip for a usual word.
-            if name not in ("start", "scale") or _is_slip(key, command.keys):
-                raise ArgumentError(f"{name} has no option {key!r}.{hint}")
+        require_valid(commands, name, rest, pairs, "%dtf")
         options = {key: self._value(key, text) for key, text in pairs.items()}
         return getattr(self, f"_{name}")(*rest, *([] if cell is None else [cell]), **options)
 
     def _value(self, key: str, text: str) -> Any:
         if key == "into" and not str(into := words.value(text)).isidentifier():
             raise ArgumentError(f"into must be a variable's name, not {into!r}.")
-        if key in _NAME_VARIABLES and text.isidentifier() and text not in ("None", NEW_LOCAL):
+        if key in NAME_VARIABLES and text.isidentifier() and text not in ("None", NEW_LOCAL):
             return self._session.variable(text)
         return text if key == "name" and not words.is_quoted(text) else words.value(text)
 
@@ -180,16 +128,12 @@ class Magic:
         cells.run(self._session.require(), cell, job if isinstance(job, list) else [job])
 
 
-def _is_slip(key: str, known: tuple[str, ...]) -> bool:
-    return bool(difflib.get_close_matches(key, known, cutoff=0.8))
-
-
 def help_text() -> str:
     rows = [("%dtf", "Show the panel")]
     rows += [(f"%dtf {name} {c.usage}", c.purpose) for name, c in COMMANDS.items()]
     rows.append((f"%%dtf run {_RUN.usage}", _RUN.purpose))
     lines = [f"{usage:50}{purpose}" for usage, purpose in rows]
-    return "\n".join([*lines, "", f"Feed options: {', '.join(_FEED_KEYS)}"])
+    return "\n".join([*lines, "", f"Feed options: {', '.join(FEED_KEYS)}"])
 
 
 def register(shell: Any) -> None:

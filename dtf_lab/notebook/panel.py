@@ -14,6 +14,7 @@ from dtf_lab.client.connection import saved_panels
 from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
 from dtf_lab.common.logs import tolerating
 from dtf_lab.driver.fit.arguments.options import MODES
+from dtf_lab.notebook.earlier_runs import EarlierRuns
 from dtf_lab.notebook.runs_view import RunsView
 from dtf_lab.notebook.session import NEW_LOCAL, TABULAR, Session
 from dtf_lab.protocol.status import ClusterStatus
@@ -65,7 +66,7 @@ class Panel(widgets.VBox):
         self.ids = _field(widgets.SelectMultiple, "Ids", 200, rows=6)
         self.mode = _field(widgets.Dropdown, "Mode", 160, options=MODES)
         self.held_out = _field(widgets.BoundedIntText, "Hold out %", 160, value=0, max=90)
-        self.runs = RunsView()
+        self.runs, self.earlier = RunsView(), EarlierRuns()
         self.normalize = widgets.Checkbox(False, description="Normalize numbers", indent=False)
         self.normalize.layout = {"width": "150px", "margin": "2px 0 0 12px"}
         self.message, self.report = widgets.HTML(), widgets.HTML()
@@ -91,6 +92,7 @@ class Panel(widgets.VBox):
                 self.message,
                 self.report,
                 self.runs,
+                self.earlier,
             ],
             layout={
                 "padding": "10px",

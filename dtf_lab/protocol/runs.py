@@ -18,7 +18,7 @@ class RunFacts:
     """What is settled when a run begins. A trial has the id of its `search`, and its `params`."""
 
     name: str = ""
-    options: dict[str, str] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
     kept_bytes: int = 0
     detached: bool = False
     search: str = ""
@@ -26,6 +26,7 @@ class RunFacts:
     metric: str = ""
     maximize: bool = False
     resumable: bool = False  # Whether another driver could go on with it.
+    source: str = ""
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import dask.dataframe as dd
 
 from dtf_lab.common.errors import ArgumentError, DataError
 from dtf_lab.common.options.signatures import spelled_out
-from dtf_lab.readers import files, ipc, lakes, listing, parquet, tfrecord
+from dtf_lab.readers import files, ipc, lakes, listing, origins, parquet, tfrecord
 from dtf_lab.readers.framing import starts_a_record
 from dtf_lab.readers.images import folders, opening
 from dtf_lab.readers.options import ReadKeywords, ReadOptions, format_named
@@ -69,6 +69,16 @@ def read(
         format: "csv", "tsv", "parquet", "arrow", "jsonl", "tfrecord" or "images".
         storage_options: fsspec's options for the store, such as keys.
     """
+    origins.note(frame := _read(path, format, storage_options, options), path)
+    return frame
+
+
+def _read(
+    path: Any,
+    format: str | None,
+    storage_options: Mapping[str, Any] | None,
+    options: Mapping[str, Any],
+) -> dd.DataFrame:
     found = listing.find(path, storage_options)
     if format == "images" or (format is None and folders.is_mostly_images(found)):
         for key in options:

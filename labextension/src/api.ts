@@ -53,14 +53,27 @@ export interface IStatus {
   dashboard?: string | null;
 }
 
-/** Call a route under `/dtf/clusters`. A refusal is thrown with the server's own message. */
-export async function request<T>(
-  path: string,
-  method = 'GET',
-  body?: object
-): Promise<T> {
+export interface IEarlierRun {
+  id: string;
+  name: string;
+  state: string;
+  started: number;
+  figures: Record<string, number | null>;
+}
+
+export async function earlierRuns(): Promise<IEarlierRun[]> {
+  return (await call<{ runs: IEarlierRun[] }>('/runs', 'GET')).runs;
+}
+
+/** Call a route under `/dtf/clusters`. */
+export function request<T>(path: string, method = 'GET', body?: object): Promise<T> {
+  return call(`/clusters${path}`, method, body);
+}
+
+/** A refusal is thrown with the server's own message. */
+async function call<T>(path: string, method: string, body?: object): Promise<T> {
   const settings = ServerConnection.makeSettings();
-  const url = URLExt.join(settings.baseUrl, 'dtf', 'clusters') + path;
+  const url = URLExt.join(settings.baseUrl, 'dtf') + path;
   // On a cut network a poll would wait for minutes, and the sidebar would look current.
   const signal = method === 'GET' ? AbortSignal.timeout(10000) : undefined;
   const init = { method, signal, body: body && JSON.stringify(body) };

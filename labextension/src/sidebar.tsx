@@ -9,6 +9,7 @@ import React from 'react';
 
 import { IJob, IStatus } from './api';
 import { Command } from './commands';
+import { EarlierRuns } from './earlier';
 import { dtfIcon } from './icon';
 import { Model } from './model';
 import { NodeRow, size } from './nodes';
@@ -218,6 +219,7 @@ function Body(props: IProps): JSX.Element {
           </ul>
         </>
       )}
+      <EarlierRuns />
     </>
   );
 }

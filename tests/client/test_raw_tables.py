@@ -116,7 +116,7 @@ def test_ids_are_saved_with_the_model_and_checked(trained, cluster, tmp_path):
     loaded = dtf_lab.load(tmp_path)
     pd.testing.assert_frame_equal(loaded.predict(frame), trained.predict(frame))
     assert cluster.evaluate(loaded, orders(200, 2))["accuracy"] > 0.9
-    assert len(cluster.fit(loaded, orders(200, 2), label="kind", **RAW).history) == 7
+    assert len(cluster.fit(loaded, orders(200, 2), label="kind", epochs=1, **RAW).history) == 7
     next(tmp_path.glob("ids-*")).write_bytes(b"x")
     with pytest.raises(DtfError, match=r"ids-.*damaged"):
         dtf_lab.load(tmp_path)

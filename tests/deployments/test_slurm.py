@@ -1,11 +1,14 @@
 import os
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import dtf_lab
+from tests.command_line.nightly import blocks, write_clicks
 from tests.deployments.common import endless_fit, finish, has_workers, run_example, trains_on
-from tests.support import program, running, until
+from tests.support import BIN, program, running, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.deployed]
 HERE = {
@@ -79,3 +82,12 @@ def test_a_fit_outlives_every_job_that_it_began_on(slurm):
         assert dtf.status().job.restarts == 0, "each job handed over, so no step was lost"
         finish(dtf, run)
     until(lambda: not queue(), 60)
+
+
+def test_the_manual_s_batch_script_trains_and_saves(slurm, monkeypatch):
+    monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
+    write_clicks(Path.cwd())
+    subprocess.run(["scontrol", "update", "PartitionName=all", "State=UP"], check=True)
+    script = blocks("sh")[1].replace("cpus-per-task=8", "cpus-per-task=2")
+    subprocess.run(["sbatch", "--wait"], input=script, text=True, check=True, timeout=240)
+    assert dtf_lab.load("models/monday").history.val_accuracy.max() == 1

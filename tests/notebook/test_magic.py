@@ -6,8 +6,8 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
 from dtf_lab import Cluster, DtfError, TrainedModel
+from dtf_lab.client.commands import words
 from dtf_lab.driver.fit.arguments.options import MODES
-from dtf_lab.notebook import words
 from dtf_lab.notebook.panel import Panel
 from tests.support import learnable, small_model, until
 

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -90,6 +90,9 @@ class Run(Job[T]):
 
     def _model_of(self, outcome: Outcome, model: Any = None) -> TrainedModel:
         trained, status = trained_from(outcome, self._link, self.name, model), self._status()
+        if "started" in (run := outcome.report.run):  # It was handed in before its run had ended.
+            last = {"state": status.state, "seconds": status.job.seconds, "epoch": status.job.epoch}
+            trained._report = replace(outcome.report, run=run | last)
         earlier = max(len(outcome.history) - max(status.history, default=0), 0)
         trained._within = {earlier + at: row for at, row in status.within.items()}
         return trained

@@ -64,6 +64,11 @@ class TrainedModel:
         return self._encoding.classes
 
     @property
+    def run(self) -> dict[str, Any]:
+        """The record of its run: the name, times, options, source, versions and seed."""
+        return dict(self._report.run)
+
+    @property
     def new_values(self) -> dict[str, int]:
         """By column, how many ids or categories were new to the model that this one continues."""
         return dict(self._report.new)
@@ -168,13 +173,24 @@ class TrainedModel:
 
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""
-        from dtf_lab.formats import saved_models
+        from dtf_lab.formats import run_records, saved_models
         from dtf_lab.model.sharded_embedding import tables_of
 
         saved_models.save(
             self.model, self._encoding, self.history, self._report, path, storage_options
         )
         leases.note_saved(tables_of(self.model))
+        if "started" in self._report.run:
+            run_records.note_saved(self._report.run, path)
+
+    def log_to_mlflow(self, name: str = "model", **options: Any) -> Any:
+        """Log a pyfunc model that takes raw columns, and return MLflow's `ModelInfo`.
+
+        The `options` go to `mlflow.pyfunc.log_model`. `transform=False` is as in `export`.
+        """
+        from dtf_lab.client.models import mlflow_model
+
+        return mlflow_model.log(self, name, options)
 
     def embeddings(self, column: Name) -> dd.DataFrame:
         """The vectors of an id column, beside its ids or, if those are hashed, the `row`."""

@@ -29,6 +29,10 @@ def redacted(url: object) -> str:
     return re.sub(r"\?[\w.-]+=.*", "", text) if "://" in text else text
 
 
+def redacted_within(text: str) -> str:
+    return re.sub(r"\S+://\S+", lambda url: redacted(url[0]), text)
+
+
 def _missing_hdfs(error: Exception) -> DtfError:
     needs = [
         name
@@ -117,6 +121,17 @@ def write(store: Any, path: str, content: bytes) -> None:
         with tolerating("remove a partial file", Exception):
             remove(store, partial)
         raise
+
+
+def require_writable(url: Any) -> None:
+    """Find out before the work whether its result can be written to that folder."""
+    store, folder = filesystem(url, None)
+    try:
+        make_folder(store, folder)
+        store.pipe_file(probe := f"{folder}/.{uuid.uuid4().hex}{PARTIAL}", b"")
+        remove(store, probe)
+    except Exception as error:  # Each store raises errors of its own.
+        raise ArgumentError(f"Cannot write to {redacted(url)}: {error}") from error
 
 
 def publish(store: Any, source: Path, folder: str, last: str) -> None:

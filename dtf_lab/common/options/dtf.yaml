@@ -32,4 +32,5 @@ dtf:
     node-timeout: 20s
   runs:
     kept-bytes: 256MiB
+    directory: null
   progress: true

@@ -31,7 +31,8 @@ def questions(encoding: Encoding, limit: int) -> dict[Name, Question]:
     return found
 
 
-def grown(encoding: Encoding, summaries: Mapping[Name, Summary]) -> Encoding:
+def grown(encoding: Encoding, summaries: Mapping[Name, Summary], widens: bool) -> Encoding:
+    """Unless the model `widens`, a lone new category is learnt in the place for unseen values."""
     vocabularies = dict(encoding.vocabularies)
     for name, known in encoding.vocabularies.items():
         if met := summaries[name].vocabulary:
@@ -44,7 +45,8 @@ def grown(encoding: Encoding, summaries: Mapping[Name, Summary]) -> Encoding:
         if isinstance(column, Ids):
             return replace(column, size=len(vocabularies[column.name]) + ids.FIRST)
         if field.role == "x" and isinstance(column, Category):
-            return column.with_values(summaries[column.name].distinct, field.place())
+            wider = column.with_values(summaries[column.name].distinct, field.place())
+            return wider if widens or wider.width > column.width + 1 else column
         return column
 
     return replace(encoding.map_columns(extended), vocabularies=vocabularies)

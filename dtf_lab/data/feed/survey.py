@@ -130,7 +130,10 @@ class Surveyor:
                 encoding, counts = self._decide(passes, probes, stop)
             elif self._wishes.grows and (asked := growth.questions(encoding, self._limit)):
                 counts = passes.count(asked, encoding, stop)
-                before, encoding = encoding, growth.grown(encoding, counts.summaries)
+                before, encoding = (
+                    encoding,
+                    growth.grown(encoding, counts.summaries, self._wishes.needs.guesses),
+                )
                 returning = growth.returning(before, encoding, counts.summaries)
             elif encoding.window:
                 counts = passes.count({}, encoding, stop)

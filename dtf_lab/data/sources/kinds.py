@@ -13,7 +13,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 
-from dtf_lab.common.errors import ArgumentError, type_name
+from dtf_lab.common.errors import ArgumentError, listing, type_name
 from dtf_lab.data import nesting
 from dtf_lab.data.sources import hugging_face
 from dtf_lab.data.sources.base import Source
@@ -21,7 +21,7 @@ from dtf_lab.data.sources.chained import ListSource
 from dtf_lab.data.sources.dask_collections import DaskSource, aligned_arrays
 from dtf_lab.data.sources.in_memory import MemorySource
 from dtf_lab.data.sources.spark import SparkSource
-from dtf_lab.readers import read, tables
+from dtf_lab.readers import origins, read, tables
 
 _LIKE_A_PATH = re.compile(r"[/\\*]|\.\w+$")
 
@@ -108,3 +108,12 @@ def _arrays(data: Any) -> Source:
     if all(isinstance(one, np.ndarray) for one in placed.values()):
         return MemorySource(nested)
     return DaskSource(*aligned_arrays(list(placed.values())), paths=list(placed))
+
+
+def described(source: Source) -> str:
+    """Where its rows come from, as far as that is known, with no secret."""
+    if source.frame is not None and (paths := origins.of(source.frame)):
+        return listing(paths)
+    if hasattr(source.meta, "columns"):
+        return f"a table with the columns {listing(source.meta.columns)}"
+    return "arrays" if source.meta is not None else getattr(source, "name", "a dataset")

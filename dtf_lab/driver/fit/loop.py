@@ -129,7 +129,7 @@ class Fit:
             encoding,
             state,
             self._request.earlier_history + kept.history,
-            self._planner.completed(self._report, kept),
+            self._planner.completed(replace(self._report, run=self.remote.record), kept),
         )
 
     def run(self) -> None:
@@ -212,6 +212,8 @@ class Fit:
             self._inputs = Inputs.open(self._request, remote, group_bytes, resumed=setup)
             self._closing.callback(self._inputs.close)
         inputs = self._inputs
+        assert remote.journal
+        remote.journal.about["seed"] = inputs.training.order.seed
         if stored:
             resuming.require_same_data(stored, inputs.training, self._request.options)
         self._planner.settle(inputs.training, remote.allocation, stored, self._started)

@@ -14,7 +14,7 @@ _GAIN = 0.001  # The least share by which the loss must fall to count as falling
 _DROP, _DROPS = 0.3, 2
 _PATIENCE_EPOCHS, _PATIENCE_STEPS = 8, 240
 _LONG_EPOCH_STEPS = 3000
-_LEAST_EPOCHS, _MOST_EPOCHS = 8, 200
+_LEAST_EPOCHS = 8
 _STAIRS = 24
 _USUAL_BATCH, _LEAST_BATCH, _ENOUGH_UPDATES = 256, 32, 200
 
@@ -68,7 +68,7 @@ class Schedule:
         updates = max(rows / self.batch_size / sharing, 1)
         if pace and fit.auto:
             least = _LEAST_EPOCHS if updates < _LONG_EPOCH_STEPS else 3
-            epochs = min(max(round(pace.most_steps / updates), least), _MOST_EPOCHS)
+            epochs = min(max(round(pace.most_steps / updates), least), pace.most_epochs)
         self.epochs = epochs
         patience = max(_PATIENCE_EPOCHS, math.ceil(_PATIENCE_STEPS / max(updates, 4)))
         self._patience = (1 if updates >= _LONG_EPOCH_STEPS else patience) * (1 if pace else 2)

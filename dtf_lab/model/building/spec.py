@@ -24,6 +24,7 @@ class Pace:
     most_steps: int
     scores: tuple[str, ...] = ()
     averaged_steps: int = 0
+    most_epochs: int = 200
 
 
 class ModelSpec:

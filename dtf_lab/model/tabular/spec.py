@@ -79,8 +79,10 @@ class Tabular(ModelSpec):
         return DataNeeds("robust", self.task, guesses=True)
 
     def pace(self, rows: int) -> Pace:
-        most, steps = power_of_two(rows / 128, 512, 2048), 1000 if self.earlier_rows else 4000
-        return Pace(power_of_two(rows / 32, 32, most), steps, _SCORES, averaged_steps=320)
+        most = power_of_two(rows / 128, 512, 2048)
+        usual = Pace(power_of_two(rows / 32, 32, most), 4000, _SCORES, averaged_steps=320)
+        shorter = replace(usual, most_steps=400, averaged_steps=40, most_epochs=20)
+        return shorter if self.earlier_rows else usual
 
     @property
     def held_share(self) -> float:

@@ -48,10 +48,10 @@ def test_a_table_of_one_s_own_grows_and_old_ids_keep_their_vectors(cluster, tabl
     assert error(second, NEW) < 0.05
 
 
-def test_a_new_category_is_refused_by_name_where_the_model_cannot_grow(cluster):
+def test_new_categories_are_refused_by_name_where_the_model_cannot_grow(cluster):
     rows = pd.DataFrame({"shop": [*"ab"] * 9, "y": 1})
-    with pytest.raises(DtfError, match=r"'shop' has values that are new to the model \('c'\)"):
-        cluster.fit(cluster.fit(small_model(), rows, label="y"), rows.assign(shop="c"))
+    with pytest.raises(DtfError, match=r"'shop' has values that are new to the model \('c', 'd'\)"):
+        cluster.fit(cluster.fit(small_model(), rows, label="y"), rows.assign(shop=[*"cd"] * 9))
 
 
 def test_a_table_that_has_grown_is_not_validated_on_rows_that_were_learnt(cluster):

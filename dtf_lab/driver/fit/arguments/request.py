@@ -19,6 +19,7 @@ from dtf_lab.data.encoding.spec import OWN_INPUTS, Encoding
 from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import DataNeeds, FeedOptions, names_in
 from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.kinds import described
 from dtf_lab.driver.fit.arguments.earlier import Earlier
 from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.driver.fit.callbacks.model_copy import unsupported
@@ -157,6 +158,7 @@ class FitRequest:
             self.kept_bytes,
             self.detached,
             resumable=bool(self.checkpoints),
+            source=described(self.source),
         )
 
     def class_weights(self, encoding: Encoding) -> dict[int, float] | None:

@@ -1,0 +1,1 @@
+"""The commands and words that the magic and the command line share."""

@@ -1,0 +1,66 @@
+"""A trained model as an MLflow pyfunc model that takes raw columns."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+from dtf_lab.common.errors import ArgumentError
+from dtf_lab.common.version import __version__
+from dtf_lab.data.encoding.codecs.base import Column
+from dtf_lab.data.predictions import transform_for
+from dtf_lab.formats import saved_models
+from dtf_lab.model.sharded_embedding import hold_tables, tables_of
+
+_NEEDED = ("tensorflow", "keras", "numpy", "pandas")
+
+
+def _load_pyfunc(path: str) -> Any:
+    """MLflow calls this with the folder that `save` wrote."""
+    import dtf_lab
+
+    trained = dtf_lab.load(path)
+
+    class Served:
+        def predict(self, model_input: Any, params: Any = None) -> Any:
+            return trained.predict(model_input, transform=False)
+
+    return Served()
+
+
+def _type_of(column: Column, types: Any) -> Any:
+    """MLflow refuses a whole number for a fraction and the reverse, so numbers stay untyped."""
+    is_text = column.kind == "ngrams" or (
+        column.kind == "text" and {*map(type, getattr(column, "vocabulary", ""))} <= {str}
+    )
+    return "string" if is_text else types.schema.AnyType()
+
+
+def log(trained: Any, name: str, options: Mapping[str, Any]) -> Any:
+    try:
+        import mlflow
+    except ImportError:
+        raise ArgumentError("log_to_mlflow needs MLflow: pip install mlflow.") from None
+    options, inputs, types = dict(options), trained._encoding.only("x"), mlflow.types
+    if transform_for(inputs, options.pop("transform", None), "log_to_mlflow"):
+        raise ArgumentError("A logged model cannot hold a transform. Pass transform=False.")
+    if not inputs.fields[0].nested:
+        columns = {str(column.name): _type_of(column, types) for column in inputs.columns}
+        given: list[Any] = [
+            types.ColSpec(kind, key, required=False) for key, kind in columns.items()
+        ]
+        answers: list[Any] = [types.ColSpec("float", key) for key in trained._predictor().columns]
+        signature = mlflow.models.ModelSignature(types.Schema(given), types.Schema(answers))
+        options.setdefault("signature", signature)
+    needed = [f"{package}=={importlib.metadata.version(package)}" for package in _NEEDED]
+    options.setdefault("pip_requirements", [f"dtf_lab=={__version__}", *needed])
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, model = f"{scratch}/trained", trained.model
+        tables = tables_of(model)
+        saved_models.save(model, trained._encoding, trained.history, trained._report, folder, None)
+        hold_tables(model, tables)  # The folder is about to go.
+        return mlflow.pyfunc.log_model(
+            name=name, loader_module=__name__, data_path=folder, **options
+        )

@@ -1,0 +1,1 @@
+"""`dask dtf`, for scripts and scheduled jobs."""

@@ -1,0 +1,156 @@
+"""Runs on disk: a JSON file for each, which only its driver writes, and one for each save."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import re
+import socket
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import dask.config
+import platformdirs
+import psutil
+
+from dtf_lab.common.errors import DataError
+from dtf_lab.common.files import storage
+from dtf_lab.common.logs import tolerating, warn
+from dtf_lab.common.options import settings  # noqa: F401  It fills dask.config.
+from dtf_lab.protocol.runs import PRUNED, RunFacts, RunStatus
+from dtf_lab.protocol.status import JobStatus
+
+FORMAT = 1
+BEAT_SECONDS = 60  # A run that goes on writes its record at least so often.
+_NAME = re.compile(r"(\d{14}-[0-9a-f]{32})(\.saved-[0-9a-f]+)?\.json")
+_OF_THE_JOB = (
+    "id",
+    "kind",
+    "name",
+    "search",
+    "mode",
+    "epoch",
+    "epochs",
+    "started",
+    "seconds",
+    "error",
+)
+Record = dict[str, Any]
+
+
+def usual_directory() -> str:
+    return os.fspath(
+        dask.config.get("dtf.runs.directory") or platformdirs.user_data_path("dtf_lab") / "runs"
+    )
+
+
+def _spelt(row: Mapping[str, Any]) -> dict[str, Any]:
+    """JSON has no NaN or infinity."""
+    return {
+        k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+    }
+
+
+def record_of(status: RunStatus, about: Mapping[str, Any]) -> Record:
+    """`about` has its source, versions and seed."""
+    facts, job = status.facts, {name: getattr(status.job, name) for name in _OF_THE_JOB}
+    return {
+        "format": FORMAT,
+        **job,
+        "error": storage.redacted_within(status.job.error),
+        "state": status.state,
+        "options": facts.options,
+        "params": _spelt(facts.params),
+        "metric": facts.metric,
+        "maximize": facts.maximize,
+        **about,
+        "writer": {"host": socket.gethostname(), "pid": os.getpid(), "time": time.time()},
+        "history": {epoch: _spelt(row) for epoch, row in status.history.items()},
+    }
+
+
+def _stem(record: Record) -> str:
+    return f"{time.strftime('%Y%m%d%H%M%S', time.gmtime(record['started']))}-{record['id']}"
+
+
+def _write(directory: str, name: str, content: Record) -> None:
+    store, folder = storage.filesystem(directory, None)
+    storage.make_folder(store, folder)
+    storage.write(store, f"{folder}/{name}.json", json.dumps(content, indent=1).encode())
+
+
+def write(directory: str, record: Record) -> None:
+    _write(directory, _stem(record), record)
+
+
+def note_saved(record: Record, url: Any) -> None:
+    place = storage.redacted(url) if "://" in str(url) else os.path.abspath(url)
+    with tolerating("note where a run's model was saved", Exception):
+        name = f"{_stem(record)}.saved-{hashlib.sha256(place.encode()).hexdigest()[:12]}"
+        _write(usual_directory(), name, {"format": FORMAT, "place": place, "time": time.time()})
+
+
+def _is_abandoned(record: Record) -> bool:
+    writer = record["writer"]
+    gone = writer["host"] == socket.gethostname() and not psutil.pid_exists(writer["pid"])
+    return gone or time.time() - writer["time"] > 10 * BEAT_SECONDS
+
+
+def status_of(record: Record) -> RunStatus:
+    state = record["state"]
+    job = JobStatus(**{name: record[name] for name in _OF_THE_JOB})
+    job = (
+        replace(job, state="finished", note=PRUNED)
+        if state == PRUNED
+        else replace(job, state=state)
+    )
+    if not job.ended and _is_abandoned(record):
+        job = replace(job, state="failed", error="The process that drove it has gone.")
+    about = {key: record.get(key) for key in ("source", "seed", "versions", "saved")}
+    facts = RunFacts(
+        job.name,
+        record["options"] | about,
+        search=job.search,
+        params=record["params"],
+        metric=record["metric"],
+        maximize=record["maximize"],
+    )
+    history = {
+        int(epoch): {name: float(value) for name, value in row.items()}
+        for epoch, row in record["history"].items()
+    }
+    return RunStatus(job, facts, history, job.ended)
+
+
+def read(directory: Any, newest: int | None = None) -> list[RunStatus]:
+    """Oldest first. A run's `saved`, among its options, is the last place that it was saved to."""
+    store, folder = storage.filesystem(directory, None)
+    files: dict[str, list[str]] = {}
+    store.invalidate_cache()
+    with contextlib.suppress(FileNotFoundError):
+        for path in sorted(store.ls(folder, detail=False)):
+            if found := _NAME.fullmatch(path.rsplit("/", 1)[-1]):
+                files.setdefault(found[1], []).append(path)
+
+    def one(paths: list[str]) -> RunStatus | None:
+        try:
+            record, *saves = (json.loads(store.cat_file(path)) for path in paths)
+            if record["format"] > FORMAT:
+                raise DataError(f"{paths[0]} is from a newer dtf_lab. Upgrade to read it.")
+            last: Record = max(saves, key=lambda save: save["time"], default={})
+            return status_of(record | {"saved": last.get("place")})
+        except DataError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            warn(f"{paths[0]} is damaged, and is left out: {error!r}")
+            return None
+
+    with ThreadPoolExecutor(16) as pool:
+        found_runs = filter(None, pool.map(one, [*files.values()][-newest if newest else 0 :]))
+        return sorted(found_runs, key=lambda status: status.job.started)
