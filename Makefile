@@ -78,7 +78,7 @@ bench: $(READY)
 bench-tables: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/tables
 	$(BIN)/uv pip install --quiet --python build/tables --editable ".[demo,boosting]"
-	build/tables/bin/python -m benchmarks.boosting
+	build/tables/bin/python -m $(if $(ONLY),benchmarks $(ONLY),benchmarks.boosting)
 
 chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos

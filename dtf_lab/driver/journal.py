@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from typing import Any
@@ -16,6 +17,7 @@ from dtf_lab.protocol.runs import ListRuns
 
 _LOOK_SECONDS, _LAST_WRITE_SECONDS = 2.0, 5.0
 _UNWRITABLE: set[str] = set()
+_versions = functools.cache(versions.current)
 
 
 class Journal:
@@ -25,7 +27,7 @@ class Journal:
         self._link, self._directory = link, run_records.usual_directory()
         self.about: dict[str, Any] = {
             "source": source,
-            "versions": versions.current(),
+            "versions": _versions(),
             "seed": None,
         }
         self.record: run_records.Record = {}

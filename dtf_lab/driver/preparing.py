@@ -47,7 +47,7 @@ def prepare(
             fixed,
             DaskEngine(client),
             remote.stop,
-            wishes=Wishes(given, needs, Holdout(any_later=True)),
+            wishes=Wishes(given, needs, Holdout(any_later=True), grows=True),
             order=order,
             keeps=True,
             progress=remote.show_reading,

@@ -172,7 +172,11 @@ class RemoteJob:
     def record(self) -> dict[str, Any]:
         """What a model keeps of its run. It has its own history."""
         found = {**self.journal.record, **self.journal.about} if self.journal else {}
-        return {key: value for key, value in found.items() if key not in ("history", "writer")}
+        return {
+            key: value
+            for key, value in found.items()
+            if key not in ("history", "metrics", "kept_epoch", "writer")
+        }
 
     def show_reading(self, doing: str, done: int, partitions: int) -> None:
         """Tell the views how far a pass over the data has come."""

@@ -40,6 +40,7 @@ _OF_THE_JOB = (
     "started",
     "seconds",
     "error",
+    "kept_epoch",
 )
 Record = dict[str, Any]
 
@@ -65,6 +66,7 @@ def record_of(status: RunStatus, about: Mapping[str, Any]) -> Record:
         **job,
         "error": storage.redacted_within(status.job.error),
         "state": status.state,
+        "metrics": _spelt(status.job.metrics),
         "options": facts.options,
         "params": _spelt(facts.params),
         "metric": facts.metric,
@@ -104,7 +106,8 @@ def _is_abandoned(record: Record) -> bool:
 
 def status_of(record: Record) -> RunStatus:
     state = record["state"]
-    job = JobStatus(**{name: record[name] for name in _OF_THE_JOB})
+    metrics = {name: float(value) for name, value in record["metrics"].items()}
+    job = JobStatus(**{name: record[name] for name in _OF_THE_JOB}, metrics=metrics)
     job = (
         replace(job, state="finished", note=PRUNED)
         if state == PRUNED

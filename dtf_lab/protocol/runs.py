@@ -13,6 +13,11 @@ from dtf_lab.protocol.messages import Attempt, ToScheduler
 from dtf_lab.protocol.status import JobStatus
 
 
+def numbers_in(logs: Mapping[str, Any]) -> dict[str, float]:
+    """A metric may also have a value for each class."""
+    return {name: value for name, value in logs.items() if isinstance(value, float)}
+
+
 @dataclass(frozen=True)
 class RunFacts:
     """What is settled when a run begins. A trial has the id of its `search`, and its `params`."""
@@ -45,9 +50,11 @@ class RunStatus:
 
     @property
     def figures(self) -> dict[str, float]:
-        """The metrics of the last whole epoch."""
-        last = next(reversed(self.history.values()), {})
-        return {name: value for name, value in last.items() if isinstance(value, float)}
+        """The metrics of the weights that were kept or, until then, of the last whole epoch."""
+        last = (
+            self.job.metrics if self.job.kept_epoch else next(reversed(self.history.values()), {})
+        )
+        return numbers_in(last)
 
     @property
     def state(self) -> str:

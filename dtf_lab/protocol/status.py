@@ -90,6 +90,7 @@ class JobStatus:
     seconds_left: float | None = None
     kernel: str = ""
     read_share: float = 0.0
+    kept_epoch: int = 0  # At the end, the epoch that the model's weights are from.
 
     @property
     def ended(self) -> bool:

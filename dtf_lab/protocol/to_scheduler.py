@@ -185,6 +185,7 @@ class UpdateJob(ToScheduler[bool]):
     metrics: dict[str, float] | None = None
     mode: str | None = None
     read_share: float = 0.0
+    kept_epoch: int = 0
 
 
 class ReserveNewNodes(ToScheduler[Allocation | None]):

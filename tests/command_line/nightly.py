@@ -21,5 +21,6 @@ def write_clicks(folder):
             random.integers(9, size=1500),
         )
         (folder / "clicks" / day).mkdir(parents=True)
-        rows = pd.DataFrame({"user": user, "item": item, "clicked": user % 2})
+        clicked = user % 2 ^ (random.random(1500) < 0.1)
+        rows = pd.DataFrame({"user": user, "item": item, "clicked": clicked})
         rows.to_csv(folder / "clicks" / day / "rows.csv", index=False)

@@ -134,7 +134,7 @@ def test_a_closed_panel_stops_polling(shell):
 
 
 def test_tabular_trains_from_the_magic_and_the_run_is_listed(shell):
-    shell.run_line_magic("dtf", "fit tabular df label=y validation_split=0.1 name=2024 mode=local")
+    shell.run_line_magic("dtf", "fit tabular df label=y validation_split=0.1 name=2024 epochs=2")
     runs = shell.run_line_magic("dtf", "runs")
     assert runs[-1].name == "2024" and "val_accuracy" in runs._repr_html_()
 

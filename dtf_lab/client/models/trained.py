@@ -14,7 +14,9 @@ from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, listing, type_name
 from dtf_lab.common.logs import warn
 from dtf_lab.common.process.quiet import import_tensorflow
-from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.encoding.codecs.base import Column
+from dtf_lab.data.encoding.codecs.tensors import Tensor
+from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.data.options import Name, Transform
 from dtf_lab.data.predictions import Predicting, kept_columns, transform_for
 from dtf_lab.data.sources.kinds import arrays_in
@@ -210,6 +212,17 @@ def _unpickled(pickled: pickling.Pickled, within: dict[float, dict[str, float]])
     return trained
 
 
+def _for_later_rows(encoding: Encoding, model: Any) -> Encoding:
+    """They may come in batches of any size, and as fractions if the model casts them to that."""
+    types = {one.dtype for one in getattr(model, "inputs", None) or ()}
+
+    def widened(field: Field, column: Column) -> Column:
+        casts = field.role == "x" and types == {"float32"} and isinstance(column, Tensor)
+        return replace(column, kind="float32") if casts and column.kind != "string" else column
+
+    return replace(encoding.map_columns(widened), batch_rows=None)
+
+
 def trained_from(outcome: Outcome, link: Link, run: str, model: Any = None) -> TrainedModel:
     """`model` is one that holds the outcome's state already."""
     from dtf_lab.model.sharded_embedding import hold_tables, tables_of
@@ -218,9 +231,8 @@ def trained_from(outcome: Outcome, link: Link, run: str, model: Any = None) -> T
     model = outcome.model() if model is None else model
     if not any(table.lease.route for table in tables_of(model)):
         hold_tables(model, leases.leased(link, run, tables_of(model)))
-    return TrainedModel(
-        model, outcome.encoding, history, outcome.blueprint.function, outcome.report
-    )
+    encoding = _for_later_rows(outcome.encoding, model)
+    return TrainedModel(model, encoding, history, outcome.blueprint.function, outcome.report)
 
 
 def load(

@@ -60,7 +60,7 @@ from dtf_lab.model.state import (
     whole_patches,
 )
 from dtf_lab.protocol.records import NodeRequest
-from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts
+from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts, numbers_in
 from dtf_lab.protocol.status import PS, WORKER
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
@@ -350,8 +350,7 @@ class Fit:
         kept.update(position=Position(epoch + 1), tally=Tally(), history=history, average=average)
         self._epoch_start = None
         self._hooks.end_epoch(epoch, logs)
-        numbers = {name: value for name, value in logs.items() if isinstance(value, float)}
-        self.remote.link.call(UpdateJob(self.remote.attempt, metrics=numbers))
+        self.remote.link.call(UpdateJob(self.remote.attempt, metrics=numbers_in(logs)))
         self._note_epochs(epoch)
         schedule.reserve(time.monotonic() - began)
         if schedule.auto:
@@ -375,8 +374,7 @@ class Fit:
 
     def _note_epochs(self, first: int) -> None:
         rows = enumerate(self._now.history[first:], first + 1)
-        numbers = {e: {k: v for k, v in row.items() if isinstance(v, float)} for e, row in rows}
-        self.remote.link.call(NoteEpochs(self.remote.attempt, numbers))
+        self.remote.link.call(NoteEpochs(self.remote.attempt, {e: numbers_in(r) for e, r in rows}))
 
     def _write(self) -> None:
         self._written_at = now = time.monotonic()
@@ -402,7 +400,13 @@ class Fit:
     def _finish(self) -> None:
         self.remote.stop_feeding()
         epochs = best_epoch.settle(self._kept, self._planner.schedule)
+        epochs = self._hooks.restored_epochs or epochs
         earlier = len(self._request.earlier_history)
         assert self._inputs
         self._report = self._inputs.report(earlier + epochs, self._opened.settings)
+        if epochs:
+            figures = numbers_in(self._now.history[epochs - 1])
+            self.remote.link.call(
+                UpdateJob(self.remote.attempt, metrics=figures, kept_epoch=epochs)
+            )
         self._hooks.end_training()

@@ -26,7 +26,6 @@ from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.driver.feed.opening import group_bytes_for
 from dtf_lab.driver.fit.arguments.request import FitRequest
-from dtf_lab.driver.fit.callbacks.model_copy import best_epochs
 from dtf_lab.driver.fit.inputs import Inputs
 from dtf_lab.driver.fit.loop import Fit, Trial
 from dtf_lab.driver.link import Link
@@ -77,7 +76,7 @@ class Searcher:
         self.remote = RemoteJob(link, NodeRequest("search"), replace(self._facts, resumable=True))
         self._shared = request.fit
         self._inputs: Inputs | None = None
-        self._running: FitPool[tuple[Any, list[Any]]] = FitPool(self.remote)
+        self._running: FitPool[Any] = FitPool(self.remote)
         # Pruned or not, the value with lower as better, the trial's number, its job, its model.
         self._best: list[tuple[bool, float, int, str, Outcome]] = []
         self._failures: list[BaseException] = []
@@ -282,7 +281,7 @@ class Searcher:
         request = shared.for_trial(blueprint, shared.fit.workers or 1, left)
         part = Trial(inputs, self._facts_of(trial), partial(self._prunes, trial))
         fit = Fit(self._link, request, self._link.call(Status()).counts, part)
-        self._running.start(fit, (trial, request.callbacks))
+        self._running.start(fit, trial)
 
     def _tried(self, trial: Any) -> Any:
         """The trial's model function, or None if the user's own code has ended the trial."""
@@ -323,18 +322,13 @@ class Searcher:
             del self._asked[trial.number]
             self._exhausted |= not studies.tell(self.study, trial, result)
 
-    def _collect(
-        self, done: Iterable[tuple[Fit, tuple[Any, list[Any]], BaseException | None]]
-    ) -> None:
-        for fit, (trial, callbacks), error in done:
+    def _collect(self, done: Iterable[tuple[Fit, Any, BaseException | None]]) -> None:
+        for fit, trial, error in done:
             if error or (outcome := fit.outcome()) is None:
                 self._tell(trial, error or DtfError("It gave no model."))
                 self._forget(fit.remote.attempt.job)
                 continue
-            restored = best_epochs(callbacks)
-            value = outcome.history[restored[-1] if restored else outcome.report.epoch - 1][
-                self._request.metric
-            ]
+            value = outcome.history[outcome.report.epoch - 1][self._request.metric]
             pruned = fit.remote.last_note == PRUNED
             self._tell(trial, studies.optuna().TrialPruned() if pruned else value)
             rank = -math.inf if isinstance(trial, Replay) else self._signed(value)

@@ -155,7 +155,7 @@ class Blueprint:
             TypeError,
             ValueError,
             RuntimeError,
-            pickle.PicklingError,
+            pickle.PickleError,
             tf.errors.OpError,
         ) as error:
             if function is not None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
+import threading
 import types
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,7 @@ _FORGOTTEN = (
 )
 # TensorFlow's wrappers would look into parts that are still empty.
 _WRAPPED: dict[str, Any] = {"ListWrapper": list, "_DictWrapper": dict, "_TupleWrapper": tuple}
+_LOCKS: dict[type, Any] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _BY_KEY = (
     "_trainable_variables_indices",
     "_weight_decay_by_var_key",
@@ -61,9 +63,28 @@ def _table(keys: Any, values: Any, default: Any) -> Any:
     return tf.lookup.StaticHashTable(tf.lookup.KeyValueTensorInitializer(keys, values), default)
 
 
+def _mutable_table(keys: Any, values: Any, default: Any) -> Any:
+    made = tf.lookup.experimental.MutableHashTable(keys.dtype, values.dtype, default)
+    made.insert(keys, values)
+    return made
+
+
 def _with_assets(kind: Any, config: Any, assets: dict[str, bytes]) -> Any:
     hub.restore_assets(made := kind.from_config(config), assets)
     return made
+
+
+def _looks_up_its_own_attributes(thing: Any) -> bool:
+    """Pickle would ask such an object for `__setstate__` while it is empty, and it may recurse."""
+    kind: Any = type(thing)
+    if not hasattr(kind, "__getattr__") or isinstance(thing, types.ModuleType):
+        return False
+    hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__slots__")
+    return all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
+
+
+def _fill(thing: Any, state: dict[str, Any]) -> None:
+    vars(thing).update(state)
 
 
 class _Writer(cloudpickle.Pickler):
@@ -98,14 +119,20 @@ class _Writer(cloudpickle.Pickler):
         if plain_kind := _WRAPPED.get(type(thing).__name__):
             return plain_kind, (plain_kind(thing),)
         if isinstance(thing, tf.lookup.StaticHashTable):
-            keys, values = thing.export()
-            return _table, (keys, values, thing._default_value)
+            return _table, (*thing.export(), thing._default_value)
+        if isinstance(thing, tf.lookup.experimental.MutableHashTable):
+            return _mutable_table, (*thing.export(), thing._default_value)
+        if make_lock := _LOCKS.get(type(thing)):
+            return make_lock, ()
         if isinstance(thing, tf.distribute.Strategy):
             return tf.distribute.get_strategy, ()
         if isinstance(thing, tf.types.experimental.PolymorphicFunction):
             return tf.function, (thing.python_function, thing.input_signature)
         if hub.has_assets(thing):
             return _with_assets, (type(thing), thing.get_config(), hub.assets_of(thing))
+        if _looks_up_its_own_attributes(thing):
+            *made, state, items, pairs = thing.__reduce_ex__(5)
+            return *made, state, items, pairs, _fill
         return super().reducer_override(thing)
 
 

@@ -46,5 +46,5 @@ def build(encoding: Encoding, spec: Any, large: bool) -> Any:
 
     optimizer = _optimizer(rate, steps, large)
     if spec.earlier_rows:
-        optimizer.weight_decay = None  # It would wear away what the earlier rows have taught.
+        optimizer.weight_decay = 0.0  # It would wear away what the earlier rows have taught.
     return parts.decaying_kernels(parts.assemble(encoding, body, optimizer, rows, log_loss=True))

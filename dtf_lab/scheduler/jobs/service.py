@@ -201,6 +201,7 @@ class Jobs:
         metrics: dict[str, float] | None = None,
         mode: str | None = None,
         read_share: float = 0.0,
+        kept_epoch: int = 0,
     ) -> bool:
         record = self.open_record(attempt.job)
         old = record.shown
@@ -214,6 +215,7 @@ class Jobs:
             metrics=old.metrics if metrics is None else metrics,
             mode=mode or old.mode,
             read_share=read_share,
+            kept_epoch=kept_epoch,
         )
         if rows is not None:
             record.rows_then = None if note else self.rows_of(record)

@@ -63,7 +63,8 @@ class Keeper:
 
     def _claims(self) -> list[_Claim]:
         known = self._jobs.records
-        runs = [_Claim(self._name(job), one) for job, one in self.results.items() if job in known]
+        sharded = ((job, one) for job, one in self.results.items() if one.unfiled and job in known)
+        runs = [_Claim(self._name(job), one) for job, one in sharded]
         return [*runs, *self._leases.values()]
 
     def _running(self) -> list[str]:

@@ -91,5 +91,7 @@ def test_tabular_searches_and_folds_on_prepared_rows_with_gaps(cluster, tmp_path
     folded = cluster.fit(dtf_lab.tabular(width=8), rows, folds=3, **options)
     assert min(m.history.val_accuracy.iloc[-1] for m in (found.best, folded)) > 0.85
     assert cluster.explain(folded, rows).to_frame().index[0] in "ab" and reads() == before
-    by_day = cluster.fit(dtf_lab.tabular(), rows, validation_split=0.3, validation_by="day")
+    by_day = cluster.fit(
+        dtf_lab.tabular(), rows, validation_split=0.3, validation_by="day", epochs=1
+    )
     assert "val_loss" in by_day.history

@@ -167,3 +167,11 @@ def test_results_outlive_a_stop_a_start_and_the_bound_on_kept_models():
             assert dtf.status().uncollected == ("fit-2",)
             dtf._owned = True  # As when `start` has made the Dask cluster.
         assert visits(dtf.runs["fit-2"].result()) == {1}
+
+
+def test_a_run_shows_the_scores_of_the_weights_that_were_kept(cluster):
+    worst = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
+    trained = cluster.fit(small_model(), learnable(), label="y", epochs=9, callbacks=[worst])
+    first, *_, last = trained.history.loss
+    assert f"best 1, loss {first:.4g}" in repr(trained) and last < first
+    assert cluster.runs.to_frame().loss.iloc[-1] == dtf_lab.runs().to_frame().loss.iloc[-1] == first

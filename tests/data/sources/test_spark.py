@@ -43,6 +43,7 @@ def test_spark_feeds_fits_and_predicts_on_the_cluster(cluster, vectors):
 
 def test_under_tls_the_rows_take_dasks_connections_and_no_port_opens(vectors, monkeypatch):
     monkeypatch.delattr(spark_receiver, "open_inbox")
+    monkeypatch.setattr("dtf_lab.data.sources.spark.LOOPBACK", "elsewhere")  # As between hosts.
     with dask_client(1, security=True, protocol="tls://", set_as_default=True):
         options = {"label": "id", "features": ["features"]}
         assert_whole(dtf_lab.to_dataset(vectors, **options))

@@ -130,6 +130,8 @@ def test_a_model_learns_what_it_learns_in_keras(cluster, mode, cell):
     trained, x, y = fit(), frame[list("abc")].to_numpy(), frame.y.to_numpy()
     if not alone:
         x, y = map(np.concatenate, zip(*global_batches(cluster, frame, **options), strict=True))
+        if rate := getattr(model.optimizer._learning_rate, "decay_rate", None):
+            model.optimizer._learning_rate.decay_rate = rate**3  # An update is three batches.
     before = model.get_weights()
     losses = model.fit(x, y, 16 if alone else 48, 2, verbose=0, shuffle=False).history["loss"]
     tolerance = 2e-3 if "float16" in cell else 5e-5

@@ -47,7 +47,7 @@ def frequent_checkpoints():
 
 def under_way(cluster, mode, **options):
     job = cluster.fit(visit_counter(ROWS, 0.01), DATA, mode=mode, wait=False, **OPTIONS | options)
-    until(lambda: job.done() or 500 < cluster.status().job.rows < ROWS)
+    until(lambda: job.done() or 500 < cluster.status().job.rows < ROWS, 90)
     return job
 
 

@@ -138,6 +138,7 @@ class FitRequest:
         """One of several fits that run side by side."""
         fit = replace(self.fit, workers=workers, time_limit=time_limit)
         callbacks = pickling.unpack(pickling.pack(self.callbacks))
+        blueprint = replace(blueprint, knobs={})  # The copies of the callbacks hold none of them.
         return replace(self, blueprint=blueprint, fit=fit, callbacks=callbacks, detached=False)
 
     def facts(self) -> RunFacts:

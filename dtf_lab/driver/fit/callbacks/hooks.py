@@ -49,6 +49,11 @@ class Hooks:
     def per_batch(self) -> bool:
         return self._callbacks is not None and self._callbacks.per_batch
 
+    @property
+    def restored_epochs(self) -> int:
+        """Those of this fit behind the weights that a callback puts back at the end, or else 0."""
+        return max([0, *(epoch + 1 - self._earlier for epoch in best_epochs(self._given)[-1:])])
+
     def begin_training(self) -> None:
         if self._memory is None:
             self.notify("on_train_begin", {})

@@ -90,18 +90,11 @@ class Callbacks:
     def call(self, hook: str, *args: Any) -> None:
         # Not through CallbackList: it copies the logs, which would lose what callbacks add.
         before = {name: one.numpy() for name, one in self._knobs.items()}
+        for callback in self._callbacks:
+            getattr(callback, hook)(*args)
         for name, one in self._knobs.items():
-            one.assign(self._variables[name].numpy())
-        shown = {name: one.numpy() for name, one in self._knobs.items()}
-        try:
-            for callback in self._callbacks:
-                getattr(callback, hook)(*args)
-        finally:
-            for name, one in self._knobs.items():
-                if one.value is not self._variables[name].value:
-                    if one.numpy() != shown[name]:
-                        self._variables[name].assign(one.numpy())
-                    one.assign(before[name])
+            if one.numpy() != before[name]:
+                self._variables[name].assign(one.numpy())
 
     def changes(self) -> list[Patch]:
         """What the callbacks have altered since `show`: the learning rate, say, or the weights."""
@@ -111,4 +104,8 @@ class Callbacks:
 
 def best_epochs(callbacks: list[Any]) -> list[int]:
     """Those whose weights a callback such as `EarlyStopping` will put back at the end."""
-    return [c.best_epoch for c in callbacks if getattr(c, "restore_best_weights", False)]
+    return [
+        c.best_epoch
+        for c in callbacks
+        if getattr(c, "restore_best_weights", False) and getattr(c, "best_weights", ()) is not None
+    ]
