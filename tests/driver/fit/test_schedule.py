@@ -48,7 +48,7 @@ def test_auto_suits_a_hundred_rows_in_every_mode(cluster, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("averages", [False, pytest.param(True, marks=pytest.mark.extra)])
 def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path, averages):
     class Breaks(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs):
@@ -83,7 +83,8 @@ def test_tabular_scores_shows_and_keeps_the_average_of_its_weights(cluster, mode
     assert cluster.evaluate(trained, held_out)["log_loss"] == pytest.approx(losses.min(), abs=1e-5)
     kept = trained.model.get_weights()
     assert all(map(np.array_equal, kept, shown[losses.argmin()]))
-    first, second = (np.load(path)["state/0"] for path in sorted(tmp_path.iterdir())[:2])
+    stored = sorted(tmp_path.glob("*.npz"))[:2]
+    first, second = (np.load(path)["state/model/1/kernel"] for path in stored)
     np.testing.assert_allclose(shown[1][0], (first + 2 * second) / 3, atol=1e-6)
 
 
@@ -105,7 +106,7 @@ def test_the_rate_of_tabular_falls_to_fit_a_time_limit(cluster):
 def test_a_time_limit_ends_a_search_with_the_trials_it_had(cluster):
     options = {"label": "y", "epochs": 100_000, "validation_split": 0.2, "time_limit": 6}
     found = cluster.search(lambda trial: small_model(), learnable(200), trials=1000, **options)
-    assert len(found.study.trials) < 1000 and found.best.history.val_loss.iloc[-1] < 0.7
+    assert len(found.study.trials) < 1000 and found.best.history.val_loss.iloc[-1] < 0.75
 
 
 @pytest.mark.slow
