@@ -75,10 +75,10 @@ class TrainingFailed(DtfError):
     trained: Any = None
 
 
-def suggestion(word: object, choices: Iterable[object]) -> str:
+def suggestion(word: object, choices: Iterable[object], likeness: float = 0.5) -> str:
     """Return " Did you mean 'x'?" for the nearest choice, or "" if none is near."""
     by_text = {str(choice).lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(str(word).lower(), by_text, n=1, cutoff=likeness)
     return f" Did you mean {by_text[nearest[0]]!r}?" if nearest else ""
 
 

@@ -69,7 +69,7 @@ def out_of_memory(indices: Sequence[int], memory: Memory) -> str:
 
 def require_a_whole_window(encoding: Encoding, rows: int) -> None:
     if 0 < rows < (encoding.window or 0):
-        raise ArgumentError(f"window={encoding.window} is longer than the data's {rows:,} rows.")
+        raise ArgumentError(f"window={encoding.window} is longer than the {rows:,} rows in use.")
 
 
 def no_rows(purpose: str, encoding: Encoding) -> str:

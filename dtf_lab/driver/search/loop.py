@@ -61,6 +61,9 @@ class SearchRequest:
         return SearchRequest, (self.fit, self.trials, self.metric, study, self.direction)
 
 
+_USUAL = ("val_loss", "val_accuracy", "val_auc")
+
+
 class _Hopeless(ArgumentError):
     """Every later trial would fail alike."""
 
@@ -189,7 +192,7 @@ class Searcher:
         elif known is None:
             raise _Hopeless(
                 f"Keras does not say whether {metric!r} should rise or fall. Pass "
-                "direction='maximize' or direction='minimize'."
+                f"direction='maximize' or direction='minimize'.{suggestion(metric, _USUAL, 0.85)}"
             )
         self._direction = known or studies.direction_of(self.study)
 

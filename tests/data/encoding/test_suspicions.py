@@ -188,7 +188,7 @@ def test_one_new_id_earns_no_warning(plans):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"window": 10**7}, r"window=10000000 is longer than the data's 300 rows"),
+        ({"window": 10**7}, r"window=10000000 is longer than the \d+ rows"),
         ({"window": 200, "window_by": "y"}, r"no value of 'y' has the rows for window=200"),
         ({"max_length": 10**9, "features": ["tags"]}, r"max_length=1000000000 makes column 'tags'"),
     ],
