@@ -17,19 +17,6 @@ from dtf_lab.model.sharded_embedding import hold_tables, tables_of
 _NEEDED = ("tensorflow", "keras", "numpy", "pandas")
 
 
-def _load_pyfunc(path: str) -> Any:
-    """MLflow calls this with the folder that `save` wrote."""
-    import dtf_lab
-
-    trained = dtf_lab.load(path)
-
-    class Served:
-        def predict(self, model_input: Any, params: Any = None) -> Any:
-            return trained.predict(model_input, transform=False)
-
-    return Served()
-
-
 def _type_of(column: Column, types: Any) -> Any:
     """MLflow refuses a whole number for a fraction and the reverse, so numbers stay untyped."""
     is_text = column.kind == "ngrams" or (
@@ -62,5 +49,5 @@ def log(trained: Any, name: str, options: Mapping[str, Any]) -> Any:
         saved_models.save(model, trained._encoding, trained.history, trained._report, folder, None)
         hold_tables(model, tables)  # The folder is about to go.
         return mlflow.pyfunc.log_model(
-            name=name, loader_module=__name__, data_path=folder, **options
+            name=name, loader_module=f"{__package__}.mlflow_loader", data_path=folder, **options
         )
