@@ -182,14 +182,14 @@ def test_a_checkpoint_resumes_mid_epoch_with_another_worker_count(fragile, clust
 def test_a_fit_grows_and_shrinks_without_losing_a_step(fragile, mode):
     before = sum(one.rows for one in fragile.status().nodes)
     with dask.config.set({"dtf.recovery.checkpoint-interval": "1h"}):
-        job = under_way(fragile, mode, epochs=4)
+        job = under_way(fragile, mode, epochs=10)
     fragile.scale(worker=3, ps=1)
-    until(lambda: node(fragile, "worker/2").rows)
+    until(lambda: node(fragile, "worker/2").rows, 60)
     fragile.scale(worker=2, ps=2)
-    assert not job.done() and visits(job.result(120)) == {4}
+    assert not job.done() and visits(job.result(120)) == {10}
     status = fragile.status()
     assert status.counts == {"ps": 2, "worker": 2} and status.job.restarts == 0
-    assert sum(one.rows for one in status.nodes) - before < 4 * ROWS, "worker/2 took a share"
+    assert sum(one.rows for one in status.nodes) - before < 10 * ROWS, "worker/2 took a share"
 
 
 def test_a_loss_in_one_run_leaves_the_other_alone(fragile):
