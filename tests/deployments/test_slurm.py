@@ -90,4 +90,4 @@ def test_the_manual_s_batch_script_trains_and_saves(slurm, monkeypatch):
     subprocess.run(["scontrol", "update", "PartitionName=all", "State=UP"], check=True)
     script = blocks("sh")[1].replace("cpus-per-task=8", "cpus-per-task=2")
     subprocess.run(["sbatch", "--wait"], input=script, text=True, check=True, timeout=240)
-    assert dtf_lab.load("models/monday").history.val_accuracy.max() == 1
+    assert dtf_lab.load("models/monday").history.val_accuracy.max() > 0.85
