@@ -99,3 +99,19 @@ def test_the_extra_is_enough_for_a_pretrained_distilbert(cluster):
     found = np.asarray(trained.predict(rows[:2]))
     np.testing.assert_allclose(found, trained.model.predict(texts, verbose=0), atol=1e-4)
     assert found.argmax(1).tolist() == [1, 0]
+
+
+def test_lora_trains_as_in_keras(cluster):
+    from keras_hub import models
+
+    backbone = models.GPT2Backbone(9, 1, 2, 8, 8, dropout=0, max_sequence_length=4)
+    model = models.GPT2CausalLM(backbone, preprocessor=None)
+    backbone.enable_lora(2)
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile(keras.optimizers.SGD(1.0), loss, jit_compile=False)
+    tokens = np.random.default_rng(0).integers(9, size=(16, 4), dtype="int32")
+    x = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
+    options = {"batch_size": 8, "shuffle": False}
+    trained = cluster.fit(model, x, tokens % 3, workers=1, **options)
+    model.fit(x, tokens % 3, verbose=0, **options)
+    assert_same_weights(trained.model, model, 1e-4)

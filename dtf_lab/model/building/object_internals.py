@@ -17,6 +17,7 @@ import cloudpickle
 import keras
 import numpy as np
 import tensorflow as tf
+from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.node import Node
 from keras.src.utils import tracking
 
@@ -41,6 +42,14 @@ _FORGOTTEN = (
     "predict_function",
     "history",
     "_eval_epoch_iterator",
+)
+_TRACKING = (  # What TensorFlow keeps for its own checkpoints.
+    "_self_setattr_tracking",
+    "_self_unconditional_",
+    "_self_name_based_restores",
+    "_self_saveable_object_factories",
+    "_self_tracked_trackables",
+    "_self_update_uid",
 )
 # TensorFlow's wrappers would look into parts that are still empty.
 _WRAPPED: dict[str, Any] = {"ListWrapper": list, "_DictWrapper": dict, "_TupleWrapper": tuple}
@@ -138,7 +147,7 @@ class _Writer(cloudpickle.Pickler):
 
 def _state_of(part: Any, large: set[int]) -> dict[str, Any]:
     """The values of `large` variables travel apart."""
-    state = {k: v for k, v in vars(part).items() if not k.startswith("_self_") and k != "_reader"}
+    state = {k: v for k, v in vars(part).items() if not k.startswith(_TRACKING) and k != "_reader"}
     if isinstance(part, keras.Model):
         state |= {name: None for name in _FORGOTTEN if name in state}
     if isinstance(part, keras.Variable):
@@ -156,6 +165,7 @@ class ObjectCopy:
     kinds: list[type]
     ids: list[int]
     referred: list[Any]
+    functional: list[type]  # Keras changes the bases of these when it first makes one.
 
     @classmethod
     def of(cls, model: Any) -> ObjectCopy:
@@ -172,10 +182,17 @@ class ObjectCopy:
             states.append(_state_of(part, large))
             writer.dump(states[-1])
         parts = writer.parts
-        return cls(file.getvalue(), [*map(type, parts)], [*map(id, parts)], writer.referred)
+        kinds = [*map(type, parts)]
+        functional = [
+            k for k in kinds if issubclass(k, keras.Model) and issubclass(k, keras.Function)
+        ]
+        return cls(file.getvalue(), kinds, [*map(id, parts)], writer.referred, functional)
 
     def make(self, slots: list[Any]) -> Any:
         """Weights are zeros. Without the optimizers' `slots`, it serves only for scoring."""
+        for kind in self.functional:
+            if not issubclass(kind, keras.Function):
+                inject_functional_model_class(kind)
         parts: list[Any] = [object.__new__(kind) for kind in self.kinds]
         referred = self.referred
 

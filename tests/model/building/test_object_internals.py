@@ -28,10 +28,10 @@ class Settings:
 class Holder(keras.Model):
     def __init__(self, layer):
         super().__init__()
-        self.layer, self.settings = layer, Settings(factor=3, lock=threading.Lock())
+        self._self_layer, self.settings = layer, Settings(factor=3, lock=threading.Lock())
 
     def call(self, x):
-        return self.layer(x, training=True) * self.settings.factor
+        return self._self_layer(x, training=True) * self.settings.factor
 
 
 def adapted(layer, rows):
