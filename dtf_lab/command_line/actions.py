@@ -20,6 +20,7 @@ from dtf_lab.client.jobs.stored_runs import runs
 from dtf_lab.client.models.trained import load
 from dtf_lab.common.errors import ArgumentError, ClusterError
 from dtf_lab.common.files import storage
+from dtf_lab.common.formatting import figure
 from dtf_lab.model.tabular.spec import tabular
 from dtf_lab.views import status_table
 
@@ -62,7 +63,7 @@ def _print_epochs(run: Run[Any]) -> None:
         over, status = run.done(), run._status()
         for epoch, row in status.history.items():
             if epoch > shown:
-                figures = ", ".join(f"{name} {value:.4g}" for name, value in row.items())
+                figures = ", ".join(f"{name} {figure(value)}" for name, value in row.items())
                 print(f"{run.name}, epoch {(shown := epoch)}: {figures}", flush=True)
 
 
@@ -119,8 +120,10 @@ class Actions:
         return "Cancelled." if count else "Nothing is running.", {"cancelled": count}
 
     def stop(self, discard: Any = False) -> Result:
-        self._running().stop(discard is True)
-        return "Stopped.", {"state": "stopped"}
+        cluster = self._running()
+        work = cluster.status().work_of_others(cluster._link.owner)
+        cluster.stop(discard is True)
+        return f"Stopped.{status_table.ended(work)}", {"state": "stopped"}
 
     def runs(self, directory: str | None = None) -> Result:
         found = self._running().runs if self._address and not directory else runs(directory)

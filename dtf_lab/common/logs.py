@@ -6,7 +6,7 @@ import contextlib
 import logging
 import pickle
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -15,6 +15,7 @@ from dtf_lab.common.process.context import setting
 logger = logging.getLogger("dtf_lab")
 TOPIC = "dtf"
 _FORWARDER: ContextVar[Any] = ContextVar("forwarder", default=None)
+_LISTENERS: list[Callable[[str], None]] = []
 
 
 def event(dask: Any, action: str, **facts: object) -> None:
@@ -26,8 +27,20 @@ def event(dask: Any, action: str, **facts: object) -> None:
 def warn(text: str) -> None:
     """Warn the user every time. Python would show a repeated warning only once."""
     warnings.warn_explicit(text, UserWarning, "dtf_lab", 0)
+    for listener in list(_LISTENERS):
+        listener(text)
     if client := _FORWARDER.get():
         warn_clients(client, text)
+
+
+@contextlib.contextmanager
+def listening(listener: Callable[[str], None]) -> Iterator[None]:
+    """Hear the warnings of all threads. A notebook shows none that comes while no cell runs."""
+    _LISTENERS.append(listener)
+    try:
+        yield
+    finally:
+        _LISTENERS.remove(listener)
 
 
 def warn_clients(dask: Any, text: str) -> None:

@@ -88,6 +88,8 @@ class Monitor:
             wait_share=waiting * per_working,
             compute_share=computing * per_working,
             seconds_per_row=self._seconds_per_row,
+            spent=tuple(last.spent.plus(first.spent, -1)) if last.busy else (),
+            spent_ever=tuple(last.spent),
             warm=self._warm,
             held_rows=last.held_rows,
             held_items=last.held_items,

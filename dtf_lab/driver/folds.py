@@ -76,7 +76,7 @@ class Folds:
             self._outcome = self._averaged(self._train(members))
             history = self._outcome.history
             self._link.call(NoteEpochs(attempt, dict(enumerate(history, 1))))
-            self._link.call(UpdateJob(attempt, metrics=history[-1]))
+            self._link.call(UpdateJob(attempt, "", self._folds, metrics=history[-1]))
             self.remote.keep(self._outcome)
 
     def _require_enough_rows(self, inputs: Inputs) -> None:

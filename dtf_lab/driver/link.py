@@ -15,10 +15,12 @@ from distributed import Client, default_client
 from dtf_lab.common import dask_internals
 from dtf_lab.common.errors import ClusterError, DeadlineExceeded, DtfError, JobCancelled, NodeLost
 from dtf_lab.common.options import settings
+from dtf_lab.common.process.kernel import kernel_id
 from dtf_lab.data.store.messages import ListHolders
 from dtf_lab.data.store.service import departure
 from dtf_lab.data.tables.reading import ROUTES
 from dtf_lab.protocol.messages import ToAgent, ToScheduler
+from dtf_lab.protocol.status import Owner
 from dtf_lab.protocol.to_hosts import Identify
 from dtf_lab.protocol.to_scheduler import CallAgent
 from dtf_lab.protocol.transport import rpc
@@ -60,6 +62,10 @@ class Link:
 
     def ask_scheduler(self, message: ToScheduler[T]) -> T:
         return self.long_call(message)
+
+    @property
+    def owner(self) -> Owner:
+        return Owner(self.client.id, kernel_id())
 
     @property
     def open(self) -> bool:

@@ -70,5 +70,5 @@ def prepare(
         if len(shared) > settings.size("runs.kept-bytes", 0):
             shared = pickling.pack(replace(rows, origin=None))
         keys = [future.key for future in futures_of(source.collections)]
-        link.long_call(KeepPrepared(link.cluster, name, kept.id, shared, keys))
+        link.long_call(KeepPrepared(link.cluster, name, kept.id, shared, keys, link.owner))
         return rows

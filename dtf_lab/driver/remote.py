@@ -14,7 +14,6 @@ from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
 from dtf_lab.common.logs import tolerating
 from dtf_lab.common.pickling import Pickled
-from dtf_lab.common.process.kernel import kernel_id
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
 from dtf_lab.data.tables.messages import Holding
@@ -63,9 +62,7 @@ class RemoteJob:
     def begin(self) -> None:
         link = self.link
         self.name = link.call(
-            BeginJob(
-                self.attempt, link.cluster, link.client.id, self._request, self.facts, kernel_id()
-            )
+            BeginJob(self.attempt, link.cluster, link.owner, self._request, self.facts)
         )
         self.begun.set()
 

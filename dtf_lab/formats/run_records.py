@@ -24,7 +24,7 @@ from dtf_lab.common.files import storage
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.common.options import settings  # noqa: F401  It fills dask.config.
 from dtf_lab.protocol.runs import PRUNED, RunFacts, RunStatus
-from dtf_lab.protocol.status import JobStatus
+from dtf_lab.protocol.status import JobStatus, Spent
 
 FORMAT = 1
 BEAT_SECONDS = 60  # A run that goes on writes its record at least so often.
@@ -67,6 +67,9 @@ def record_of(status: RunStatus, about: Mapping[str, Any]) -> Record:
         "error": storage.redacted_within(status.job.error),
         "state": status.state,
         "metrics": _spelt(status.job.metrics),
+        "at_most": status.job.at_most,
+        "why": status.job.why,
+        "spent": {name: spent._asdict() for name, spent in status.job.spent.items()},
         "options": facts.options,
         "params": _spelt(facts.params),
         "metric": facts.metric,
@@ -108,6 +111,8 @@ def status_of(record: Record) -> RunStatus:
     state = record["state"]
     metrics = {name: float(value) for name, value in record["metrics"].items()}
     job = JobStatus(**{name: record[name] for name in _OF_THE_JOB}, metrics=metrics)
+    spent = {name: Spent(**seconds) for name, seconds in record["spent"].items()}
+    job = replace(job, at_most=record["at_most"], why=record["why"], spent=spent)
     job = (
         replace(job, state="finished", note=PRUNED)
         if state == PRUNED

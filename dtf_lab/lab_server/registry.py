@@ -8,6 +8,7 @@ import dataclasses
 import importlib
 import math
 import os
+import time
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from distributed.core import rpc as connect
 
 from dtf_lab.client.connection import discovery, keys
 from dtf_lab.client.connection.discovery import Entry
-from dtf_lab.common.errors import ClusterError, DeadlineExceeded, listing
+from dtf_lab.common.errors import ClusterError, DeadlineExceeded, DtfError, listing
 from dtf_lab.formats import run_records
 from dtf_lab.protocol.messages import ToScheduler
 from dtf_lab.protocol.records import Page
@@ -36,6 +37,7 @@ from dtf_lab.protocol.transport import network, rpc
 T = TypeVar("T")
 QUICK_SECONDS = 3.0
 SLOW_SECONDS = 240.0
+_SILENT_SECONDS = 60.0
 _SPARKLINE_SECONDS, _NEWEST_RUNS = 40, 30
 
 
@@ -105,7 +107,7 @@ async def snapshot(entry: Entry) -> dict[str, Any]:
     shown["rows_per_second"] = status.rows_per_second
     for job, own in zip((status.job, *status.jobs), (shown["job"], *shown["jobs"]), strict=True):
         if job:
-            own |= {"progress": job.progress, "text": str(job)}
+            own |= {"progress": job.progress, "text": str(job), "kernel": job.kernel}
     past = [{node.name: node for node in earlier.nodes} for earlier in history]
     for node, own in zip(status.nodes, shown["nodes"], strict=True):
         line = [nodes[node.name] for nodes in past if node.name in nodes]
@@ -164,13 +166,33 @@ class Registry:
         self._local: Any = None
         self._own: Entry | None = None
         self._turn = asyncio.Lock()
+        self._announced: dict[str, Entry] = {}
+        self._left: dict[str, tuple[Entry, float]] = {}  # Each with the time when it last answered.
 
     def clusters(self) -> dict[str, list[Entry]]:
         """By id, each with an entry for every process that uses it."""
         found: dict[str, list[Entry]] = {}
         for entry in ([self._own] if self._own else []) + discovery.entries():
             found.setdefault(entry.id, []).append(entry)
-        return found
+        return {cluster: [entry] for cluster, (entry, _) in self._left.items()} | found
+
+    async def review(self) -> None:
+        """A cluster whose last kernel has gone stays, for as long as it has a job or a result."""
+        before, self._announced = self._announced, {e.id: e for e in discovery.entries()}
+        for cluster in before.keys() - self._announced.keys():
+            self._left[cluster] = dataclasses.replace(before[cluster], kernel=""), -math.inf
+        for cluster, (entry, heard) in list(self._left.items()):
+            try:
+                status = None if cluster in self._announced else await ask(entry, Status())
+                stays, heard = (
+                    bool(status and (status.jobs or status.uncollected)),
+                    time.monotonic(),
+                )
+            except DtfError:
+                stays = time.monotonic() - heard < _SILENT_SECONDS
+            self._left[cluster] = entry, heard
+            if not stays:
+                del self._left[cluster]
 
     def owns(self, cluster: str) -> bool:
         return self._own is not None and self._own.id == cluster

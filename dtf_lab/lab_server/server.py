@@ -63,11 +63,13 @@ class Clusters(_Handler):
     @web.authenticated
     @authorized
     async def get(self) -> None:
+        await self.registry.review()
         listed = [
             {
                 "id": cluster,
                 "address": entries[0].address,
                 "kernels": [entry.kernel for entry in entries if entry.kernel],
+                "used": {entry.kernel: entry.used for entry in entries if entry.kernel},
                 "owned": self.registry.owns(cluster),
                 "tls": entries[0].tls,
             }

@@ -87,6 +87,10 @@ class Tally:
         pairs = zip(self.values, other.values, strict=True)
         return Tally(self.rows + other.rows, [a + b for a, b in pairs])
 
+    def __sub__(self, earlier: Tally) -> Tally:
+        pairs = zip(self.values, earlier.values, strict=True)
+        return Tally(self.rows - earlier.rows, [a - b for a, b in pairs])
+
 
 @dataclass(frozen=True)
 class FitPlan:
@@ -109,6 +113,7 @@ class FitPlan:
     local_steps: int | None
     compiled_steps: int
     insists: bool = False  # Whether the user asked for the mode.
+    first: bool = False  # Whether training has yet to begin.
 
 
 @dataclass(frozen=True)

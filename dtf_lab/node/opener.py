@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
@@ -33,6 +34,7 @@ from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.work import Work
 from dtf_lab.protocol.messages import handles
 from dtf_lab.protocol.to_hosts import RunCell, RunFunction
+from dtf_lab.protocol.to_scheduler import UpdateJob
 
 
 class Opener:
@@ -76,8 +78,12 @@ class Opener:
     def open_trainer(self, plan: FitPlan) -> Opened:
         work = self._work
         if not (isinstance(work.session, Trainer) and work.session.suits(plan)):
-            work.session = Trainer(work.spec.name, plan)
+            work.session = Trainer(work.spec.name, plan, partial(self._show_tracing, plan))
         return work.session.join(work, plan)
+
+    def _show_tracing(self, plan: FitPlan) -> None:
+        if plan.first and not plan.allocation.rank(self._work.spec.name):
+            self._work.ask(UpdateJob(self._work.attempt, "tracing the step"))
 
     @handles(OpenServer)
     def open_server(self, plan: ShardPlan) -> Opened:

@@ -6,6 +6,7 @@ import math
 import random
 import time
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -102,7 +103,7 @@ def _bytes_of(values: NDArray[Any]) -> NDArray[np.uint8]:
 class Trainer:
     """It outlasts a change of size: each attempt that it serves begins with `join`."""
 
-    def __init__(self, name: str, plan: FitPlan) -> None:
+    def __init__(self, name: str, plan: FitPlan, on_built: Callable[[], None]) -> None:
         self._name, self._rank = name, plan.allocation.rank(name)
         keras.utils.set_random_seed(
             int(np.random.default_rng([plan.seed, self._rank]).integers(2**31))
@@ -115,6 +116,7 @@ class Trainer:
             True,
             plan.class_weight,
             Lookup(remote=self._lookups.tracing),
+            on_built=on_built,
         )
         self._model, plan = self._trace.model, _runnable(plan, self._trace)
         self._settings = fingerprint.settings_of(self._model)
@@ -275,7 +277,7 @@ class Trainer:
                 break
             if now > report_at and batches.rows:
                 report_at = now + _REPORT_SECONDS
-                results = tallier.results(batches.rows)
+                results = tallier.recent(batches.rows)
                 meter.metrics = {k: v for k, v in results.items() if isinstance(v, float)}
         exchange.settle()
         self._lookups.settle()

@@ -8,11 +8,12 @@ from typing import Any
 
 from IPython.core.completer import SimpleCompletion, context_matcher
 
+from dtf_lab.data.options import KIND_OPTIONS
 from dtf_lab.driver.fit.arguments.options import MODES
-from dtf_lab.notebook.session import Session
+from dtf_lab.notebook.session import NEW_LOCAL, Session
 
-_COLUMN_KEYS = ("label", "features", "weight", "window_by", "ids", "categories", "calendar")
-_FLAGS = ("shuffle", "normalize", "broadcast", "detach")
+_COLUMN_KEYS = ("label", "features", "weight", "window_by", "validation_by", *KIND_OPTIONS)
+_FLAGS = ("shuffle", "broadcast", "detach", "discard")
 
 
 def _quoted(column: object) -> str:
@@ -26,7 +27,14 @@ def _values(session: Session, key: str, typed: Sequence[str]) -> list[str]:
     if key in ("node", "job"):
         nodes = session.cluster.status().nodes if session.cluster else ()
         return list(dict.fromkeys(node.job if key == "job" else node.name for node in nodes))
-    known = {"mode": list(MODES), "validation_data": session.frames()}
+    known = {
+        "mode": list(MODES),
+        "validation_data": session.data(),
+        "model": [*session.models(), "tabular"],
+        "epochs": ["auto"] if typed[:1] == ["fit"] else [],
+        "normalize": ["True", "False", "robust"],
+        "client": [NEW_LOCAL],
+    }
     return ["True", "False"] if key in _FLAGS else known.get(key, [])
 
 
@@ -43,8 +51,10 @@ def offers(session: Session, keys: Mapping[str, Sequence[str]], line: str) -> tu
         found = _values(session, "node", typed)
     elif typed == ["fit"]:
         found = [*session.models(), "tabular"]
-    elif (typed[0], len(typed)) in (("feed", 1), ("prepare", 1), ("fit", 2)):
+    elif typed in (["feed"], ["prepare"]):
         found = session.frames()
+    elif (typed[0], len(typed)) == ("fit", 2):
+        found = session.data()
     else:
         found = [f"{key}=" for key in (("job",) if cell else keys.get(typed[0], ()))]
     return last, [one for one in found if one.lstrip("'").startswith(last.lstrip("'\""))]

@@ -35,7 +35,7 @@ class Magic:
         except NodeLost:
             raise
         except (ArgumentError, DataError, ClusterError) as error:
-            raise UsageError(" ".join(str(error).split())) from None
+            raise UsageError(words.advice(" ".join(str(error).split()), "%dtf")) from None
 
     def _dispatch(self, line: str, cell: str | None) -> Any:
         given, pairs = words.split(line)
@@ -110,15 +110,19 @@ class Magic:
         display({"text/plain": link, "text/html": anchor}, raw=True)
 
     def _cancel(self) -> None:
-        print("Cancelled." if self._session.require()._cancel() else "Nothing is running.")
+        print(self._session.cancel())
 
     def _restart(self) -> None:
-        self._session.require().restart()
-        print("Restarted.")
+        print(self._session.restart())
 
     def _stop(self, discard: Any = False) -> None:
         if not isinstance(discard, bool):
             raise ArgumentError(f"discard must be True or False, not {discard!r}.")
+        if not discard and (work := self._session.work_of_others()):
+            raise ClusterError(
+                f"A stop would end {', '.join(work)}, which this notebook did not start. To end "
+                "that too, use %dtf stop discard=True."
+            )
         print(self._session.stop(discard))
 
     def _help(self) -> None:

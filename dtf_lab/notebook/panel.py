@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from html import escape
 from typing import Any
 
 import ipywidgets as widgets
 
+from dtf_lab.client.calls.prepared import OF_EACH_FIT, Prepared
 from dtf_lab.client.connection import saved_panels
 from dtf_lab.common.errors import ArgumentError, DtfError, JobCancelled
-from dtf_lab.common.logs import tolerating
+from dtf_lab.common.logs import listening, tolerating
 from dtf_lab.driver.fit.arguments.options import MODES
+from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.notebook.earlier_runs import EarlierRuns
 from dtf_lab.notebook.runs_view import RunsView
 from dtf_lab.notebook.session import NEW_LOCAL, TABULAR, Session
 from dtf_lab.protocol.status import ClusterStatus
 from dtf_lab.views import status_table
 
-_POLL_SECONDS = 1.0
+_POLL_SECONDS, _DOUBLE_CLICK_SECONDS = 1.0, 1.0
 _ADDRESS = "address"
 
 
@@ -48,6 +52,7 @@ class Panel(widgets.VBox):
         self._acting: set[str] = set()
         self._counts: dict[str, int] = {}
         self._job = self._saved = ""
+        self._asked: tuple[str, list[str], float] = ("", [], 0.0)
         self._links: dict[str, str | None] = {}
         clients = [("Current", ""), ("At an address", _ADDRESS), ("New local cluster", NEW_LOCAL)]
         self.client = _field(widgets.Dropdown, "Dask", 230, options=clients)
@@ -69,27 +74,32 @@ class Panel(widgets.VBox):
         self.runs, self.earlier = RunsView(), EarlierRuns()
         self.normalize = widgets.Checkbox(False, description="Normalize numbers", indent=False)
         self.normalize.layout = {"width": "150px", "margin": "2px 0 0 12px"}
-        self.message, self.report = widgets.HTML(), widgets.HTML()
+        self.message, self.warnings, self.report = widgets.HTML(), widgets.HTML(), widgets.HTML()
         self.buttons = {
             "Start": self._button("Start", self._start, "primary"),
             "Scale": self._button("Scale", self._scale),
-            "Restart": self._button("Restart", self._restart),
-            "Stop": self._button("Stop", session.stop),
+            "Adapt": self._button("Adapt", self._adapt),
+            "Restart": self._button("Restart", partial(self._ending, "Restart", session.restart)),
+            "Stop": self._button("Stop", partial(self._ending, "Stop", session.stop)),
             "Feed": self._button("Feed", self._feed),
+            "Prepare": self._button("Prepare", self._prepare),
             "Train": self._button("Train", self._train, "primary"),
-            "Cancel": self._button("Cancel", self._cancel),
+            "Cancel": self._button("Cancel", partial(self._ending, "Cancel", session.cancel)),
         }
+        self.buttons["Adapt"].tooltip = "Keep one worker on each Dask worker, until you scale"
+        self.buttons["Prepare"].tooltip = "Keep the encoded rows on the cluster, for several fits"
         buttons = list(self.buttons.values())
         sources = widgets.VBox([self.data, self.label, self.model, self.normalize])
         sizes = widgets.VBox([self.batch_size, self.epochs, self.auto, self.mode, self.held_out])
-        actions = _line(*buttons[4:])
+        actions = _line(*buttons[5:])
         super().__init__(
             [
-                _line(self.client, self.address, self.ps, self.worker, *buttons[:4]),
+                _line(self.client, self.address, self.ps, self.worker, *buttons[:5]),
                 widgets.HTML('<hr style="border:0;border-top:1px solid rgba(128,128,128,.3)">'),
                 _line(sources, self.features, self.ids, sizes),
                 actions,
                 self.message,
+                self.warnings,
                 self.report,
                 self.runs,
                 self.earlier,
@@ -164,6 +174,11 @@ class Panel(widgets.VBox):
         style = f"white-space:pre-wrap;line-height:1.4;max-height:160px;overflow:auto;color:{color}"
         self.message.value = f'<div style="{style}">{escape(text)}</div>'
 
+    def _warn(self, text: str) -> None:
+        style = "line-height:1.4;margin:2px 0;padding-left:6px;border-left:4px solid #f2b134"
+        if (line := f'<div style="{style}">{escape(text)}</div>') not in self.warnings.value:
+            self.warnings.value += line
+
     def _client_chosen(self, _: object) -> None:
         self.address.layout.display = None if self.client.value == _ADDRESS else "none"
 
@@ -180,7 +195,7 @@ class Panel(widgets.VBox):
         status = cluster.status() if cluster else ClusterStatus()
         if cluster and not status.active and not self._changing and cluster._link.open:
             status = (cluster := self._session.running() or cluster).status()
-        _offer(self.data, self._session.frames())
+        _offer(self.data, self._session.data())
         _offer(self.model, [*self._session.models(), TABULAR])
         self._data_chosen()
         if cluster and status.active and status.id not in self._links:
@@ -205,7 +220,10 @@ class Panel(widgets.VBox):
         table = status_table.as_html(status)
         self.report.value = f'<div style="contain:inline-size">{table}{anchor}</div>'
         saved = table + self.runs.as_html()
-        if self._view_count and saved != self._saved and (comm := self.comm):
+        # A kernel that restarts takes its Dask workers along, and that is its last sight.
+        calm = not status.active or all(node.state == "running" for node in status.nodes)
+        calm &= status.state != "recovering"
+        if self._view_count and calm and saved != self._saved and (comm := self.comm):
             self._saved = saved
             saved_panels.write(comm.comm_id, saved)
         busy = bool(status.jobs)
@@ -213,9 +231,11 @@ class Panel(widgets.VBox):
         enabled = {
             "Start": not status.active,
             "Scale": status.active,
+            "Adapt": status.active,
             "Restart": status.active,
             "Stop": status.active,
-            "Feed": status.active and self.data.value,
+            "Feed": status.active and self.data.value in self._session.frames(),
+            "Prepare": status.active and self.data.value in self._session.frames(),
             "Train": status.active and self.data.value and self.model.value and not busy,
             "Cancel": busy or feeding,
         }
@@ -226,18 +246,28 @@ class Panel(widgets.VBox):
         client = self.client.value or None
         if client == _ADDRESS and not (client := self.address.value.strip()):
             raise ArgumentError("Type the Dask scheduler's address.")
-        return self._session.start({"ps": self.ps.value, "worker": self.worker.value}, client)
+        counts = self._counts | {"ps": self.ps.value, "worker": self.worker.value}
+        return self._session.start(counts, client)
 
     def _scale(self) -> str:
         (cluster := self._session.require()).scale(ps=self.ps.value, worker=self.worker.value)
         return f"Scaled to {status_table.shape(cluster.status().counts)}."
 
-    def _restart(self) -> str:
-        self._session.require().restart()
-        return "Restarted."
+    def _adapt(self) -> str:
+        self._session.require().adapt()
+        return "The workers now follow the Dask workers, until you scale."
 
-    def _cancel(self) -> str:
-        return "Cancelled." if self._session.require()._cancel() else "Nothing is running."
+    def _ending(self, name: str, action: Callable[[], str]) -> str:
+        """Others' work ends only at a second press, which a double click is not."""
+        work, now = self._session.work_of_others(prepared=name == "Stop"), time.monotonic()
+        if self._asked[:2] != (name, work):
+            self._asked = name, work, now
+        if work and now - self._asked[2] < _DOUBLE_CLICK_SECONDS:
+            return (
+                f"This ends {', '.join(work)}, which this notebook did not start. Press {name} "
+                "again to go ahead."
+            )
+        return action()
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -255,15 +285,25 @@ class Panel(widgets.VBox):
         self._say(f"Feeding `{name}`. Read it with node.dataset().")
         return f"Queued {job.result():,} rows of `{name}`. Read them with node.dataset()."
 
-    def _train(self) -> str:
-        session = self._session
+    def _prepare(self) -> str:
+        session, self.warnings.value = self._session, ""
+        options = {k: v for k, v in self._options().items() if k not in OF_EACH_FIT}
         model, data = session.model(self.model.value), session.variable(self.data.value)
-        chosen = {"mode": self.mode.value, "validation_split": self.held_out.value / 100}
-        options: dict[str, Any] = (
-            self._options() | chosen | ({"epochs": "auto"} if self.auto.value else {})
-        )
-        if self.auto.value and self.model.value == TABULAR:
-            del options["batch_size"]  # It chooses its own.
-        job = session.require().fit(model, data, wait=False, **options)
-        self._say(f"Training `{self.model.value}` on `{self.data.value}`…")
-        return session.keep(job.result())
+        with listening(self._warn):
+            return session.keep(session.require().prepare(data, model=model, **options), "rows")
+
+    def _train(self) -> str:
+        session, self.warnings.value = self._session, ""
+        model, data = session.model(self.model.value), session.variable(self.data.value)
+        options = self._options()
+        if isinstance(data, Prepared):  # They bring their own.
+            options = {key: value for key, value in options.items() if key in OF_EACH_FIT}
+        options |= {"mode": self.mode.value, "validation_split": self.held_out.value / 100}
+        if self.auto.value:
+            options["epochs"] = "auto"
+            if isinstance(model, ModelSpec):
+                del options["batch_size"]  # It chooses its own.
+        with listening(self._warn):
+            job = session.require().fit(model, data, wait=False, **options)
+            self._say(f"Training `{self.model.value}` on `{self.data.value}`…")
+            return session.keep(job.result())

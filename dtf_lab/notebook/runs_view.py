@@ -6,7 +6,7 @@ import ipywidgets as widgets
 
 from dtf_lab.driver.link import Link
 from dtf_lab.protocol.runs import ListRuns
-from dtf_lab.views import curves, run_tables
+from dtf_lab.views import curves, line_chart, run_tables, time_bars
 
 _OFFERED = 100
 
@@ -24,6 +24,7 @@ class RunsView(widgets.VBox):
             [scrolling.add_class("dtf-runs-box"), widgets.HBox([self.choice, self.curves])]
         )
         self._drawn: list[str] = []
+        self._curves = ""
 
     def show(self, link: Link | None) -> None:
         wanted = list(self.choice.value)
@@ -46,8 +47,11 @@ class RunsView(widgets.VBox):
         drawn = [run for run in runs if run.job.id in wanted] or run_tables.chosen(runs)
         self._drawn = [run.job.id for run in drawn]
         self.table.value = run_tables.as_html(runs)
-        self.curves.value = curves.overlaid(drawn)
+        self._curves = curves.overlaid(drawn)
+        if wanted:
+            self._curves += "".join(time_bars.of_run(run.job) for run in drawn)
+        self.curves.value = line_chart.for_a_widget(self._curves)
 
     def as_html(self) -> str:
         """As last shown, even if the cluster has gone since."""
-        return self.table.value + self.curves.value
+        return self.table.value + self._curves

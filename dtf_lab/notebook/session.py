@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import dask.dataframe as dd
@@ -21,7 +22,8 @@ from dtf_lab.common.logs import tolerating
 from dtf_lab.common.options.settings import count
 from dtf_lab.data.sources.kinds import is_spark
 from dtf_lab.driver.link import Link, current_client
-from dtf_lab.model.tabular.spec import Tabular, tabular
+from dtf_lab.model.building.spec import ModelSpec
+from dtf_lab.model.tabular.spec import tabular
 from dtf_lab.protocol.job_names import checked_counts
 from dtf_lab.views import status_table
 
@@ -99,11 +101,28 @@ class Session:
         waiting = ", ".join(f"{name}.runs[{run!r}]" for run in cluster.status().uncollected)
         return f"No cluster is running, but results are waiting in {waiting}."
 
+    def work_of_others(self, prepared: bool = True) -> list[str]:
+        if not (cluster := self.running()):
+            return []
+        status = cluster.status()
+        return (status if prepared else replace(status, prepared={})).work_of_others(
+            cluster._link.owner
+        )
+
+    def cancel(self) -> str:
+        ended = status_table.ended(self.work_of_others(prepared=False))
+        return f"Cancelled.{ended}" if self.require()._cancel() else "Nothing is running."
+
+    def restart(self) -> str:
+        ended = status_table.ended(self.work_of_others(prepared=False))
+        self.require().restart()
+        return f"Restarted.{ended}"
+
     def stop(self, discard: bool = False) -> str:
-        running = self.running()
+        running, ended = self.running(), status_table.ended(self.work_of_others())
         if self.cluster:
             self.cluster.stop(discard)
-        return "Stopped." if running else "No cluster is running."
+        return f"Stopped.{ended}" if running else "No cluster is running."
 
     def keep(self, result: object, name: str = "trained") -> str:
         known: dict[type, str] = {TrainedModel: "trained model is", Prepared: "prepared rows are"}
@@ -131,10 +150,15 @@ class Session:
             lambda value: isinstance(value, pd.DataFrame | dd.DataFrame) or is_spark(value)
         )
 
+    def data(self) -> list[str]:
+        return self.frames() + self._names(lambda value: isinstance(value, Prepared))
+
     def models(self) -> list[str]:
         model = getattr(sys.modules.get("keras"), "Model", ())
         return self._names(
-            lambda v: isinstance(v, TrainedModel | Tabular) or (isinstance(v, model) and v.compiled)
+            lambda v: (
+                isinstance(v, TrainedModel | ModelSpec) or (isinstance(v, model) and v.compiled)
+            )
         )
 
     def announce(self, *_: object) -> None:
@@ -145,4 +169,4 @@ class Session:
             self._announced = client.id
             with tolerating("prepare the scheduler for the sidebar", DtfError):
                 Link(client).wait(startup.prepare_scheduler(client, check_workers=False), 20)
-                discovery.announce(client)
+                discovery.announce(client, in_use=False)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.protocol.job_names import job_of
-from dtf_lab.protocol.status import PS, WORKER
+from dtf_lab.protocol.status import PS, WORKER, Spent
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,11 @@ class Beat:
     held_items: int = 0  # The batches that a pipeline has made ahead.
     metrics: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def spent(self) -> Spent:
+        working = self.waiting, self.computing, self.exchanging
+        return Spent(*working, self.time - sum(working))
+
 
 @dataclass(frozen=True)
 class NodeReport:
@@ -80,6 +85,8 @@ class NodeReport:
     wait_share: float = 0.0
     compute_share: float = 0.0
     seconds_per_row: float = 0.0
+    spent: Sequence[float] = ()  # Of late, as a `Spent`. Dask's heartbeat takes only plain values.
+    spent_ever: Sequence[float] = ()
     warm: bool = False  # Whether that pace is free of the first step, which includes compiling.
     held_rows: int = 0
     held_items: int = 0

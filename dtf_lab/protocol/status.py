@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dask.utils import format_bytes
 
-from dtf_lab.common.formatting import clock
+from dtf_lab.common.formatting import clock, figure
 
 ClusterState = Literal["starting", "running", "recovering", "stopping", "stopped", "failed"]
 NodeState = Literal["starting", "running", "unresponsive", "lost", "stopped"]
@@ -18,6 +18,29 @@ FeedState = Literal["preparing", "streaming", "queued", "finished", "failed", "c
 WORKER = "worker"
 PS = "ps"
 FOLDS = "folds"  # The mode of a fit whose members do the training.
+
+
+class Spent(NamedTuple):
+    """A worker's seconds. It stands `still` between steps, as while the driver keeps the state."""
+
+    waiting: float = 0.0
+    computing: float = 0.0
+    exchanging: float = 0.0
+    still: float = 0.0
+
+    def plus(self, other: Spent, times: float = 1) -> Spent:
+        return Spent(*(max(a + times * b, 0) for a, b in zip(self, other, strict=True)))
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The Dask client that began some work, and its Jupyter kernel if it has one."""
+
+    client: str = ""
+    kernel: str = ""
+
+    def is_(self, other: Owner) -> bool:
+        return self.kernel == other.kernel if self.kernel else self.client == other.client
 
 
 @dataclass(frozen=True)
@@ -51,6 +74,7 @@ class NodeStatus:
     metrics: Mapping[str, float] = field(default_factory=dict)
     run: str = ""
     lookups_per_second: float = 0.0  # The rows of sharded tables that a ps node is asked for.
+    spent: Spent = field(default_factory=Spent)
 
     @property
     def label(self) -> str:
@@ -66,8 +90,8 @@ class JobStatus:
 
     `epoch` counts from 1, and `rows` is within it. A search counts its trials as epochs, and each
     trial has the search's id in `search`. `started` is a Unix time; `seconds` count from it.
-    `kernel` is the Jupyter kernel that began it, if any did. Before the first epoch, `read_share`
-    says how far the present pass over the data has come.
+    Before the first epoch, `read_share` says how far the present pass over the data has come, and
+    `steps` has the seconds of each step of the start. `spent` is by worker, from then on.
     """
 
     id: str
@@ -88,9 +112,18 @@ class JobStatus:
     started: float = 0.0
     seconds: float = 0.0
     seconds_left: float | None = None
-    kernel: str = ""
+    owner: Owner = Owner()
     read_share: float = 0.0
     kept_epoch: int = 0  # At the end, the epoch that the model's weights are from.
+    at_most: bool = False  # Whether `epochs` is only a ceiling.
+    least_progress: float = 0.0  # What its time limit, or its trials or folds, say of that.
+    why: str = ""  # Why it stopped, if not for having done what was asked.
+    steps: Mapping[str, float] = field(default_factory=dict)
+    spent: Mapping[str, Spent] = field(default_factory=dict)
+
+    @property
+    def kernel(self) -> str:
+        return self.owner.kernel
 
     @property
     def ended(self) -> bool:
@@ -103,8 +136,35 @@ class JobStatus:
 
     @property
     def times(self) -> str:
-        left = "" if self.seconds_left is None else f", {clock(self.seconds_left)} left"
-        return f"{clock(self.seconds)} elapsed{left}"
+        return ", ".join(filter(None, [f"{clock(self.seconds)} elapsed", self.time_left]))
+
+    @property
+    def time_left(self) -> str:
+        if self.seconds_left is None:
+            return ""
+        return f"{'up to ' if self.at_most else ''}{clock(self.seconds_left)} left"
+
+    @property
+    def epochs_done(self) -> float:
+        within = min(self.rows / self.epoch_rows, 1.0) if self.epoch_rows else 0.0
+        return self.epoch - 1 + within
+
+    @property
+    def place(self) -> str:
+        """How far it has come, such as "3 of 10". A ceiling is never shown as the length."""
+        if not self.epoch:
+            return ""
+        if self.unit != "epoch" or not self.at_most:
+            return f"{self.epoch} of {self.epochs}"
+        return str(self.epoch) if self.ended else f"{self.epoch} of at most {self.epochs}"
+
+    @property
+    def ending(self) -> str:
+        """Why it stopped, and which weights it kept."""
+        earlier = 0 < self.kept_epoch < self.epoch and self.unit == "epoch"
+        return ", ".join(
+            filter(None, [self.why, f"kept epoch {self.kept_epoch}" if earlier else ""])
+        )
 
     @property
     def progress(self) -> float:
@@ -113,14 +173,13 @@ class JobStatus:
             return 1.0
         if not self.epoch:
             return self.read_share
-        within = min(self.rows / self.epoch_rows, 1.0) if self.epoch_rows else 0.0
-        return (self.epoch - 1 + within) / self.epochs
+        return max(self.epochs_done / self.epochs, self.least_progress)
 
     def __str__(self) -> str:
         parts = [f"{self.kind} {self.state}"]
         if self.epoch:
-            parts.append(f"{self.unit} {self.epoch} of {self.epochs}")
-        parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
+            parts.append(f"{self.unit} {self.place}")
+        parts += [self.ending] + [f"{name} {figure(value)}" for name, value in self.metrics.items()]
         if self.restarts:
             parts.append(f"recovered {self.restarts}×")
         cause = self.error.strip().split("\n", 1)[0]
@@ -184,6 +243,7 @@ class ClusterStatus:
     uncollected: tuple[str, ...] = ()
     stores: tuple[StoreStatus, ...] = ()
     unsaved: tuple[str, ...] = ()  # The runs whose sharded tables exist only on this cluster.
+    prepared: Mapping[str, Owner] = field(default_factory=dict)  # By name.
 
     @property
     def workers(self) -> tuple[NodeStatus, ...]:
@@ -201,6 +261,13 @@ class ClusterStatus:
     def counts(self) -> dict[str, int]:
         """The number of nodes under each job name."""
         return {node.job: node.index + 1 for node in self.nodes}
+
+    def work_of_others(self, owner: Owner) -> list[str]:
+        """In words, what a stop would end that this owner did not begin."""
+        jobs = (job for job in self.jobs if not (job.search or job.owner.is_(owner)))
+        runs = [f"the run {job.name!r}" if job.name else f"a call of {job.kind}" for job in jobs]
+        rows = (name for name, other in self.prepared.items() if not other.is_(owner))
+        return runs + [f"the prepared rows {name!r}" for name in rows]
 
     @property
     def active(self) -> bool:

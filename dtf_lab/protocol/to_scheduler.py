@@ -10,7 +10,7 @@ from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.messages import Attempt, T, ToAgent, ToNode, ToScheduler
 from dtf_lab.protocol.records import Allocation, NodeRequest, Page, Parcel
 from dtf_lab.protocol.runs import RunFacts
-from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.protocol.status import ClusterStatus, Owner
 
 
 class Status(ToScheduler[ClusterStatus]):
@@ -105,10 +105,9 @@ class BeginJob(ToScheduler[str]):
 
     attempt: Attempt
     cluster: str
-    owner: str
+    owner: Owner
     request: NodeRequest
     facts: RunFacts | None = None
-    kernel: str = ""
 
 
 class CancelJob(ToScheduler[bool]):
@@ -186,6 +185,7 @@ class UpdateJob(ToScheduler[bool]):
     mode: str | None = None
     read_share: float = 0.0
     kept_epoch: int = 0
+    why: str = ""
 
 
 class ReserveNewNodes(ToScheduler[Allocation | None]):

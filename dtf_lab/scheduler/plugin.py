@@ -148,7 +148,9 @@ class Controller(SchedulerPlugin):
                 if live and time.time() - last.time > 0.9:
                     self.history.append(status := self.status())
                     for job in status.jobs:
-                        self._jobs.records[job.id].note_progress(status.time, job)
+                        record = self._jobs.records[job.id]
+                        record.note_progress(status.time, job, self._snapshots.live(record))
+                        self._jobs.note_time(record)
             except Exception:
                 logger.exception("dtf_lab could not update its snapshot")
 

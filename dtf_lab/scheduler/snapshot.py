@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus, Verdict
+from dtf_lab.protocol.status import WORKER, ClusterStatus, JobStatus, NodeStatus, Spent, Verdict
 from dtf_lab.scheduler import verdict
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs.record import JobRecord
@@ -72,20 +72,29 @@ class Snapshots:
             metrics=report.metrics,
             run=run,
             lookups_per_second=report.lookups_per_second if running else 0.0,
+            spent=Spent(*report.spent),
         )
+
+    def live(self, record: JobRecord) -> dict[str, float]:
+        """What its nodes now report. Before its first epoch, that may be an earlier job's."""
+        values: dict[str, list[float]] = {}
+        if record.shown.kind == "run" or (record.shown.epoch and not record.job.ended):
+            for node in filter(None, map(self._supervisor.nodes.get, record.job.nodes)):
+                for key, value in node.report.metrics.items():
+                    values.setdefault(key, []).append(value)
+        return {key: sum(own) / len(own) for key, own in values.items()}
 
     def job(self, record: JobRecord) -> JobStatus:
         counting = not record.job.ended and record.rows_then is not None
-        status = record.status(
-            max(self._jobs.rows_of(record) - (record.rows_then or 0), 0) if counting else 0
-        )
-        live: dict[str, list[float]] = {}
-        if not record.job.ended or status.kind == "run":
-            for node in filter(None, map(self._supervisor.nodes.get, record.job.nodes)):
-                for key, value in node.report.metrics.items():
-                    live.setdefault(key, []).append(value)
-        means = {key: sum(values) / len(values) for key, values in live.items()}
-        return replace(status, metrics={**status.metrics, **means})
+        rows = max(self._jobs.rows_of(record) - (record.rows_then or 0), 0) if counting else 0
+        others = self._jobs.records.values() if record.shown.unit != "epoch" else ()
+        members = [self.job(one) for one in others if one.shown.search == record.job.id]
+        status = record.status(rows, members)
+        if not status.ended:  # The members build and trace side by side, so one stands for all.
+            status = replace(
+                status, steps={**status.steps, **(members[0].steps if members else {})}
+            )
+        return replace(status, metrics={**status.metrics, **self.live(record)})
 
     def _leading(self, jobs: Sequence[JobStatus]) -> JobStatus | None:
         """The newest job at work, or else the last. A search stands for its trials."""
@@ -122,12 +131,15 @@ class Snapshots:
             error=supervisor.error,
             jobs=jobs,
             uncollected=tuple(
-                r.shown.name for r in self._jobs.records.values() if r.uncollected and r.job.ended
+                record.shown.name
+                for job, record in self._jobs.records.items()
+                if record.uncollected and record.job.ended and job not in self._tables.gone
             ),
+            unsaved=self._tables.unsaved(),
         )
         if not status.active:
             return status
-        status = replace(status, stores=self._stores.status(), unsaved=self._tables.unsaved())
+        status = replace(status, stores=self._stores.status(), prepared=self._stores.owners())
         # Runs side by side train different models, so only one run's workers can be compared.
         judged = next((one for one in jobs if job and one.search == job.id), job)
         own = [

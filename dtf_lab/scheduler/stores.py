@@ -16,7 +16,7 @@ from dtf_lab.data.store import messages
 from dtf_lab.data.store.pieces import Span
 from dtf_lab.data.tables.messages import FindRoom
 from dtf_lab.protocol.messages import ToAgent, handles
-from dtf_lab.protocol.status import StoreStatus
+from dtf_lab.protocol.status import Owner, StoreStatus
 from dtf_lab.protocol.transport import rpc
 from dtf_lab.scheduler.feeds.service import Feeds
 from dtf_lab.scheduler.jobs.service import Jobs
@@ -31,6 +31,7 @@ class _Prepared:
     name: str
     pickled: Pickled
     keys: list[object]
+    owner: Owner
 
 
 class Stores:
@@ -48,6 +49,9 @@ class Stores:
             memory[host] += near
             disk[host] += far
         return tuple(StoreStatus(host, memory[host], disk[host]) for host in sorted(memory + disk))
+
+    def owners(self) -> dict[str, Owner]:
+        return {one.name: one.owner for one in self._prepared.values()}
 
     def clear(self) -> None:
         """The stores end with the cluster."""
@@ -105,11 +109,17 @@ class Stores:
 
     @handles(messages.KeepPrepared)
     def keep_prepared(
-        self, cluster: str, name: str, dataset: str, pickled: Pickled, keys: list[object]
+        self,
+        cluster: str,
+        name: str,
+        dataset: str,
+        pickled: Pickled,
+        keys: list[object],
+        owner: Owner,
     ) -> None:
         self._supervisor.require(cluster)
         self.release_prepared(self.prepared(cluster).get(name, ""))
-        self._prepared[dataset] = _Prepared(name, pickled, keys)
+        self._prepared[dataset] = _Prepared(name, pickled, keys, owner)
         self._scheduler.client_desires_keys(keys=keys, client=f"dtf-{dataset}")
 
     @handles(messages.ListPrepared)

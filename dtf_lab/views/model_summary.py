@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from html import escape
 
+from dtf_lab.common.formatting import figure
 from dtf_lab.views.status_table import row
 
 _SHOWN = 60
@@ -22,7 +23,7 @@ def model_summary(
     leaks: Collection[object],
 ) -> str:
     """`scores` are the model's, and those of always guessing the mean."""
-    figures = [[name, f"{own:.4g}", f"{guess:.4g}"] for name, (own, guess) in scores.items()]
+    figures = [[name, figure(own), figure(guess)] for name, (own, guess) in scores.items()]
     names = sorted(kinds, key=lambda name: name not in leaks)
     columns = [
         [str(n), f"{kinds[n]}, and gives the label away" if n in leaks else kinds[n]]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from html import escape
 
-from dtf_lab.common.formatting import clock
+from dtf_lab.common.formatting import clock, figure
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.views.status_table import aligned, row
 
@@ -48,27 +48,28 @@ def best_trials(runs: Sequence[RunStatus]) -> set[str]:
 
 
 def _number(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    return figure(value) if isinstance(value, float) else str(value)
+
+
+def _metrics(run: RunStatus) -> list[str]:
+    return sorted(run.figures, key=lambda n: (n != run.facts.metric, not n.startswith("val_")))
 
 
 def _cells(runs: Sequence[RunStatus]) -> list[list[str]]:
     shown, best = ranked(runs)[:_ROWS], best_trials(runs)
-    names = dict.fromkeys(name for run in shown for name in run.figures)
-    judged = {run.facts.metric for run in shown}
-    metrics = sorted(names, key=lambda name: (name not in judged, not name.startswith("val_")))
-    metrics = metrics[:_METRICS]
-    rows = [["run", "state", "epoch", "time", *metrics, "settings"]]
+    metrics = list(dict.fromkeys(name for run in shown for name in _metrics(run)))[:_METRICS]
+    rows = [["run", "state", "epoch", "time", *metrics, "notes"]]
     for run in shown:
         job, facts = run.job, run.facts
         brief = {k: v for k, v in facts.options.items() if k in ("mode", "batch_size", "workers")}
         settings = ", ".join(f"{k}={_number(v)}" for k, v in (facts.params or brief).items())
         cause = job.error.split("\n", 1)[0][:200] if job.state == "failed" else ""
-        left = "" if job.seconds_left is None else f", {clock(job.seconds_left)} left"
+        times = ", ".join(filter(None, [clock(job.seconds), job.time_left]))
         figures = [_number(run.figures.get(name, "")) for name in metrics]
-        epoch = f"{job.epoch}/{job.epochs}" if job.epochs else ""
-        last = " · ".join(filter(None, [settings, cause]))
+        epoch = job.place if job.unit == "epoch" or not job.epoch else f"{job.unit} {job.place}"
+        last = " · ".join(filter(None, [job.ending, settings, cause]))
         state = "★ best" if job.id in best else run.state
-        rows.append([job.name, state, epoch, clock(job.seconds) + left, *figures, last])
+        rows.append([job.name, state, epoch, times, *figures, last])
     return rows
 
 

@@ -6,7 +6,8 @@ from html import escape
 
 from dask.utils import format_bytes
 
-from dtf_lab.protocol.status import ClusterStatus, NodeStatus, StoreStatus
+from dtf_lab.protocol.status import ClusterStatus, JobStatus, NodeStatus, StoreStatus
+from dtf_lab.views import time_bars
 
 STATE_COLORS = {
     "starting": "#f2b134",
@@ -52,9 +53,18 @@ def stores(status: ClusterStatus) -> list[str]:
     return [f"{one}." for one in fullest[:_HOSTS_SHOWN] + others]
 
 
+def ended(work: list[str]) -> str:
+    return f" That ended {', '.join(work)}, which this process did not start." if work else ""
+
+
+def start_line(job: JobStatus) -> str:
+    return f"Start: {time_bars.start_steps(job)}" if job.steps else ""
+
+
 def notes(status: ClusterStatus) -> list[str]:
     """The lines that go under the headline."""
     lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
+    lines += [start_line(status.job)] if status.jobs and status.job else []
     lines += [
         f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued"
         + (f" · {feed.error}" if feed.error else "")
@@ -131,7 +141,7 @@ def as_html(status: ClusterStatus) -> str:
         lines += bar(status.job.progress, "100%")
     return (
         f'<div class="dtf-status" style="line-height:1.6"><b>{escape(headline(status))}</b>'
-        f"{lines}{node_table(status)}</div>"
+        f"{lines}{time_bars.as_html(status)}{node_table(status)}</div>"
     )
 
 

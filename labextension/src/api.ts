@@ -5,6 +5,8 @@ export interface IDaskCluster {
   id: string;
   address: string;
   kernels: string[];
+  /** When each kernel last started or connected to a TensorFlow cluster there. */
+  used: Record<string, number>;
   owned: boolean;
   tls: Record<string, string>;
 }
@@ -47,6 +49,7 @@ export interface IStatus {
   feeds?: { name: string; state: string }[];
   uncollected?: string[];
   unsaved?: string[];
+  prepared?: Record<string, { kernel: string }>;
   stores?: { host: string; memory: number; disk: number }[];
   verdict?: { kind: string; text: string };
   rows_per_second?: number;
@@ -77,7 +80,11 @@ async function call<T>(path: string, method: string, body?: object): Promise<T> 
   // On a cut network a poll would wait for minutes, and the sidebar would look current.
   const signal = method === 'GET' ? AbortSignal.timeout(10000) : undefined;
   const init = { method, signal, body: body && JSON.stringify(body) };
-  const response = await ServerConnection.makeRequest(url, init, settings);
+  const response = await ServerConnection.makeRequest(url, init, settings).catch(
+    () => {
+      throw new Error('The Jupyter server does not answer.');
+    }
+  );
   if (!response.ok) {
     throw await ServerConnection.ResponseError.create(response);
   }

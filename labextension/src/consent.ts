@@ -2,6 +2,8 @@ import { Dialog, showDialog } from '@jupyterlab/apputils';
 
 import { IDaskCluster, IStatus } from './api';
 
+const UNKNOWN = 'a script or a closed notebook';
+
 export function liveFeeds(status: IStatus | null): string[] {
   return (status?.feeds ?? [])
     .filter(feed => ['preparing', 'streaming', 'queued'].includes(feed.state))
@@ -25,7 +27,7 @@ export function othersWork(
     }))
     .filter(job => !kernel || job.kernel !== kernel)
     .map(job => {
-      const notebook = notebookOf(job.kernel) ?? 'a script or a closed notebook';
+      const notebook = notebookOf(job.kernel) ?? UNKNOWN;
       const what = job.name ? `the run "${job.name}"` : `a call of ${job.kind}`;
       return `${what}, started by ${notebook}`;
     });
@@ -33,6 +35,22 @@ export function othersWork(
   const feeds = only || alone ? [] : liveFeeds(status);
   return [...jobs, ...feeds.map(name => `the feed "${name}"`)];
 }
+
+/** The same for prepared rows, which only a stop drops. */
+export function othersRows(
+  status: IStatus,
+  kernel: string,
+  notebookOf: (kernel: string) => string | undefined
+): string[] {
+  return Object.entries(status.prepared ?? {})
+    .filter(([, owner]) => !kernel || owner.kernel !== kernel)
+    .map(
+      ([name, owner]) =>
+        `the rows "${name}", prepared by ${notebookOf(owner.kernel) ?? UNKNOWN}`
+    );
+}
+
+let asking = false;
 
 /** Enter declines, so that a habit cannot end anything. */
 export async function agrees(
@@ -44,6 +62,14 @@ export async function agrees(
     Dialog.cancelButton({ label: 'Leave it' }),
     Dialog.warnButton({ label })
   ];
-  return (await showDialog({ title, body, buttons, defaultButton: 0 })).button
-    .accept;
+  if (asking) {
+    return false; // This is the second half of a double click.
+  }
+  asking = true;
+  try {
+    const answer = await showDialog({ title, body, buttons, defaultButton: 0 });
+    return answer.button.accept;
+  } finally {
+    asking = false;
+  }
 }

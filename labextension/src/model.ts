@@ -3,7 +3,7 @@ import { Poll } from '@lumino/polling';
 import { Signal } from '@lumino/signaling';
 
 import { IDaskCluster, IStatus, request } from './api';
-import { agrees, liveFeeds, othersWork } from './consent';
+import { agrees, liveFeeds, othersRows, othersWork } from './consent';
 
 type Action = 'start' | 'scale' | 'restart' | 'stop' | 'cancel';
 
@@ -48,6 +48,7 @@ export class Model {
   private _shown: string | undefined;
   private _followed = '';
   private _shape = '';
+  private readonly _acting = new Set<string>();
   private readonly _poll = new Poll({
     name: 'dtf-lab',
     factory: () => this._fetch(),
@@ -61,17 +62,18 @@ export class Model {
     const alone = this._kernel === null && this.clusters.length === 1;
     return (
       this.clusters.find(cluster => cluster.id === this._chosen) ??
-      this.clusters.find(cluster => cluster.owned || alone)
+      this.clusters.find(cluster => cluster.owned || alone) ??
+      this.clusters.find(cluster => !cluster.kernels.length && this._kernel === '')
     );
   }
 
   /** Whether commands may change it: it is this notebook's, was picked, or is nobody's. */
   get steerable(): boolean {
-    const { cluster, status, _kernel: kernel } = this;
+    const { cluster, _kernel: kernel } = this;
     if (!cluster || kernel === null || cluster.kernels.includes(kernel)) {
       return !!cluster;
     }
-    const unused = !cluster.kernels.length && !status?.jobs?.length;
+    const unused = !cluster.kernels.length;
     return unused || (this._picked && cluster.id === this._chosen);
   }
 
@@ -84,6 +86,17 @@ export class Model {
     const { ps, worker } = this.counts;
     const whole = [ps, worker].every(text => /^\d+$/.test(text.trim()));
     return whole ? { ps: Number(ps), worker: Number(worker) } : null;
+  }
+
+  /** The counts of other job names, such as a chief, which a start keeps. */
+  get otherJobs(): Record<string, number> {
+    const counts: Record<string, number> = {};
+    for (const { job } of this.status?.nodes ?? []) {
+      if (!(job in USUAL_COUNTS)) {
+        counts[job] = (counts[job] ?? 0) + 1;
+      }
+    }
+    return counts;
   }
 
   get canScale(): boolean {
@@ -114,7 +127,10 @@ export class Model {
   }
 
   private get _used(): IDaskCluster | undefined {
-    return this.clusters.find(one => one.kernels.includes(this._kernel ?? ''));
+    const kernel = this._kernel ?? '';
+    return this.clusters
+      .filter(one => one.kernels.includes(kernel))
+      .sort((a, b) => b.used[kernel] - a.used[kernel])[0];
   }
 
   choose(id: string): void {
@@ -150,7 +166,7 @@ export class Model {
   }
 
   startLocal(): Promise<void> {
-    return this._perform('Starting Dask…', async () => {
+    return this._perform('The start of Dask', 'Starting Dask…', async () => {
       this._select((await request<{ id: string }>('', 'POST')).id, true);
     });
   }
@@ -158,20 +174,24 @@ export class Model {
   closeLocal(cluster: IDaskCluster, discard: boolean): Promise<void> {
     // The dialog before this has named the tables that go.
     const path = `/${cluster.id}${discard ? '?discard=true' : ''}`;
-    return this._perform('Closing Dask…', () => request(path, 'DELETE'));
+    return this._perform('Closing Dask', 'Closing Dask…', () =>
+      request(path, 'DELETE')
+    );
   }
 
   /** `job` limits a cancel to that one. */
   async act(action: Action, job = ''): Promise<void> {
     // The active notebook may change while a dialog is open.
     const { cluster, jobs, _kernel: kernel } = this;
-    if (!cluster) {
+    if (!cluster || this._acting.has(action + job)) {
       return;
     }
+    this._acting.add(action + job);
     const [verb, doing] = WORDS[action];
     const path = `/${cluster.id}/${action}${job && `?job=${job}`}`;
-    const body = action === 'start' || action === 'scale' ? { jobs } : undefined;
-    return this._perform(doing, async () => {
+    const sized = action === 'start' || action === 'scale';
+    const body = sized ? { jobs: { ...jobs, ...this.otherJobs } } : undefined;
+    await this._perform(verb, doing, async () => {
       const now = await request<IStatus>(`/${cluster.id}`);
       if (now.state === 'unreachable') {
         throw new Error(now.error);
@@ -181,9 +201,12 @@ export class Model {
           count < now.nodes.filter(node => node.job === name).length
       );
       const work = othersWork(cluster, now, kernel ?? '', this.notebookOf, job);
+      if (action === 'stop') {
+        work.push(...othersRows(now, kernel ?? '', this.notebookOf));
+      }
       const harmless = !work.length || (action === 'scale' && !shrinks);
       const effect = action === 'scale' ? 'takes nodes from' : 'ends';
-      const question = `${verb} work that this notebook did not start?`;
+      const question = `${verb} all the same?`;
       if (
         harmless ||
         (await agrees(question, `This ${effect} ${work.join('; ')}.`, verb))
@@ -193,6 +216,7 @@ export class Model {
         this._forgetCounts();
       }
     });
+    this._acting.delete(action + job);
   }
 
   private _select(id: string, picked: boolean): void {
@@ -213,6 +237,7 @@ export class Model {
   }
 
   private async _perform(
+    what: string,
     doing: string,
     work: () => Promise<unknown>
   ): Promise<void> {
@@ -222,7 +247,7 @@ export class Model {
     try {
       await work();
     } catch (error) {
-      const message = (this.error = messageOf(error));
+      const message = (this.error = `${what} failed. ${messageOf(error)}`);
       this._forgetCounts();
       if (!this.visible()) {
         Notification.error(message, { autoClose: ERROR_MILLISECONDS });
@@ -245,7 +270,7 @@ export class Model {
       await this._fetchChosen();
       this.offline = '';
     } catch (error) {
-      this.offline = `The Jupyter server does not answer (${messageOf(error)}).`;
+      this.offline = messageOf(error);
       throw error;
     } finally {
       this.changed.emit();

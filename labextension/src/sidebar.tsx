@@ -159,7 +159,7 @@ function Controls(props: IProps): JSX.Element {
 function Body(props: IProps): JSX.Element {
   const { model } = props;
   const unreachable = model.status?.state === 'unreachable';
-  const problem = model.offline || model.error || model.status?.error;
+  const problem = model.error || model.offline || model.status?.error;
   return (
     <>
       <header>
@@ -173,14 +173,18 @@ function Body(props: IProps): JSX.Element {
       {model.steerable && <Controls {...props} />}
       {(!model.steerable || (unreachable && !model.cluster?.owned)) && (
         <section>
-          <p>
-            No Dask cluster for this notebook. Run <code>%dtf start</code> in it,
-            or{' '}
-            {model.cluster?.owned
-              ? 'connect it to the local one'
-              : 'start one here'}
-            .
-          </p>
+          {model.steerable ? (
+            <p>The Dask scheduler is silent. The sidebar keeps asking.</p>
+          ) : (
+            <p>
+              No Dask cluster for this notebook. Run <code>%dtf start</code> in it,
+              or{' '}
+              {model.cluster?.owned
+                ? 'connect it to the local one'
+                : 'start one here'}
+              .
+            </p>
+          )}
           {!model.steerable && !!model.clusters.length && <Chooser {...props} />}
           {model.cluster?.owned ? (
             <Action

@@ -13,6 +13,8 @@ _WORD = re.compile(
     rf"""(?:{_QUOTED}|\[(?:{_QUOTED}|[^\]])*\]|\{{(?:{_QUOTED}|[^}}])*\}}|[^\s'"])+"""
 )
 _ITEM = re.compile(rf"""(?:{_QUOTED}|[^,'"])+""")
+_OPTION = re.compile(r"(\w=)('[A-Za-z]\w*'|\['[A-Za-z]\w*'(?:, '[A-Za-z]\w*')*\])")
+_CALL = re.compile(r"\b(?:dtf_lab\.|dtf\.)?(start|connect|scale|adapt|stop)\(([^()]*)\)")
 
 
 def split(line: str) -> tuple[list[str], dict[str, str]]:
@@ -56,3 +58,16 @@ def value(text: str) -> Any:
     except (ValueError, SyntaxError):
         bracketed = text.startswith("[") and text.endswith("]")
         return [value(item.strip()) for item in _ITEM.findall(text[1:-1])] if bracketed else text
+
+
+def advice(text: str, prefix: str) -> str:
+    """A message's calls and options, as they would be typed after `prefix`."""
+
+    def option(found: re.Match[str]) -> str:
+        return found[1] + ",".join(re.findall(r"'(\w+)'", found[2]))
+
+    def call(found: re.Match[str]) -> str:
+        return f"{prefix} {found[1]} {found[2].replace(', ', ' ')}".rstrip()
+
+    text = _OPTION.sub(option, text)
+    return _CALL.sub(call, text).replace("tabular()", "tabular")

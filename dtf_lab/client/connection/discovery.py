@@ -12,8 +12,9 @@ import json
 import os
 import stat
 import sys
+import time
 import weakref
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ _TLS_FIELDS = {
     "tls_client_key": "tls_key",
 }
 _written: set[Path] = set()
+_used: dict[str, float] = {}
 _clients: dict[str, weakref.WeakSet[Any]] = {}  # Those announced, by their cluster's id.
 
 
@@ -46,6 +48,7 @@ class Entry:
     kernel: str = ""
     tls: dict[str, str] = field(default_factory=dict)
     dashboard: str = ""  # The link to Dask's dashboard, as its cluster manager gives it.
+    used: float = 0.0  # When the kernel last started or connected to a TensorFlow cluster there.
 
     @property
     def id(self) -> str:
@@ -74,7 +77,7 @@ def _write_private(path: Path, text: str) -> None:
     _written.add(path)
 
 
-def announce(client: Any) -> None:
+def announce(client: Any, in_use: bool = True) -> None:
     """Do nothing outside a kernel, or for a Dask cluster that only this process can reach."""
     address = client.scheduler.address
     if "ipykernel" not in sys.modules or address.startswith("inproc"):
@@ -83,6 +86,9 @@ def announce(client: Any) -> None:
         started = psutil.Process().create_time()
         link = getattr(client.cluster, "dashboard_link", None) or ""
         entry = Entry(address, scheduler_host(client), os.getpid(), started, kernel_id(), {}, link)
+        if in_use:
+            _used[entry.id] = time.time()
+        entry = replace(entry, used=_used.get(entry.id, 0.0))
         stem = folder() / f"{entry.id}-{entry.pid}"
         for name, alias in _TLS_FIELDS.items() if is_encrypted(address) else ():
             value = getattr(client.security, alias, None) or getattr(client.security, name)

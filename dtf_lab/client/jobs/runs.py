@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from html import escape
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -17,11 +18,12 @@ from dtf_lab.client.models.trained import TrainedModel, history_frame, trained_f
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, TrainingFailed, suggestion
 from dtf_lab.common.logs import tolerating
+from dtf_lab.common.process.quiet import import_tensorflow
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.protocol.runs import GetModel, ListRuns, RunStatus
 from dtf_lab.protocol.to_scheduler import CancelJob
-from dtf_lab.views import curves, run_tables
+from dtf_lab.views import curves, run_tables, time_bars
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -52,6 +54,10 @@ class Run(Job[T]):
 
     def __repr__(self) -> str:
         return f"<Run {self._status().job}>"
+
+    def _repr_html_(self) -> str:
+        job = (status := self._status()).job
+        return f"<div>{escape(str(job))}</div>{time_bars.of_run(job)}{curves.overlaid([status])}"
 
     @property
     def name(self) -> str:
@@ -99,7 +105,10 @@ class Run(Job[T]):
 
     def _fetch(self) -> Outcome | None:
         pickled = self._link.long_call(GetModel(self._known.job.id))
-        return None if pickled is None else pickling.unpack(pickled)
+        if pickled is None:
+            return None
+        import_tensorflow()
+        return pickling.unpack(pickled)
 
     def _follow(self) -> Any:
         while not (status := self._known).over:

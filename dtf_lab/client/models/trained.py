@@ -12,6 +12,7 @@ import pandas as pd
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, listing, type_name
+from dtf_lab.common.formatting import figure
 from dtf_lab.common.logs import warn
 from dtf_lab.common.process.quiet import import_tensorflow
 from dtf_lab.data.encoding.codecs.base import Column
@@ -83,7 +84,7 @@ class TrainedModel:
         return {name: value for name, value in row if isinstance(value, float)}
 
     def __repr__(self) -> str:
-        figures = "".join(f", {name} {value:.4g}" for name, value in self._figures.items())
+        figures = "".join(f", {name} {figure(value)}" for name, value in self._figures.items())
         best = f", best {self._report.epoch}" if 0 < self._report.epoch < len(self.history) else ""
         figures += "".join(f", {n:,} new in {name!r}" for name, n in self.new_values.items())
         return f"<TrainedModel {self.model.name}: {len(self.history)} epochs{best}{figures}>"

@@ -6,6 +6,7 @@ from dtf_lab.common.pickling import Pickled
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.store.pieces import Piece, Span
 from dtf_lab.protocol.messages import ToAgent, ToScheduler
+from dtf_lab.protocol.status import Owner
 
 
 class HoldRows(ToScheduler[None]):
@@ -39,6 +40,7 @@ class KeepPrepared(ToScheduler[None]):
     dataset: str
     pickled: Pickled
     keys: list[object]
+    owner: Owner
 
 
 class ListPrepared(ToScheduler[dict[str, str]]):

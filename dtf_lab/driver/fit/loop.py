@@ -399,6 +399,8 @@ class Fit:
 
     def _finish(self) -> None:
         self.remote.stop_feeding()
+        why = self._planner.schedule.why_over(self._now.history, self._now.stopped)
+        why = "" if self.remote.last_note == PRUNED else why
         epochs = best_epoch.settle(self._kept, self._planner.schedule)
         epochs = self._hooks.restored_epochs or epochs
         earlier = len(self._request.earlier_history)
@@ -407,6 +409,6 @@ class Fit:
         if epochs:
             figures = numbers_in(self._now.history[epochs - 1])
             self.remote.link.call(
-                UpdateJob(self.remote.attempt, metrics=figures, kept_epoch=epochs)
+                UpdateJob(self.remote.attempt, metrics=figures, kept_epoch=epochs, why=why)
             )
         self._hooks.end_training()

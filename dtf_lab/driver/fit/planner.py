@@ -103,6 +103,7 @@ class Planner:
             local_steps=request.fit.local_steps,
             compiled_steps=self._compiled_steps,
             insists=request.fit.has_mode and not self._settled,
+            first=not self._settled,
         )
 
     def completed(self, report: Report, kept: Checkpoint) -> Report:

@@ -108,6 +108,14 @@ class Schedule:
     def is_over(self, found: Review) -> bool:
         return found.drops > (_DROPS if self.sets_rate else 0)
 
+    def why_over(self, history: Sequence[Mapping[str, float]], stopped: bool) -> str:
+        """Why a fit has ended, unless it has done the epochs that were asked for."""
+        if self.auto and self.is_over(self.review(history)):
+            return "it no longer improved"
+        if len(history) >= self.epochs:
+            return "its schedule was done" if self.auto else ""
+        return "a callback stopped it" if stopped else "its time was up"
+
     def rate(self, epochs_done: float, found: Review) -> float:
         """As a share of the model's. It falls with the epochs or the time, whichever ends first."""
         done = max(

@@ -150,6 +150,8 @@ class Searcher:
             else:
                 self._wait()
             self._stop_if_hopeless(_FAILURES_ALIKE)
+        why = "its time was up" if asked < trials and not self._exhausted else ""
+        self._link.call(UpdateJob(self.remote.attempt, "", self._ended, why=why))
         if not self._best and self._failures:
             self._give_up("No trial gave a model. The last one failed with")
         best = studies.best_trial(self.study)

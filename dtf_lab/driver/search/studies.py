@@ -34,7 +34,13 @@ def optuna() -> Any:
 
 def create(direction: str, seed: int | None) -> Any:
     sampler = optuna().samplers.TPESampler(seed=seed, constant_liar=True)
-    return optuna().create_study(direction=direction, sampler=sampler)
+    logs = optuna().logging
+    usual = logs.get_verbosity()
+    logs.set_verbosity(max(usual, logs.WARNING))  # A notebook would show its notice in red.
+    try:
+        return optuna().create_study(direction=direction, sampler=sampler)
+    finally:
+        logs.set_verbosity(usual)
 
 
 def direction_of(study: Any) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -195,10 +195,12 @@ def build(
     class_weight: dict[int, float] | None = None,
     lookup: Lookup | None = None,
     applies: bool = False,
+    on_built: Callable[[], object] = lambda: None,
 ) -> Trace:
     """Make the model, with every variable created and, for training, its optimizer built."""
     with blueprint.defaults.in_force(), _initializers_seeded(seed):
         model = blueprint.instantiate(encoding)
+        on_built()
         applies = training and (applies or own_steps.applies_itself(model))
         if applies and layers_apart(model):
             raise ArgumentError(

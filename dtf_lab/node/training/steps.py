@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ import tensorflow as tf
 
 from dtf_lab.model.building.tracing import Trace
 from dtf_lab.model.state import Patch, Tally
+
+_RECENT_REPORTS = 4
 
 
 def size_of(variable: Any) -> int:
@@ -65,6 +68,7 @@ class Tallier:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
         self._variables = [v for metric in trace.metrics for v in metric.variables] + [self._plain]
+        self._earlier: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
         self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
 
     def run(self, batch: Sequence[Any]) -> list[Any]:
@@ -93,6 +97,7 @@ class Tallier:
 
     def reset(self) -> None:
         self._reset()
+        self._earlier.clear()
 
     def tally(self, rows: int) -> Tally:
         return Tally(rows, [np.asarray(variable.numpy()) for variable in self._variables])
@@ -104,7 +109,19 @@ class Tallier:
         values.update(zip(self.trace.plain_logs, plain, strict=True))
         return dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
 
-    def results_of(self, tally: Tally) -> dict[str, Any]:
+    def recent(self, rows: int) -> dict[str, Any]:
+        """Those of the rows since a few calls ago. A running mean would lag, then jump."""
+        now = self.tally(rows)
+        full = len(self._earlier) == _RECENT_REPORTS and self._earlier[0].rows < rows
+        results = self.results_of(now - self._earlier[0] if full else now)
+        self._earlier.append(now)
+        self._assign(now)
+        return results
+
+    def _assign(self, tally: Tally) -> None:
         for variable, value in zip(self._variables, tally.values, strict=True):
             variable.assign(value)
+
+    def results_of(self, tally: Tally) -> dict[str, Any]:
+        self._assign(tally)
         return self.results(tally.rows)

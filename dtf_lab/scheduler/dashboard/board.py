@@ -30,6 +30,7 @@ class Board:
         picking = row(self._choice, sizing_mode="stretch_width", margin=(0, 9))
         self.root = column(picking, self._table, sizing_mode="stretch_width")
         self.drawn: list[RunStatus] = []
+        self.chosen: list[RunStatus] = []
         self._cluster = ""
 
     def update(self, history: History) -> None:
@@ -46,5 +47,6 @@ class Board:
         leading = {job.id for job in (*status.jobs, status.job) if job}
         if runs and not (status.job and status.job.kind == "run"):  # Own code has its own charts.
             leading.add(runs[-1].job.search or runs[-1].job.id)
+        self.chosen = [run for run in runs if run.job.id in chosen]
         wanted = [r for r in runs if {r.job.id, r.job.search} & {*(chosen or leading)}]
         self.drawn = [r for r in run_tables.ranked(wanted) if r.job.kind == "fit"][: len(PALETTE)]

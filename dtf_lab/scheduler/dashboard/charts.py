@@ -13,10 +13,10 @@ from bokeh.models import (
     ColumnDataSource,
     Div,
     FactorRange,
+    FixedTicker,
     HoverTool,
     LinearScale,
     LogScale,
-    LogTicker,
     NumeralTickFormatter,
     PrintfTickFormatter,
 )
@@ -25,7 +25,7 @@ from bokeh.plotting import figure
 from dtf_lab.protocol.runs import RunStatus
 from dtf_lab.scheduler.dashboard import series
 from dtf_lab.scheduler.dashboard.series import Columns, History
-from dtf_lab.views import status_table
+from dtf_lab.views import status_table, time_bars
 from dtf_lab.views.run_tables import needs_log_axis
 
 SECONDS_SHOWN = 120
@@ -117,27 +117,37 @@ class Curves(Lines):
         super().__init__(name, title, partial(series.metrics, losses=losses), False)
         self._title, self._losses = title, losses
         self.runs: Sequence[RunStatus] = ()
+        self._ends = ColumnDataSource(series.columns("x y color", []), name=f"{name}-ends")
+        self.root.hover.renderers = self.root.renderers[:]
+        self.root.scatter("x", "y", color="color", size=6, source=self._ends)
+        self.root.yaxis.formatter = NumeralTickFormatter(format="0,0.[000000]")
 
     def update(self, history: History) -> None:
         self.root.xaxis.formatter.format = "%.7g" if self.runs else "%d s"
         self.root.title.text = f"{self._title} by epoch" if self.runs else self._title
         if not self.runs:
             self.root.x_range.end = 0
-            self._scale(False)
-            return super().update(history)
+            self._scale(0, 0)
+            super().update(history)
+            self._ends.data = series.ends(self.source.data)
+            return
         self.source.data = data = series.curves(self.runs, self._losses)
+        self._ends.data = series.ends(data)
         values = [y for ys in data["ys"] for y in ys.tolist() if not math.isnan(y)] or [0]
-        self._scale(needs_log_axis(min(values), max(values)))
+        self._scale(min(values), max(values))
         self.root.legend.visible = len(set(data["legend"])) <= _MAX_LEGEND
         ends = [float(end) for xs in data["xs"] for end in (xs[0], xs[-1])] or [1]
         self.root.x_range.update(
             start=math.ceil(min(ends)) - (min(ends) < 1 or max(ends) == 1), end=math.ceil(max(ends))
         )
 
-    def _scale(self, log: bool) -> None:
+    def _scale(self, low: float, high: float) -> None:
+        log = needs_log_axis(low, high)
         if log != isinstance(self.root.y_scale, LogScale):
             self.root.y_scale = LogScale() if log else LinearScale()
-            self.root.yaxis.ticker = LogTicker() if log else BasicTicker()
+            self.root.yaxis.ticker = FixedTicker() if log else BasicTicker()
+        if log:
+            self.root.yaxis[0].ticker.ticks = series.log_ticks(low, high)
 
 
 class Queues:
@@ -175,8 +185,8 @@ class States:
             "name", 0.8, "right", "left", color="color", source=self.source, legend_field="state"
         )
         self.root.ygrid.visible = False
-        _style_legend(self.root, orientation="horizontal", spacing=8, location="top_left")
-        self.root.add_layout(self.root.legend[0], "above")
+        _style_legend(self.root, orientation="horizontal", spacing=8, ncols=3, location="top_left")
+        self.root.add_layout(self.root.legend[0], "below")
 
     def update(self, history: History) -> None:
         self.source.data = series.states(history)
@@ -209,13 +219,28 @@ class Summary:
             status_table.bar(job.progress, "100%") if job and (job.epochs or job.read_share) else ""
         )
         headline = escape(status_table.headline(status))
+        steps = escape(status_table.start_line(job)) if job and status.jobs else ""
         color = _VERDICT_COLORS.get(status.verdict.kind, "#e8772e")
         self.root.text = (
             f'<div style="font-size:18px;font-weight:600">{headline}</div>'
             f'<div style="margin:4px 0">{escape(str(job or "No job yet."))}</div>{bar}'
+            f'<div style="font-size:11px;color:#666">{steps}</div>'
             f'<div style="margin-top:6px;padding:6px 10px;background:#f5f7fa;'
             f'border-left:4px solid {color}">{escape(status.verdict.text)}</div>'
         )
+
+
+class TimeBars:
+    """The verdict's evidence, or that of the `runs` which the user has chosen."""
+
+    def __init__(self) -> None:
+        self.root = div("time", margin="6px 14px", **{"max-height": "190px", "min-width": "0"})
+        self.runs: Sequence[RunStatus] = ()
+
+    def update(self, history: History) -> None:
+        chosen = "".join(time_bars.of_run(run.job) for run in self.runs)
+        waiting = "<b>Where the time goes</b><p>It shows here once workers train.</p>"
+        self.root.text = chosen or time_bars.as_html(history[-1]) or waiting
 
 
 class Nodes:

@@ -19,6 +19,7 @@ from dtf_lab.scheduler.dashboard.charts import (
     Queues,
     States,
     Summary,
+    TimeBars,
 )
 from dtf_lab.scheduler.plugin import Controller
 
@@ -33,6 +34,9 @@ const notice = document.createElement("div")
 notice.textContent = "This page is stale: the Dask scheduler does not answer. Trying again…"
 notice.style = "position:fixed;inset:0;z-index:9999;padding-top:30vh;text-align:center;" +
     "font:18px sans-serif;background:rgba(255,255,255,.85)"
+const acknowledge = () => { if (root.tags.length === 1) root.tags = [root.tags[0], "drawn"] }
+root.properties.tags.change.connect(() => setTimeout(acknowledge))
+acknowledge()
 let last, missed = 0
 setInterval(async () => {
     missed = root.tags[0] === last ? missed + 1 : 0
@@ -58,20 +62,21 @@ CHARTS: dict[str, Callable[[], Any]] = {
     "queues": Queues,
     "queue-history": _per_worker("depth", "Queue depth in batches", "queue_depth", False),
     "states": States,
+    "time": TimeBars,
     "nodes": Nodes,
 }
-_PLOTS = ["rows", "loss", "metrics", "batches", "queues", "queue-history", "states"]
+# What the page is for comes first, so that a narrow tab shows it without scrolling.
+_PLOTS = ["batches", "queue-history", "states", "time", "loss", "metrics", "rows", "queues"]
 
 
 def _whole_page(roots: dict[str, Any]) -> tuple[Any, list[Any]]:
     """The page, and its parts that need a cluster. Plots wrap, so that a narrow tab scrolls."""
     for name in _PLOTS:
-        roots[name].styles = {"min-width": "0"}
-    roots["states"].styles = {"min-width": "0", "grid-column": "span 2"}
+        roots[name].styles = {**roots[name].styles, "min-width": "0"}
     wrapping = {
         "display": "grid",
         "grid-template-columns": "repeat(auto-fit, minmax(max(22%, min(280px, 48%)), 1fr))",
-        "grid-auto-rows": "minmax(220px, 1fr)",
+        "grid-auto-rows": "minmax(200px, 1fr)",
         "flex": "1 0 auto",
     }
     plots = row([roots[name] for name in _PLOTS], sizing_mode="stretch_width", styles=wrapping)
@@ -96,17 +101,21 @@ def fill(doc: Any, controller: Controller, names: list[str], whole: bool) -> Non
     root, details = _whole_page(roots) if whole else (roots[names[0]], [])
 
     def update() -> None:
+        if len(root.tags) == 1:
+            return  # A busy browser has yet to draw the last one, and must not fall behind.
         history = controller.recent(SECONDS_SHOWN)
         board.update(history)
-        root.tags = [history[-1].time]
         for chart in charts.values():
             if isinstance(chart, Curves):
                 chart.runs = board.drawn
+            elif isinstance(chart, TimeBars):
+                chart.runs = board.chosen
             chart.update(history)
         if whole:
             roots["metrics"].visible = bool(charts["metrics"].source.data["name"])
         for part in details:
             part.visible = bool(history[-1].nodes)
+        root.tags = [history[-1].time]
 
     update()
     doc.add_root(root)

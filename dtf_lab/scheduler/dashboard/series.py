@@ -18,7 +18,7 @@ History = Sequence[ClusterStatus]
 Columns = dict[str, list[Any]]
 
 LINE = "name xs ys color width dash legend"
-_TOTAL = "#30343b"
+_TOTAL, _MOST_TICKS = "#30343b", 6
 
 
 def columns(names: str, rows: Sequence[Sequence[Any]]) -> Columns:
@@ -83,6 +83,20 @@ def curves(runs: Sequence[RunStatus], losses: bool) -> Columns:
             legend = name if alone else f"★ {run.job.name}" if star else run.job.name
             rows.append((label, xs, ys, tone, 2 + 1.5 * star, dash, legend))
     return columns(LINE, rows)
+
+
+def ends(lines: Mapping[str, Any]) -> Columns:
+    """Each line's last point. A line of one point would not show at all."""
+    each = zip(lines["xs"], lines["ys"], lines["color"], strict=True)
+    return columns("x y color", [(float(xs[-1]), float(ys[-1]), own) for xs, ys, own in each])
+
+
+def log_ticks(low: float, high: float) -> list[float]:
+    """A few round values, far enough apart for their labels."""
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    leads = (1, 2, 5) if high < 100 * low else (1,)
+    ticks = [t for power in powers for lead in leads if low <= (t := lead * 10.0**power) <= high]
+    return ticks[:: math.ceil(len(ticks) / _MOST_TICKS) or 1]
 
 
 def queues(status: ClusterStatus) -> Columns:

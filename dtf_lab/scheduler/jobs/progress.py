@@ -1,9 +1,12 @@
-"""What follows from a job's progress, as seen once a second: its curve, and the time left."""
+"""What follows from a job's progress, as seen once a second: its curve, and its time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+
+from dtf_lab.protocol.records import NodeReport
+from dtf_lab.protocol.status import Spent
 
 MOST_POINTS = 200
 _LEAST_SAMPLES, _LEAST_SECONDS, _SURE_SECONDS = 5, 10.0, 120.0
@@ -20,6 +23,8 @@ class Trail:
     def note(self, epochs: float, metrics: Mapping[str, float]) -> None:
         if not (own := {k: v for k, v in metrics.items() if not k.startswith("val_")}):
             return
+        if own == next(reversed(self.points.values()), None):
+            return  # The nodes have said nothing new.
         if self._seen % self._stride:
             self.points.popitem()  # It was kept only for being the newest.
         self._seen += 1
@@ -59,3 +64,18 @@ class TimeLeft:
             return None
         (before, _), (then, progress) = self._samples[-2:]
         return max(self._pace * (1 - progress) - min(now - then, then - before), 0)
+
+
+class Clocks:
+    """Where each worker's time has gone since it was first seen in the job."""
+
+    def __init__(self) -> None:
+        self.spent: dict[str, Spent] = {}
+        self._last: dict[str, NodeReport] = {}
+
+    def note(self, reports: Mapping[str, NodeReport]) -> None:
+        for name, now in reports.items():
+            if (last := self._last.get(name)) and last.life == now.life and last.spent_ever:
+                since = Spent(*now.spent_ever).plus(Spent(*last.spent_ever), -1)
+                self.spent[name] = self.spent.get(name, Spent()).plus(since)
+        self._last = dict(reports)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtf_lab.common.errors import DtfError
 from dtf_lab.common.pickling import Pickled
 from dtf_lab.protocol.runs import RunFacts
-from dtf_lab.protocol.status import JobStatus
-from dtf_lab.scheduler.jobs.progress import TimeLeft, Trail
+from dtf_lab.protocol.status import JobStatus, Spent
+from dtf_lab.scheduler.jobs.progress import Clocks, TimeLeft, Trail
 from dtf_lab.scheduler.jobs.state_machine import Job
 
 _ERROR_LENGTH = 4000
@@ -27,30 +28,55 @@ class JobRecord:
     history: dict[int, dict[str, Any]] = field(default_factory=dict)
     trail: Trail = field(default_factory=Trail)
     time_left: TimeLeft = field(default_factory=TimeLeft)
+    clocks: Clocks = field(default_factory=Clocks)
+    step: tuple[str, float] = ("", 0.0)  # The step of the start that is under way, and since when.
     progress: Pickled | None = None  # A detached search's.
     uncollected: bool = False  # Whether its model is with the scheduler and nowhere else.
 
-    def status(self, rows_since: int = 0) -> JobStatus:
-        shown = replace(self.shown, state=self.job.public_state, nodes=self.job.nodes)
+    def status(self, rows_since: int = 0, members: Sequence[JobStatus] = ()) -> JobStatus:
+        """The `members` are its trials or folds."""
+        spent = dict(self.clocks.spent)
+        for name, more in (pair for member in members for pair in member.spent.items()):
+            spent[name] = spent.get(name, Spent()).plus(more)
+        shown = replace(self.shown, state=self.job.public_state, nodes=self.job.nodes, spent=spent)
         if self.job.ended:
             return shown
         now = time.time()
-        shown = replace(shown, rows=shown.rows + rows_since, seconds=now - shown.started)
+        shown = replace(
+            shown, rows=shown.rows + rows_since, seconds=now - shown.started, steps=self._steps(now)
+        )
         if shown.state == "waiting":
             return replace(shown, note="for free workers")
-        left, facts = self.time_left.at(now), self.facts or RunFacts()
-        if facts.options.get("epochs") == "auto" and shown.unit == "epoch":
-            return shown  # It stops when it no longer improves.
-        if left is not None and "time_limit" in facts.options:
-            left = min(left, max(float(facts.options["time_limit"]) - shown.seconds, 0))
-        return replace(shown, seconds_left=left)
+        done = sum(1 if one.ended else one.progress for one in members if one.epoch or one.ended)
+        least, left = min(done / max(shown.epochs, 1), 1), self.time_left.at(now)
+        options = self.facts.options if self.facts else {}
+        if options.get("epochs") == "auto" and shown.unit == "epoch":
+            left = None  # It stops when it no longer improves.
+        if limit := float(options.get("time_limit", 0)):
+            least = min(max(least, shown.seconds / limit), 1)
+            left = max(min(limit - shown.seconds, limit if left is None else left), 0)
+        return replace(shown, seconds_left=left, least_progress=least)
 
-    def note_progress(self, now: float, status: JobStatus) -> None:
+    def _steps(self, now: float) -> dict[str, float]:
+        (name, since), steps = self.step, dict(self.shown.steps)
+        if name:
+            steps[name] = steps.get(name, 0) + now - since
+        return steps
+
+    def note_step(self) -> None:
+        """Until the first epoch, each note names a step."""
+        now = time.time()
+        self.shown = replace(self.shown, steps=self._steps(now))
+        starting = not self.shown.epoch or self.shown.unit != "epoch"
+        self.step = self.shown.note.split(":")[0] if starting else "", now
+
+    def note_progress(self, now: float, status: JobStatus, live: Mapping[str, float]) -> None:
+        """`live` are the metrics of the last few seconds."""
         if not status.epoch or status.note:
             return
         self.time_left.note(now, status.progress)
         if status.unit == "epoch" and status.rows:
-            self.trail.note(status.progress * status.epochs, status.metrics)
+            self.trail.note(status.epochs_done, live)
 
     def note_retry(self, loss: str | None) -> None:
         note = "changing its nodes" if loss is None else "recovering: " + loss.split("\n")[0]

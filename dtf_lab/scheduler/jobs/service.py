@@ -15,7 +15,7 @@ from dtf_lab.common.logs import tolerating
 from dtf_lab.protocol.messages import Attempt, Message, dispatch, handles
 from dtf_lab.protocol.records import Allocation, NodeRequest
 from dtf_lab.protocol.runs import RunFacts
-from dtf_lab.protocol.status import JobStatus
+from dtf_lab.protocol.status import JobStatus, Owner
 from dtf_lab.protocol.to_hosts import CallAndReport, End, Pause
 from dtf_lab.protocol.to_scheduler import (
     AwaitEnd,
@@ -91,6 +91,11 @@ class Jobs:
     def rows_of(self, record: JobRecord) -> int:
         return sum(self._supervisor.nodes[name].report.rows for name in record.job.nodes)
 
+    def note_time(self, record: JobRecord) -> None:
+        nodes = map(self._supervisor.nodes.get, Allocation(record.job.nodes).workers)
+        if record.shown.epoch:
+            record.clocks.note({node.name: node.report for node in nodes if node})
+
     def note_blockage(self, job: str, text: str) -> None:
         self.records[job].blockage = text
 
@@ -130,15 +135,14 @@ class Jobs:
         self,
         attempt: Attempt,
         cluster: str,
-        owner: str,
+        owner: Owner,
         request: NodeRequest,
         facts: RunFacts | None = None,
-        kernel: str = "",
     ) -> str:
         self._supervisor.require(cluster)
         self.offer_nodes()
         run = facts or RunFacts()
-        self.handle(events.Submitted(attempt.job, request, owner, run.search, run.resumable))
+        self.handle(events.Submitted(attempt.job, request, owner.client, run.search, run.resumable))
         for is_run, kept in ((False, _ENDED_KEPT), (True, _RUNS_KEPT)):
             ended = [j for j, r in self.records.items() if bool(r.facts) == is_run and r.job.ended]
             self.forget([job for job in ended[:-kept] if not self.records[job].uncollected])
@@ -147,7 +151,9 @@ class Jobs:
             numbered = self._next_name(request.kind)
             name = name or numbered
         shown = JobStatus(job.id, request.kind, name=name, search=run.search, started=time.time())
-        self.records[job.id] = JobRecord(job, replace(shown, kernel=kernel), cluster, facts)
+        at_most = run.options.get("epochs") == "auto" or "time_limit" in run.options
+        shown = replace(shown, owner=owner, at_most=at_most)
+        self.records[job.id] = JobRecord(job, shown, cluster, facts)
         self._supervisor.log("job-started", job=job.id, kind=request.kind, nodes=list(job.nodes))
         return name
 
@@ -202,6 +208,7 @@ class Jobs:
         mode: str | None = None,
         read_share: float = 0.0,
         kept_epoch: int = 0,
+        why: str = "",
     ) -> bool:
         record = self.open_record(attempt.job)
         old = record.shown
@@ -216,7 +223,11 @@ class Jobs:
             mode=mode or old.mode,
             read_share=read_share,
             kept_epoch=kept_epoch,
+            why=why or old.why,
+            at_most=old.at_most or bool(why),
         )
+        record.note_step()
+        self.note_time(record)
         if rows is not None:
             record.rows_then = None if note else self.rows_of(record)
         return record.job.state == "resizing"

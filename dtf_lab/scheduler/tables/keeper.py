@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Awaitable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -36,6 +37,7 @@ class Keeper:
         self.results: dict[str, Holding] = {}  # Of the models that the scheduler keeps, by job.
         self._saved: dict[str, Segment] = {}  # By name.
         self._rescued: set[str] = set()  # The names of segments that a client has copied.
+        self.gone: set[str] = set()  # The jobs whose results have lost their tables.
         self._known: set[str] = set()
         self._mended: tuple[object, ...] = ()
         self._next_mend = 0.0
@@ -73,7 +75,20 @@ class Keeper:
 
     def unsaved(self) -> tuple[str, ...]:
         """The runs whose tables are in no folder."""
-        return tuple(dict.fromkeys(c.run for c in self._claims() if self._only_here(c.holding)))
+        lost = [self.results.get(job) for job in self.gone]
+        claims = (one for one in self._claims() if one.holding not in lost)
+        return tuple(dict.fromkeys(one.run for one in claims if self._only_here(one.holding)))
+
+    async def _find_gone(self) -> None:
+        """A Dask worker that was silent may come back, and its copies with it."""
+        for job, holding in list(self.results.items()):
+            needed = Counter(holding.unfiled.values())
+            lacking = [
+                dataset
+                for dataset in self._only_here(holding)
+                if len(await self.copies.find(dataset)) < needed[dataset]
+            ]
+            (self.gone.add if lacking else self.gone.discard)(job)
 
     def _at_rest(self) -> set[str]:
         needed = {d for claim in self._leases.values() for d in claim.holding.datasets}
@@ -107,6 +122,7 @@ class Keeper:
             whole = False
             try:
                 whole = await self.copies.mend(datasets)
+                await self._find_gone()
             finally:
                 self._mended = now if whole else ()
                 self._next_mend = 0 if whole else time.monotonic() + _RETRY_SECONDS
@@ -146,6 +162,7 @@ class Keeper:
                     )
 
     def discard(self) -> None:
+        self.gone |= {job for job, holding in self.results.items() if self._only_here(holding)}
         for held in (self._fits, self._leases, self.results):
             held.clear()
 
