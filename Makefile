@@ -78,6 +78,7 @@ bench: $(READY)
 bench-tables: $(READY)
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python build/tables
 	$(BIN)/uv pip install --quiet --python build/tables --editable ".[demo,boosting]"
+	$(BIN)/uv pip install --quiet --python build/tables --no-deps pytorch-widedeep
 	build/tables/bin/python -m $(if $(ONLY),benchmarks $(ONLY),benchmarks.boosting)
 
 chaos: $(READY)

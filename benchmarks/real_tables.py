@@ -122,6 +122,11 @@ REPORTED_ON: dict[str, Loader] = {
     "wages": _r("AER", "CPS1988", "wage"),
     "lecture ratings": _ratings,
 }
+COUNTS: dict[str, Loader] = {
+    "bicycle hires": _r("ISLR2", "Bikeshare", "bikers", "casual", "registered"),
+    "doctors' visits": _r("AER", "NMES1988", "visits"),
+}
+QUANTILES = "diamonds", "deliveries"
 
 
 def split(load: Loader) -> tuple[pd.DataFrame, pd.DataFrame, bool]:

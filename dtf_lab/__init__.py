@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from dtf_lab.client.jobs.stored_runs import runs
     from dtf_lab.client.models.trained import TrainedModel, load
     from dtf_lab.client.startup import connect, start
+    from dtf_lab.model.forecaster.spec import forecaster
+    from dtf_lab.model.recommender.spec import recommender
     from dtf_lab.model.sharded_embedding import ShardedEmbedding
     from dtf_lab.model.tabular.spec import tabular
     from dtf_lab.readers import read
@@ -41,8 +43,10 @@ __all__ = [
     "ShardedEmbedding",
     "TrainedModel",
     "connect",
+    "forecaster",
     "load",
     "read",
+    "recommender",
     "runs",
     "start",
     "start_tensorflow",
@@ -60,8 +64,10 @@ _HOMES = {
     "ShardedEmbedding": "model.sharded_embedding",
     "TrainedModel": "client.models.trained",
     "connect": "client.startup",
+    "forecaster": "model.forecaster.spec",
     "load": "client.models.trained",
     "read": "readers",
+    "recommender": "model.recommender.spec",
     "runs": "client.jobs.stored_runs",
     "start": "client.startup",
     "start_tensorflow": "client.compat",

@@ -21,6 +21,7 @@ from dtf_lab.client.connection.addresses import (
 )
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.jobs.runs import Run, Runs, Search, listed
+from dtf_lab.client.models import recommending
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.common import pickling
@@ -38,6 +39,7 @@ from dtf_lab.data.options import (
     ScoreKeywords,
     Transform,
 )
+from dtf_lab.data.sources.engines import DaskEngine
 from dtf_lab.driver.fit.arguments.options import FitKeywords, FitOptions
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
@@ -457,6 +459,17 @@ class Cluster:
             transform: As in `predict`.
         """
         return scoring.explain(self._link, trained, data, transform)
+
+    def recommend(self, trained: TrainedModel, users: Any, k: int = 10, exclude: Any = None) -> Any:
+        """A lazy Dask DataFrame of each user's best items, with their `rank` and `score`.
+
+        Args:
+            trained: What `fit` or `load` returned for a `recommender`.
+            users: A table with the user column. An unseen user gets the most popular items.
+            k: How many items each user gets.
+            exclude: A table of the pairs of a user and an item to leave out.
+        """
+        return recommending.on_dask(trained, users, k, exclude, DaskEngine(self.client))
 
     def predict(
         self,

@@ -60,6 +60,12 @@ def column_list(option: str, value: Any) -> list[Name]:
     return names_in(_selection(option, value))
 
 
+def one_column(option: str, value: Any) -> Name:
+    if (names := column_list(option, value)) != [value]:
+        raise ArgumentError(f"{option} must be the name of one column, not {value!r:.80}.")
+    return names[0]
+
+
 def _lengths(value: Any) -> int | dict[Name, int]:
     if isinstance(value, Mapping):
         return {name: whole_number(f"max_length[{name!r}]", n, 1) for name, n in value.items()}
@@ -98,6 +104,8 @@ class DataNeeds:
     normalize: Normalize = False
     task: str | None = None
     guesses: bool = False
+    positive: Any = None  # The one of two classes that comes last, and so is predicted.
+    quantiles: tuple[float, ...] = ()
     literal: bool = field(default=False, compare=False)
     as_given: bool = field(default=False, compare=False)  # Arrays keep their shapes and types.
 

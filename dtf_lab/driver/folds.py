@@ -118,7 +118,6 @@ class Folds:
         report = replace(
             first.report,
             epoch=0,
-            tabular={},
             run=self.remote.record,
             baselines=_mean([one.report.baselines for one in outcomes]),
         )

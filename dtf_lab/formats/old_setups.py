@@ -51,7 +51,7 @@ class OldSetup(Setup):
         assert self.network
         if isinstance(given, Tabular) and (version := self.network["version"]) in _NETWORKS:
             return _OldTabular(**vars(given) | {"version": version})
-        return given
+        return replace(given, metrics="null") if isinstance(given, Tabular) else given
 
     def needs(self, given: ModelSpec) -> DataNeeds:
         return replace(self.spec_for(given).needs, literal=True)

@@ -20,7 +20,7 @@ from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables import saving as table_files
 from dtf_lab.formats import attributes, migrations, vocabularies
-from dtf_lab.model import hub
+from dtf_lab.model import hub, own_models
 from dtf_lab.model.building.blueprint import tolerant
 from dtf_lab.model.report import Report
 from dtf_lab.model.sharded_embedding import SAVING, hold_tables, tables_of
@@ -73,7 +73,7 @@ def save(
         "model_sha256": checksum,
         "encoding": encoding.to_json(),
         "history": [{k: _strict(v) for k, v in row.items()} for row in history.to_dict("records")],
-        "report": vars(report) | {"unused": [*map(str, report.unused)]},
+        "report": vars(report) | {"unused": [*map(str, report.unused)], "samples": None},
         "attributes": attributes.of(model),
         "tables": [table_files.manifest(table) for table in tables],
     }
@@ -122,6 +122,7 @@ def load(
                 break
     else:
         raise DataError(f"{shown}/{_MODEL} is missing or damaged: its checksum does not match.")
+    own_models.register_layers()
     known = {**keras.saving.get_custom_objects(), **(custom_objects or {})}
     with tempfile.TemporaryDirectory() as scratch, setting(SAVING, True):
         Path(scratch, _MODEL).write_bytes(archive)

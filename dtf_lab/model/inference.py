@@ -68,6 +68,8 @@ class Predictor:
                 for name, width in widths.items()
                 for column in _names(name, width, classes_of(encoding, name, len(widths)))
             ]
+            if len(encoding.quantile_columns) > 1:
+                self.columns = encoding.quantile_columns
             flat = [tf.reshape(outputs[name], (-1, width)) for name, width in widths.items()]
             return tf.concat([tf.cast(value, tf.float32) for value in flat], axis=1)
 

@@ -12,7 +12,7 @@ from dtf_lab.data.options import Name
 class Report:
     """The weights are those of `epoch`, counted from 1, or with 0 of the last.
 
-    `baselines` are by metric, for always guessing the held-out rows' mean. The columns in `leaks`
+    `baselines` are by metric, for a simple guess at the held-out rows. The columns in `leaks`
     give the label away. With `plain_loss`, the reported loss has no penalties in it.
     """
 
@@ -22,6 +22,9 @@ class Report:
     leaks: list[Name] = field(default_factory=list)
     plain_loss: bool = False
     new: dict[str, int] = field(default_factory=dict)  # By column, what a continued fit added.
-    tabular: dict[str, Any] = field(default_factory=dict)  # What builds that network again.
+    spec: dict[str, Any] = field(default_factory=dict)  # What builds a model of dtf_lab's own.
     run: dict[str, Any] = field(default_factory=dict)  # Its record, as on disk.
     lead: int = 0  # The batches that a schedule has counted beyond the optimizer's steps.
+    samples: Any = field(
+        default=None, compare=False
+    )  # Rows to show predictions for. None is saved.

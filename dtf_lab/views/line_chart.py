@@ -52,6 +52,7 @@ def as_html(
     span: tuple[float, float],
     x_labels: tuple[str, str, str],
     band: tuple[pd.Series, pd.Series] | None = None,
+    logarithmic: bool = True,
 ) -> str:
     """The x axis has a label at each end of its `span`, and one in the middle."""
     lines = {style: own for style, line in lines.items() if len(own := line[np.isfinite(line)])}
@@ -59,7 +60,7 @@ def as_html(
         return ""
     every = pd.concat([*lines.values(), *(band or ())])
     low, high = every.min(), every.max()
-    scale: Any = np.log if needs_log_axis(low, high) else np.asarray
+    scale: Any = np.log if logarithmic and needs_log_axis(low, high) else np.asarray
 
     def placed(line: pd.Series) -> tuple[Any, Any]:
         across = (line.index.to_numpy() - span[0]) / ((span[1] - span[0]) or 1)

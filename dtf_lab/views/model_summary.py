@@ -19,11 +19,12 @@ def _table(*rows: list[str]) -> str:
 
 def model_summary(
     scores: Mapping[str, tuple[float, float]],
+    guess: str,
     kinds: Mapping[str | int, str],
     leaks: Collection[object],
 ) -> str:
-    """`scores` are the model's, and those of always guessing the mean."""
-    figures = [[name, figure(own), figure(guess)] for name, (own, guess) in scores.items()]
+    """`scores` are the model's, and those of the `guess`."""
+    figures = [[name, figure(own), figure(other)] for name, (own, other) in scores.items()]
     names = sorted(kinds, key=lambda name: name not in leaks)
     columns = [
         [str(n), f"{kinds[n]}, and gives the label away" if n in leaks else kinds[n]]
@@ -31,5 +32,5 @@ def model_summary(
     ]
     if len(names) > _SHOWN:
         columns.append(["…", f"{len(names) - _SHOWN} more"])
-    held_out = _table(["held out", "this model", "always the mean"], *figures) if figures else ""
-    return f"<div>{held_out}{_table(['column', 'read as'], *columns)}</div>"
+    held_out = _table(["held out", "this model", guess], *figures) if figures else ""
+    return f"<div>{held_out}{_table(['column', 'read as'], *columns) if columns else ''}</div>"

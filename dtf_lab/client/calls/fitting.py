@@ -33,22 +33,12 @@ from dtf_lab.driver.search import directions, studies
 from dtf_lab.driver.search.loop import Searcher, SearchRequest
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.spec import ModelSpec
-from dtf_lab.model.tabular.spec import Tabular
 from dtf_lab.protocol.runs import RunFacts, RunStatus
 from dtf_lab.protocol.status import ClusterStatus, JobStatus
 
 
-def _tabular_of(model: Any) -> Tabular | None:
-    """The spec with which a trained `tabular` goes on, unless the user has compiled it anew."""
-    if not isinstance(model, TrainedModel) or not (own := model._report.tabular):
-        return None
-    kinds = keras.optimizers.Adagrad if own["large"] else keras.optimizers.AdamW
-    untouched = type(model.model.optimizer) is kinds and model.model.name == "tabular"
-    return Tabular.continuing(own) if untouched else None
-
-
 def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> FitRequest:
-    spec = _tabular_of(model)
+    spec = model._continuing() if isinstance(model, TrainedModel) else None
     fit, options = FitOptions.parse(given, bool(spec) or isinstance(model, ModelSpec))
     data, fit = keras_inputs.in_steps(data, fit, options)
     source: Source | None = keras_inputs.pipeline_of(
@@ -62,7 +52,11 @@ def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> 
         earlier = Earlier.of(
             model.model, model._encoding, model.history.to_dict("records"), model._report
         )
-        blueprint = continued(model._blueprint(), spec) if spec else model._blueprint()
+        blueprint = (
+            continued(model._blueprint(), spec, model.model.optimizer)
+            if spec
+            else model._blueprint()
+        )
         source = source or prepared.source_for(link, data, model, given.get("transform"), "fit")
     else:
         earlier, blueprint = None, Blueprint.of(model)
@@ -79,7 +73,9 @@ def request_for(link: Link, model: Any, data: Any, given: Mapping[str, Any]) -> 
     )
     if validation is None and held is not None:
         validation = prepared.source_of(link, held)
-    options = prepared.options_for(source, prepared.with_raw_text(model, source, options), given)
+    options = prepared.options_for(
+        source, prepared.with_raw_text(model, source, options), given, spec or model
+    )
     return FitRequest.checked(blueprint, earlier, source, validation, fit, options)
 
 

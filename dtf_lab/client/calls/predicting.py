@@ -18,8 +18,9 @@ import tenacity
 from dask.delayed import Delayed
 from distributed import get_worker
 
+from dtf_lab.client.calls.prepared import spec_of
 from dtf_lab.client.calls.scoring import blueprint_of
-from dtf_lab.client.models.trained import TrainedModel, as_inputs
+from dtf_lab.client.models.trained import TrainedModel, as_inputs, refuse_options_for_rows
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, ClusterError, NodeLost
 from dtf_lab.common.pickling import Pickled
@@ -32,6 +33,7 @@ from dtf_lab.data.encoding.infer import require_columns
 from dtf_lab.data.feed.messages import Predict
 from dtf_lab.data.feed.rows import Rows, new_order
 from dtf_lab.data.feed.survey import Wishes
+from dtf_lab.data.frames import as_frame
 from dtf_lab.data.options import FeedOptions, column_list
 from dtf_lab.data.predictions import Predicting, kept_columns, prediction_frame, transform_for
 from dtf_lab.data.sources.engines import DaskEngine
@@ -137,7 +139,7 @@ def _as_arrays(parts: list[Any], lengths: list[int], predictor: Any) -> Any:
 
 def predict(link: Link, trained: Any, data: Any, keep: Any, transform: Any, as_array: bool) -> Any:
     import_tensorflow()
-    from dtf_lab.client.calls import keras_inputs, untrained
+    from dtf_lab.client.calls import keras_inputs
 
     if keras_inputs.is_pipeline(data):
         raise ArgumentError(
@@ -147,6 +149,18 @@ def predict(link: Link, trained: Any, data: Any, keep: Any, transform: Any, as_a
     if as_array and keep is not None:
         raise ArgumentError("keep needs a dataframe as the result. Leave it or as_array out.")
     link.long_call(Settled(link.cluster))
+    if (spec := spec_of(trained)).ARRANGES:
+        refuse_options_for_rows(spec, keep, as_array)
+        asked = spec.asking(as_frame(as_source(data), transform), False)
+        return spec.answers(asked, lambda rows, kept: _rows_predicted(link, trained, rows, kept))
+    return _rows_predicted(link, trained, spec.asking(data, False), keep, transform, as_array)
+
+
+def _rows_predicted(
+    link: Link, trained: Any, data: Any, keep: Any, transform: Any = None, as_array: bool = False
+) -> Any:
+    from dtf_lab.client.calls import untrained
+
     data = as_inputs(getattr(trained, "model", trained), data)
     given = FeedOptions.parse({"transform": transform})
     trained = untrained.for_data(link, trained, data, given, column_list("keep", keep))

@@ -78,7 +78,9 @@ class PreparedByName(Mapping[str, Prepared]):
 def prepare(link: Link, data: Any, name: Any, model: Any, given: Mapping[str, Any]) -> Prepared:
     for option in given.keys() & OF_EACH_FIT:
         raise ArgumentError(f"prepare has no {option}. Give it to each fit.")
-    options, taken = FeedOptions.parse(given), PreparedByName(link)
+    if (spec := spec_of(model)).ARRANGES:
+        raise ArgumentError(f"{spec.NAME} makes its own rows from a table. Pass that to fit.")
+    options, taken = spec.options(FeedOptions.parse(given)), PreparedByName(link)
     if name is None:
         name = next(n for i in itertools.count(1) if (n := f"rows-{i}") not in list(taken))
     if not (isinstance(name, str) and 0 < len(name) <= 200):
@@ -134,10 +136,17 @@ def with_raw_text(model: Any, source: Source, options: FeedOptions) -> FeedOptio
     )
 
 
-def options_for(source: Source, options: FeedOptions, given: Mapping[str, Any]) -> FeedOptions:
+def spec_of(model: Any) -> ModelSpec:
+    own = model._spec if isinstance(model, TrainedModel) else model
+    return own if isinstance(own, ModelSpec) else ModelSpec()
+
+
+def options_for(
+    source: Source, options: FeedOptions, given: Mapping[str, Any], model: Any
+) -> FeedOptions:
     """Prepared rows bring their own options. A call may repeat them, but not change them."""
     if not isinstance(source, PreparedRows):
-        return options
+        return spec_of(model).options(options)
     for name in given.keys() & {*options.names()} - {*OF_EACH_FIT}:
         if (own := getattr(source.options, name)) != getattr(options, name):
             raise ArgumentError(

@@ -7,13 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dtf_lab.client.calls.prepared import source_for
+from dtf_lab.client.calls.prepared import source_for, spec_of
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.feed.rows import new_order
+from dtf_lab.data.frames import as_frame
 from dtf_lab.data.options import FeedOptions, ScoreKeywords, Transform
+from dtf_lab.data.sources.kinds import as_source
 from dtf_lab.driver import evaluation
 from dtf_lab.driver.feed.opening import with_own_weights
 from dtf_lab.driver.link import Link
@@ -57,6 +59,13 @@ def evaluate(
         work = partial(evaluation.evaluate_pipeline, remote, blueprint, piped)
         return Job("evaluate", work, remote.stop)._block()
     trained = untrained.for_data(link, trained, data, FeedOptions.parse(given, allowed))
+    if (spec := spec_of(trained)).ARRANGES:
+        spec.options(FeedOptions.parse(given, allowed))
+        data = spec.asking(as_frame(as_source(data), given.pop("transform", None)), True)
+        given.pop("label", None)
+    elif spec.columns:
+        given.pop("weight", None)  # It is one of the model's inputs.
+        data = spec.asking(data, True)
     blueprint = blueprint_of(trained)
     options = replace(
         FeedOptions.parse({"batch_size": _batch_size(trained), **given}, allowed), shuffle=False
@@ -71,6 +80,10 @@ def evaluate(
 
 def explain(link: Link, trained: TrainedModel, data: Any, transform: Transform) -> Importances:
     blueprint, given = blueprint_of(trained), {"seed": 0, "transform": transform}
+    if trained._spec.columns:
+        raise ArgumentError(
+            f"explain weighs a table's features, and a {trained._spec.NAME} has none."
+        )
     options = FeedOptions.parse({"batch_size": _batch_size(trained), **given})
     source = source_for(link, data, trained, transform, "explain")
     rises = _scored(link, blueprint, trained._encoding, source, options, evaluation.permute)

@@ -21,10 +21,22 @@ from dtf_lab.data.tables.reading import ROUTES, TableReader
 from dtf_lab.data.tables.table import SEGMENT_BYTES, Table
 
 
+def route_through_worker() -> None:
+    """Let a Dask task read sharded tables."""
+    with contextlib.suppress(ValueError, ClusterError):  # It may be no Dask worker's thread.
+        ROUTES[""] = agent_of(get_worker())
+
+
+def readable(ids: Any) -> Any:
+    """A vocabulary keeps text as bytes."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        return ids if ids.type == pa.int64() else ids.cast(pa.large_string())
+    return ids
+
+
 def _partition(source: Any, rows: range, name: Name, ids: Any) -> pd.DataFrame:
     if isinstance(source, Table):
-        with contextlib.suppress(ValueError, ClusterError):  # It may be no Dask worker's thread.
-            ROUTES[""] = agent_of(get_worker())
+        route_through_worker()
         source = TableReader(source).take(np.arange(rows.start, rows.stop))
     frame = pd.DataFrame(source, rows, [f"vector_{n}" for n in range(source.shape[1])])
     frame.insert(0, name, np.array(rows, np.int64) if ids is None else ids.to_pandas().array)
@@ -40,10 +52,7 @@ def frame(model: Any, encoding: Encoding, column: Name) -> dd.DataFrame:
         raise ArgumentError(f"No Embedding reads the column {column!r}. The model embeds {some}.")
     # `tabular` has a second table, which says how sure it is of each number in the first.
     layer = min(layers, key=lambda one: type(one.embeddings_initializer).__name__ == "Constant")
-    ids = known.values if (known := encoding.vocabularies.get(column)) else None
-    if ids is not None and ids.type != pa.int64():
-        with contextlib.suppress(pa.ArrowInvalid):
-            ids = ids.cast(pa.large_string())
+    ids = readable(known.values) if (known := encoding.vocabularies.get(column)) else None
     first, stop = (0, layer.input_dim) if ids is None else (FIRST, FIRST + len(ids))
     name, step = "row" if ids is None else column, SEGMENT_BYTES // 4 // layer.output_dim
     apart = getattr(layer, "apart", False)

@@ -33,7 +33,7 @@ def log(trained: Any, name: str, options: Mapping[str, Any]) -> Any:
     options, inputs, types = dict(options), trained._encoding.only("x"), mlflow.types
     if transform_for(inputs, options.pop("transform", None), "log_to_mlflow"):
         raise ArgumentError("A logged model cannot hold a transform. Pass transform=False.")
-    if not inputs.fields[0].nested:
+    if not (inputs.fields[0].nested or trained._spec.ARRANGES):
         columns = {str(column.name): _type_of(column, types) for column in inputs.columns}
         given: list[Any] = [
             types.ColSpec(kind, key, required=False) for key, kind in columns.items()

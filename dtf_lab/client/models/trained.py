@@ -24,6 +24,8 @@ from dtf_lab.data.sources.kinds import arrays_in
 from dtf_lab.driver import leases
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
+from dtf_lab.model import own_models
+from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.report import Report
 from dtf_lab.readers import tables
 from dtf_lab.views.model_summary import model_summary
@@ -38,6 +40,11 @@ def as_inputs(model: Any, data: Any) -> Any:
     count = len(getattr(model, "inputs", None) or ())
     several = isinstance(data, list | tuple) and len(data) == count > 1
     return (tuple(data),) if several and all(hasattr(one, "dtype") for one in data) else data
+
+
+def refuse_options_for_rows(spec: ModelSpec, keep: Any, as_array: bool = False) -> None:
+    if keep is not None or as_array:
+        raise ArgumentError(f"A {spec.NAME} predicts new rows, so it takes no keep or as_array.")
 
 
 class TrainedModel:
@@ -60,6 +67,9 @@ class TrainedModel:
         self._report = report or Report()
         self._within: dict[float, dict[str, float]] = {}
         self._traced: tuple[Any, Any] | None = None
+        self._spec = own_models.spec_of(self._report.spec)
+        if self._spec.ARRANGES:  # It scales its rows by itself, so no value is out of range.
+            self._encoding = replace(encoding, bounds={})
 
     @property
     def classes(self) -> Any:
@@ -91,6 +101,7 @@ class TrainedModel:
 
     def _repr_html_(self) -> str:
         from dtf_lab.views.curves import learning_curves
+        from dtf_lab.views.forecasts import forecasts
 
         report, figures = self._report, self._figures
         scores = {
@@ -100,9 +111,21 @@ class TrainedModel:
         }
         kinds = {column.name: column.read_as for column in self._encoding.only("x").columns}
         kinds |= dict.fromkeys(report.unused, "dropped")
-        return learning_curves(repr(self)[1:-1], self.history, self._within) + model_summary(
-            scores, kinds, report.leaks
-        )
+        curves = learning_curves(repr(self)[1:-1], self.history, self._within)
+        if self._spec.ARRANGES:
+            kinds = self._spec.readings
+        if (samples := report.samples) is not None:
+            curves += forecasts(samples, self.predict(samples))
+        return curves + model_summary(scores, self._spec.GUESS, kinds, report.leaks)
+
+    def _continuing(self) -> ModelSpec | None:
+        spec = self._spec.continuing(self.model)
+        if spec is None and self._spec.ARRANGES:
+            raise ArgumentError(
+                f"A {self._spec.NAME} cannot go on once it has folds or has been compiled anew. "
+                "Fit a new one."
+            )
+        return spec
 
     def _blueprint(self, trains: bool = True) -> Any:
         from dtf_lab.model.building.blueprint import Blueprint
@@ -141,6 +164,14 @@ class TrainedModel:
             df = df.compute()
         if (frame := tables.from_stream(df)) is not None:
             df = frame
+        if (spec := self._spec).ARRANGES:
+            refuse_options_for_rows(spec, keep)
+            if not isinstance(df, pd.DataFrame):
+                raise ArgumentError(f"predict needs a DataFrame, not {type_name(df)}.")
+            return spec.answers(spec.asking(transform(df) if transform else df, False), self._rows)
+        return self._rows(spec.asking(df, False), keep, transform)
+
+    def _rows(self, df: Any, keep: Any, transform: Transform = None) -> pd.DataFrame:
         df = as_inputs(self.model, df)
         df = df if isinstance(df, pd.DataFrame) else arrays_in(df)
         if not isinstance(df, pd.DataFrame | np.ndarray | tuple | dict):
@@ -153,16 +184,30 @@ class TrainedModel:
         )
         return predicting.frame(df, 0, [], predictor, warn)
 
+    def recommend(self, users: Any, k: int = 10, exclude: Any = None) -> pd.DataFrame:
+        """Each user's best items by a `recommender`, computed in this process.
+
+        Args:
+            users: A table with the user column.
+            k: How many items each user gets.
+            exclude: A table of the pairs of a user and an item to leave out.
+        """
+        from dtf_lab.client.models import recommending
+
+        return recommending.here(self, users, k, exclude)
+
     def export(
         self,
         path: Any,
         storage_options: Mapping[str, Any] | None = None,
         transform: Literal[False] | None = None,
+        k: int | None = None,
     ) -> None:
         """Write a SavedModel that takes the raw columns, and needs only TensorFlow to run.
 
         Its `serving_default` returns "prediction" and, for a label of classes, "class". If a
         transform changed the features in training, `transform=False` exports the model without it.
+        A `recommender` answers a user with `k` items, or else 10.
         """
         from dtf_lab.model.export import saved_model
 
@@ -172,7 +217,10 @@ class TrainedModel:
                 "exported. With transform=False, the export takes the columns as the transform "
                 "returned them."
             )
-        saved_model.export(self.model, self._encoding, path, storage_options)
+        if k is not None and self._spec.NAME != "recommender":
+            raise ArgumentError("k is for the export of a recommender.")
+        serving = self._spec.serving(self.model, self._encoding, {"k": 10 if k is None else k})
+        saved_model.export(self.model, self._encoding, path, storage_options, serving)
 
     def save(self, path: Any, storage_options: Mapping[str, Any] | None = None) -> None:
         """Write a folder, at any fsspec URL, with `model.keras` and `dtf.json`."""

@@ -149,6 +149,8 @@ def questions(
                 needs.task,
                 options.size_of(name),
                 needs.literal,
+                needs.positive,
+                needs.quantiles,
             )
     return found
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -88,6 +88,10 @@ class Field:
         return matrix.reshape(lead + self.shape)
 
 
+def quantile_columns(levels: Iterable[float]) -> list[str]:
+    return ["prediction", *(f"q{level:g}" for level in levels)]
+
+
 def array_field(column: Column, form: Form = "lone") -> Field:
     """For an array whose name says where it stands."""
     name = str(column.name)
@@ -138,6 +142,12 @@ class Encoding:
         if None in found:
             return found[None]
         return {str(name): classes for name, classes in found.items()} or None
+
+    @property
+    def quantile_columns(self) -> list[str]:
+        """Those of the prediction, for a model that gives quantiles beside it."""
+        levels = (level for column in self.columns for level in getattr(column, "quantiles", ()))
+        return quantile_columns(levels)
 
     def role(self, role: Role) -> list[Field]:
         return [field for field in self.fields if field.role == role]

@@ -19,7 +19,7 @@ from dtf_lab.data.sources.graphs import Graph
 
 class ListSource(Source):
     def __init__(self, sources: list[Source]) -> None:
-        self._sources = sources
+        self.parts = sources
         self._starts: list[int] = []
         self.has_index = all(source.has_index for source in sources)
         self.repeatable = all(source.repeatable for source in sources)
@@ -35,18 +35,18 @@ class ListSource(Source):
             self.meta = pd.concat({str(meta.dtypes.tolist()): meta for meta in metas}.values())
 
     def select(self, columns: list[Name]) -> Source:
-        return ListSource([source.select(columns) for source in self._sources])
+        return ListSource([source.select(columns) for source in self.parts])
 
     def twin(self) -> Source:
         twin = copy.copy(self)
-        twin._sources = [source.twin() for source in self._sources]
+        twin.parts = [source.twin() for source in self.parts]
         return twin
 
     def open(self, engine: Engine) -> None:
-        for source in self._sources:
+        for source in self.parts:
             source.open(engine)
         *self._starts, self.partitions = itertools.accumulate(
-            (source.partitions for source in self._sources), initial=0
+            (source.partitions for source in self.parts), initial=0
         )
 
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
@@ -56,19 +56,19 @@ class ListSource(Source):
         graph: Graph = {}
         keys: dict[int, Any] = {}
         for number, own in wanted.items():
-            part, own_keys = self._sources[number].graph([i - self._starts[number] for i in own])
+            part, own_keys = self.parts[number].graph([i - self._starts[number] for i in own])
             graph.update(part)
             keys.update(zip(own, own_keys, strict=True))
         return graph, [keys[index] for index in indices]
 
     def hold(self, engine: Engine, most_bytes: int) -> None:
-        for source in self._sources:
-            source.hold(engine, most_bytes // len(self._sources))
+        for source in self.parts:
+            source.hold(engine, most_bytes // len(self.parts))
 
     def forget(self) -> None:
-        for source in self._sources:
+        for source in self.parts:
             source.forget()
 
     def close(self) -> None:
-        for source in self._sources:
+        for source in self.parts:
             source.close()

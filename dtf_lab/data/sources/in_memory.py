@@ -24,7 +24,7 @@ class MemorySource(Source):
     """A pandas DataFrame or NumPy arrays in tuples and dicts."""
 
     def __init__(self, data: Any) -> None:
-        self._data = data
+        self.data = data
         table = as_table(data)
         self._rows = len(nesting.first(data))
         sample = self._cut(0, 100)
@@ -51,12 +51,12 @@ class MemorySource(Source):
         self.forget()
 
     def _cut(self, start: int, stop: int) -> Any:
-        if isinstance(self._data, pd.DataFrame):
-            return self._data.iloc[start:stop]
-        return nesting.mapped(lambda array: array[start:stop], self._data)
+        if isinstance(self.data, pd.DataFrame):
+            return self.data.iloc[start:stop]
+        return nesting.mapped(lambda array: array[start:stop], self.data)
 
     def select(self, columns: list[Name]) -> Source:
-        return MemorySource(self._data[columns]) if isinstance(self._data, pd.DataFrame) else self
+        return MemorySource(self.data[columns]) if isinstance(self.data, pd.DataFrame) else self
 
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
         size = math.ceil(self._rows / self.partitions)

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
+from dtf_lab.data.encoding.spec import Arrays
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.rows import new_order
+from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.feed.survey import Wishes
 from dtf_lab.data.feed.view import View
+from dtf_lab.data.frames import as_frame
+from dtf_lab.data.sources import engines
+from dtf_lab.data.sources.kinds import as_source
 from dtf_lab.driver.feed.opening import open_view, with_own_weights
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.remote import RemoteJob
@@ -18,6 +25,7 @@ from dtf_lab.formats.setups import Setup
 from dtf_lab.model.pipelines.base import Pipeline
 from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.report import Report
+from dtf_lab.protocol.to_scheduler import UpdateJob
 
 
 def _validation(
@@ -42,10 +50,38 @@ def _validation(
     return view
 
 
+def _arranged(request: FitRequest, remote: RemoteJob) -> tuple[FitRequest, Any]:
+    options, validation = request.options, request.validation
+    frames = (one and as_frame(one, options.transform) for one in (request.source, validation))
+    with remote.link.client.as_current():
+        made = request.blueprint.spec.arranged(next(frames), next(frames), options, request.holdout)
+    return replace(
+        request,
+        source=as_source(made.training),
+        validation=None if made.validation is None else as_source(made.validation),
+        options=made.options,
+        holdout=Holdout(folds=request.holdout.folds),
+    ), made.found
+
+
+def blocks_of(view: View | Piped | None, stop: threading.Event) -> Iterator[Arrays]:
+    """A view's encoded rows, brought to this process one partition at a time."""
+    if not isinstance(view, View):
+        return
+    rows, count = view.rows, view.rows.source.partitions
+    for start in range(0, count, rows.threads):
+        indices = list(range(start, min(start + rows.threads, count)))
+        group, _ = rows.finish(rows.start(rows.recipe_for(view.split), 0, indices, None), stop)
+        for future in group.blocks:
+            block = view.split.read(engines.wait(future, stop).block)
+            yield {key: values[block.places] for key, values in block.arrays.items()}
+
+
 @dataclass(frozen=True)
 class Inputs:
     training: View | Piped
     validation: View | Piped | None
+    found: Any = None  # What a model has found in the table that it has arranged.
 
     @classmethod
     def open(
@@ -58,6 +94,10 @@ class Inputs:
         shared: bool = False,
     ) -> Inputs:
         """With `shared`, several fits read them side by side."""
+        found = None
+        if request.blueprint.spec.ARRANGES:
+            remote.link.call(UpdateJob(remote.attempt, "arranging the rows"))
+            request, found = _arranged(request, remote)
         options, spec = request.options, request.blueprint.spec
         given, order = request.earlier.encoding if request.earlier else None, None
         holdout = replace(request.holdout, usual=spec.held_share)
@@ -89,7 +129,7 @@ class Inputs:
             )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(cls(training, None).close)
-            inputs = cls(training, _validation(request, training, opened))
+            inputs = cls(training, _validation(request, training, opened), found)
             on_failure.pop_all()
         return inputs
 
@@ -105,7 +145,7 @@ class Inputs:
 
     def for_fold(self, fold: int) -> Inputs:
         training = self.rows.for_fold(fold)
-        return Inputs(training, training.held_out())
+        return Inputs(training, self.validation or training.held_out(), self.found)
 
     def report(self, epoch: int, settings: dict[str, str]) -> Report:
         """What the data showed, for a model with these settings and that epoch's weights."""
@@ -116,7 +156,13 @@ class Inputs:
             baselines = validation.label.baselines(settings.get("loss", ""))
         if settings.get("loss_weights", "None") not in ("None", "1"):
             baselines.pop("loss", None)
-        return Report(epoch, baselines, survey.unused, survey.leaks)
+        return Report(
+            epoch,
+            baselines,
+            survey.unused,
+            survey.leaks,
+            samples=getattr(self.found, "samples", None),
+        )
 
     def forget(self) -> None:
         for view in self._views:

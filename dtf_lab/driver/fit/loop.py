@@ -216,7 +216,7 @@ class Fit:
         remote.journal.about["seed"] = inputs.training.order.seed
         if stored:
             resuming.require_same_data(stored, inputs.training, self._request.options)
-        self._planner.settle(inputs.training, remote.allocation, stored, self._started)
+        self._planner.settle(inputs, remote.allocation, stored, self._started, remote.stop)
         resumed = self._now if self._begun else stored
         start = resumed.position if resumed else Position()
         plan, flexible = self._planner.plan(remote.allocation), self._mode != "sync"
@@ -366,6 +366,7 @@ class Fit:
         self._hooks.notify("on_test_begin", {})
         nodes.load(whole_patches(average, but=self._now.frozen))
         found = self._feeds.validate()
+        found |= self._planner.judged(replace(self._now, state=self._now.state | average))
         nodes.load(
             whole_patches({name: self._now.state[name] for name in average}, but=self._now.frozen)
         )

@@ -5,23 +5,29 @@ from __future__ import annotations
 import math
 import re
 import secrets
+import threading
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding import growth
 from dtf_lab.data.feed.view import View
 from dtf_lab.driver.fit.arguments.request import FitRequest
+from dtf_lab.driver.fit.inputs import Inputs, blocks_of
 from dtf_lab.driver.fit.schedule import Schedule, default_batch_size
 from dtf_lab.driver.fit.state import resuming
 from dtf_lab.driver.fit.state.node_group import NodeGroup
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.formats.setups import Setup, describe_data
-from dtf_lab.model.building import stored_network, tracing
+from dtf_lab.model import own_models
+from dtf_lab.model.building import stored_network, tracing, variables
+from dtf_lab.model.building.spec import Judge
+from dtf_lab.model.frozen import assign
 from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.report import Report
-from dtf_lab.model.state import FitPlan
-from dtf_lab.model.tabular.spec import Tabular
+from dtf_lab.model.sharded_embedding import hold_tables
+from dtf_lab.model.state import FitPlan, weights_in
 from dtf_lab.protocol.records import Allocation
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
@@ -38,16 +44,26 @@ class Planner:
         self.blueprint = request.blueprint
         self._compiled_steps, self._settled = 0, False
         self._copy: Any = None
+        self.judge: Judge | None = None
 
     def settle(
-        self, view: View | Piped, allocation: Allocation, stored: Checkpoint | None, started: float
+        self,
+        inputs: Inputs,
+        allocation: Allocation,
+        stored: Checkpoint | None,
+        started: float,
+        stop: threading.Event,
     ) -> None:
         """Once the data is known, and again until training has begun."""
         if self._settled:
             return
-        request, workers = self._request, len(allocation.workers)
+        request, workers, view = self._request, len(allocation.workers), inputs.training
         rows = self._rows = (stored and stored.setup.rows) or view.epoch_rows
         options, spec = request.options, request.blueprint.spec
+        if isinstance(view, View):
+            spec, self.judge = spec.informed(inputs.found).surveyed(
+                view.encoding, blocks_of(view, stop), partial(blocks_of, inputs.validation, stop)
+            )
         spec = stored.setup.spec_for(spec) if stored else spec
         sharing, pace = 1 if self._mode == "ps" else workers, spec.pace(rows)
         size = options.batch_size
@@ -113,10 +129,12 @@ class Planner:
         sharded = bool(kept.tables or getattr(spec, "sharded", False))
         return replace(
             report,
+            baselines=spec.baselines()
+            or (self.judge.baselines if self.judge else report.baselines),
             plain_loss=self.blueprint.plain_loss,
             lead=kept.lead,
             new={str(name): count for name, count in (grew or {}).items()},
-            tabular=spec.noted(encoding, sharded) if isinstance(spec, Tabular) else {},
+            spec=own_models.notes_of(spec, spec.noted(encoding, sharded)),
         )
 
     def model(self) -> Any:
@@ -125,6 +143,14 @@ class Planner:
             view = self.view
             self._copy = tracing.build(self.blueprint, view.encoding, view.order.seed).model
         return self._copy
+
+    def judged(self, kept: Checkpoint) -> dict[str, float]:
+        """The held-out scores that only the whole model can give."""
+        if self.judge is None:
+            return {}
+        assign(variables.weights_of(model := self.model()), weights_in(kept.state))
+        hold_tables(model, kept.tables)
+        return self.judge.scores(model)
 
     def _setup(self, group: NodeGroup, plan: FitPlan) -> Setup:
         request, view, spec = self._request, self.view, self.blueprint.spec

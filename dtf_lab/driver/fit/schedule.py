@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from dtf_lab.driver.fit.arguments.options import FitOptions
 from dtf_lab.model.building.spec import Pace
 
-_GAIN = 0.001  # The least share by which the loss must fall to count as falling.
 _DROP, _DROPS = 0.3, 2
 _PATIENCE_EPOCHS, _PATIENCE_STEPS = 8, 240
 _LONG_EPOCH_STEPS = 3000
@@ -35,11 +34,11 @@ class Review:
     plateau: bool = False
 
 
-def review(losses: Sequence[float], patience: int) -> Review:
+def review(losses: Sequence[float], patience: int, gain: float = Pace.gain) -> Review:
     """It follows from the history alone, so a resumed fit decides as the first would have."""
     best, least, waited, drops, plateau = 0, math.inf, 0, 0, False
     for epoch, loss in enumerate(losses):
-        waited = 0 if loss + _GAIN * abs(loss) < least else waited + 1
+        waited = 0 if loss + gain * abs(loss) < least else waited + 1
         if loss < least:
             best, least = epoch, loss
         if plateau := waited >= (math.ceil(0.6 * patience) if drops else patience):
@@ -64,7 +63,9 @@ class Schedule:
         self.auto, self._limit, self._started = fit.auto, fit.time_limit, started
         self.sets_rate = pace is not None and (fit.auto or fit.time_limit is not None)
         chooses = pace and fit.auto and not fit.has_batch_size
-        self.batch_size = max(pace.batch_rows // sharing, 1) if pace and chooses else batch_size
+        if pace and chooses:
+            batch_size = max(pace.batch_rows // (1 if pace.each else sharing), 1)
+        self.batch_size, self._pace = batch_size, pace or Pace(batch_size, 0)
         updates = max(rows / self.batch_size / sharing, 1)
         if pace and fit.auto:
             least = _LEAST_EPOCHS if updates < _LONG_EPOCH_STEPS else 3
@@ -103,7 +104,9 @@ class Schedule:
         if not (self.auto and history):
             return Review()
         key = next((key for key in self._scores if key in history[-1]), "val_loss")
-        return review([logs.get(key, math.nan) for logs in history], self._patience)
+        sign = -1 if self._pace.rises and key in self._scores else 1
+        losses = [sign * logs.get(key, math.nan) for logs in history]
+        return review(losses, self._patience, self._pace.gain)
 
     def is_over(self, found: Review) -> bool:
         return found.drops > (_DROPS if self.sets_rate else 0)

@@ -31,6 +31,8 @@ def of(metric: str, make_model: Callable[[], Any]) -> str | None:
     """What Keras itself says of a column of the history, or None if it says nothing."""
     if (name := metric.removeprefix("val_")) == "loss":
         return "minimize"
+    if name.endswith(("average_precision", "recall_at_10", "ndcg_at_10")):  # These are no metrics.
+        return "maximize"
     if not isinstance(model := make_model(), keras.Model):
         return None
     compiled = keras_internals.compile_arguments(model) or {}

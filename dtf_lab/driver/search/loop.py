@@ -24,6 +24,7 @@ from dtf_lab.common.errors import (
 )
 from dtf_lab.common.logs import tolerating, warn
 from dtf_lab.data.encoding.spec import Encoding
+from dtf_lab.data.feed.prepared import PreparedRows
 from dtf_lab.driver.feed.opening import group_bytes_for
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.inputs import Inputs
@@ -183,9 +184,12 @@ class Searcher:
     def _settle_direction(self, made: Any) -> None:
         """Ask the first model which way its metric should go, before any trial is judged."""
         metric, is_spec = self._request.metric, isinstance(made, ModelSpec)
-        known = directions.of(
-            metric, lambda: made(self._prepared().training.encoding) if is_spec else made
-        )
+
+        def built() -> Any:
+            inputs = self._prepared()
+            return made.informed(inputs.found)(inputs.training.encoding)
+
+        known = directions.of(metric, built if is_spec else lambda: made)
         if self._request.study:
             try:
                 studies.require_fit_for(self.study, metric, known)
@@ -246,15 +250,18 @@ class Searcher:
             made = ForTrial(self._function, trial)(encoding)
         if isinstance(made, ModelSpec) and self._inputs is None:
             blueprint = replace(self._shared.blueprint, function=made)
-            self._shared = replace(self._shared, blueprint=blueprint)
+            prepared = isinstance(self._shared.source, PreparedRows)
+            options = self._shared.options if prepared else made.options(self._shared.options)
+            self._shared = replace(self._shared, blueprint=blueprint, options=options)
         if self._direction is None:
             self._settle_direction(made)
         if not isinstance(made, ModelSpec):
             return ForTrial(self._function, Replay(trial.number, trial.params, trial.user_attrs))
-        if made.needs != self._shared.blueprint.spec.needs:
+        first = self._shared.blueprint.spec
+        if (made.needs, made.columns) != (first.needs, first.columns):
             raise ArgumentError(
-                "Trials share one encoding. To search with tabular(), take only the trial, and "
-                "return tabular() with the same task every time."
+                "Trials share one encoding. To search with one of dtf_lab's own models, take only "
+                "the trial, and return the same model with the same task and columns every time."
             )
         return made
 

@@ -83,6 +83,7 @@ class _LayerState:
     vocabulary: dict[str, Any]
     assets: dict[str, bytes]
     table: Table | None
+    given: bool = False  # Whether its values come from its spec, and not from training.
 
     @classmethod
     def of(cls, layer: Any) -> _LayerState:
@@ -99,7 +100,14 @@ class _LayerState:
             for v in keras_internals.own_variables(layer)
         ]
         table = next(iter(tables_of(layer)), None) if isinstance(layer, ShardedEmbedding) else None
-        return cls(layer.trainable, values, vocabulary, hub.assets_of(layer), table)
+        return cls(
+            layer.trainable,
+            values,
+            vocabulary,
+            hub.assets_of(layer),
+            table,
+            getattr(layer, "GIVEN", False),
+        )
 
 
 @dataclass

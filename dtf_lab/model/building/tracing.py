@@ -15,7 +15,14 @@ from dtf_lab.common.errors import ArgumentError, DtfError
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, keras_internals, tensors
-from dtf_lab.model.building import embeddings, input_errors, own_code, own_steps, variables
+from dtf_lab.model.building import (
+    embeddings,
+    input_errors,
+    own_code,
+    own_steps,
+    precision,
+    variables,
+)
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart
@@ -126,7 +133,7 @@ class Trace:
         for metric in self.metrics:
             result = metric.result()
             results.update(result if isinstance(result, dict) else {metric.name: result})
-        return results
+        return results | precision.average_precisions(self.model, self._encoding)
 
     def weights_of(self, batch: list[Any]) -> Any:
         """The batch's sample weights, class weights included, or None."""

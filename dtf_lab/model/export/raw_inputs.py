@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +14,15 @@ from dtf_lab.common.logs import warn
 from dtf_lab.data.encoding.codecs.base import Column, Place
 from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.data.encoding.spellings import UNKNOWN
+
+
+class Serving(NamedTuple):
+    """`answer` takes a tensor for each of the `specs`. What it looks up is in `held`."""
+
+    answer: Callable[..., dict[str, Any]]
+    specs: list[Any]
+    held: Any
+    calls_model: bool = True
 
 
 def class_values(values: Sequence[Any]) -> Any:

@@ -20,7 +20,7 @@ from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building.tracing import replaced
-from dtf_lab.model.export.raw_inputs import RawInputs, class_values
+from dtf_lab.model.export.raw_inputs import RawInputs, Serving, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart
 
@@ -36,6 +36,9 @@ def _takes_logits(model: Any, output: str) -> bool:
 def _answers(model: Any, encoding: Encoding, batch: list[Any]) -> dict[str, Any]:
     outputs = named_outputs(model, encoding.only("x"), batch)
     answers = {}
+    if len(columns := encoding.quantile_columns) > 1:
+        (values,) = outputs.values()
+        return {name: values[:, place : place + 1] for place, name in enumerate(columns)}
     for name, value in outputs.items():
         answers[name if len(outputs) > 1 else "prediction"] = value = tf.cast(value, tf.float32)
         classes, width = classes_of(encoding, name, len(outputs)), math.prod(value.shape[1:])
@@ -64,16 +67,20 @@ def _whole_tables(model: Any) -> dict[int, Any]:
     return {id(layer): tf.Variable(layer.reader.all_rows(), trainable=False) for layer in layers}
 
 
-def _write(model: Any, encoding: Encoding, folder: Path) -> None:
+def _by_row(model: Any, encoding: Encoding) -> Serving:
     inputs = RawInputs(encoding)
     specs = inputs.specs()
 
     def serve(*raw: Any) -> dict[str, Any]:
         return _answers(model, encoding, inputs.encode(dict(zip(specs, raw, strict=True))))
 
-    function = tf.function(serve, input_signature=list(specs.values()), autograph=False)
+    return Serving(serve, list(specs.values()), inputs)
+
+
+def _write(model: Any, serving: Serving, folder: Path) -> None:
+    function = tf.function(serving.answer, input_signature=serving.specs, autograph=False)
     every = keras_internals.all_layers(model)
-    tables = _whole_tables(model)
+    tables = _whole_tables(model) if serving.calls_model else {}
     with contextlib.ExitStack() as shadowing:
         shadowing.enter_context(setting(ROWS, lambda layer, ids: tf.gather(tables[id(layer)], ids)))
         for layer in every:  # Beside a GPU, Keras would trace an op that only a GPU can run.
@@ -86,7 +93,7 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
             "The model calls Python, as through tf.py_function, and a SavedModel cannot hold that."
         )
     root = tf.Module()
-    root.inputs = inputs
+    root.inputs = serving.held
     root.weights = list(function.get_concrete_function().variables)
     root.lookups = [layer.lookup_table for layer in every if hasattr(layer, "lookup_table")]
     held = (value for layer in every for value in vars(layer).values())  # As by a tokenizer.
@@ -96,13 +103,19 @@ def _write(model: Any, encoding: Encoding, folder: Path) -> None:
     tf.saved_model.save(root, str(folder), {"serving_default": function.get_concrete_function()})
 
 
-def export(model: Any, encoding: Encoding, url: Any, options: Mapping[str, Any] | None) -> None:
+def export(
+    model: Any,
+    encoding: Encoding,
+    url: Any,
+    options: Mapping[str, Any] | None,
+    serving: Serving | None,
+) -> None:
     store, folder = storage.filesystem(url, options)
     if store.isfile(folder):
         raise ArgumentError(f"{storage.redacted(url)} is a file. export writes a folder.")
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            _write(model, encoding, Path(scratch))
+            _write(model, serving or _by_row(model, encoding), Path(scratch))
             storage.publish(store, Path(scratch), folder, last="saved_model.pb")
     except (OSError, tf.errors.OpError) as error:
         raise DataError(f"Cannot export to {storage.redacted(url)}: {error}") from error

@@ -18,7 +18,7 @@ from dtf_lab.model.tabular import penalties
 
 _MEMBERS = 4
 _START = "lecun_normal"
-_SURENESS_PRICE = 0.5
+_SURENESS_PRICE, _MOST_LOG = 0.5, 14.0
 
 
 def hidden_layers(rows: Any, depth: int, units: int, penalty: Any) -> list[Any]:
@@ -33,12 +33,23 @@ def hidden_layers(rows: Any, depth: int, units: int, penalty: Any) -> list[Any]:
     return list(hidden)
 
 
+def bounded_exp(logs: Any) -> Any:
+    return ops.exp(ops.minimum(logs, _MOST_LOG))
+
+
 def mean_output(
-    hidden: list[Any], guess: NDArray[Any], shift: Any, classes: int, shares: Any, rows: int
+    hidden: list[Any],
+    guess: NDArray[Any],
+    shift: Any,
+    classes: int,
+    shares: Any,
+    rows: int,
+    logs: bool = False,
 ) -> Any:
     """The mean of the members' raw outputs, which start near `guess` and have any `shift` added.
 
-    `shares` weigh the outputs in the loss, where those are numbers and no `classes`.
+    `shares` weigh the outputs in the loss, where those are numbers and no `classes`. With `logs`,
+    they are the logarithms of counts.
     """
     bias = keras.initializers.Constant(guess.tolist())
     # Kernels of zero would send the inputs no gradient at first, and leave them to their penalty.
@@ -52,7 +63,12 @@ def mean_output(
             return ops.logsumexp(raw, axis=-1, keepdims=True)
         return ops.softplus(raw)
 
-    gaps = convex(each) - convex(mean) if classes else ops.square(each - mean) * shares
+    if classes:
+        gaps = convex(each) - convex(mean)
+    elif logs:
+        gaps = (bounded_exp(each) - bounded_exp(mean)) * shares
+    else:
+        gaps = ops.square(each - mean) * shares
     gap = ops.sum(ops.mean(gaps, axis=1), axis=-1, keepdims=True)
     if classes:  # A few rows can be told apart without a miss, and odds would then grow unchecked.
         sureness = ops.sum(ops.mean(ops.square(each - guess), axis=1), axis=-1, keepdims=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from functools import partial
 from typing import Any
@@ -47,4 +48,5 @@ def build(encoding: Encoding, spec: Any, large: bool) -> Any:
     optimizer = _optimizer(rate, steps, large)
     if spec.earlier_rows:
         optimizer.weight_decay = 0.0  # It would wear away what the earlier rows have taught.
-    return parts.decaying_kernels(parts.assemble(encoding, body, optimizer, rows, log_loss=True))
+    model = parts.assemble(encoding, body, optimizer, rows, True, json.loads(spec.metrics))
+    return parts.decaying_kernels(model)

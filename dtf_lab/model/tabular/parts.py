@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -17,13 +17,14 @@ from dtf_lab.data.encoding.ids import PADDING
 from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.model import tensors
 from dtf_lab.model.sharded_embedding import APART
-from dtf_lab.model.tabular import members
+from dtf_lab.model.tabular import members, quantiles, scores
 
 FACTORS = 16
 # Twice the noise in a label of variance 1, taken as 0.3.
 PRICE = 0.6
 # A table's row gets a gradient seldom, so these make it move further with each.
 MEAN_GAIN, SHARPNESS_GAIN = 6, 3.0
+_PINBALL_WEIGHT = 8.0
 _MOST_LOCAL_ROWS = 2**20  # With their optimizer state, these take 256 MiB.
 
 
@@ -103,19 +104,48 @@ def _first_guess(field: Field, units: int) -> NDArray[Any]:
     return np.array(np.log(counts)[-units:] - math.log(counts[0]), "float32")
 
 
-def _raw_output(field: Field, body: _Body, units: int, shares: Any = None) -> Any:
+def _raw_output(
+    field: Field, body: _Body, units: int, shares: Any = None, logs: bool = False
+) -> Any:
     guess, pairs = _first_guess(field, units), body.pairs
     if pairs is not None:
         start = keras.initializers.RandomUniform(0, 0.2)
         pairs = layers.Dense(units, use_bias=False, kernel_initializer=start)(pairs)
     if isinstance(body.hidden, list):
-        return members.mean_output(body.hidden, guess, pairs, _classes(field), shares, body.rows)
+        return members.mean_output(
+            body.hidden, guess, pairs, _classes(field), shares, body.rows, logs
+        )
     bias = keras.initializers.Constant(guess.tolist())
     raw = layers.Dense(units, kernel_initializer="zeros", bias_initializer=bias)(body.hidden)
     return raw if pairs is None else raw + pairs
 
 
-def _head(field: Field, body: _Body, name: str) -> tuple[Any, str, float, list[Any]]:
+def _counts_weight(mean: Any, scale: Any) -> float:
+    """Counts that scatter more than Poisson's say less each."""
+    return float(min(2 * np.mean(mean) / np.mean(scale**2), 2))
+
+
+def _with_quantiles(
+    field: Field, label: Number, body: _Body, name: str
+) -> tuple[Any, Any, float, list[Any]]:
+    levels, (mean, scale) = label.quantiles, (np.ravel(part)[:1] for part in label.spread)
+    metrics = [keras.metrics.RootMeanSquaredError("rmse")]
+    if label.counts_things:
+        weight = _counts_weight(mean, scale)
+        shares = np.full(1 + len(levels), weight * mean[0] / (1 + len(levels)), "float32")
+        raw = _raw_output(field, body, len(shares), shares, logs=True)
+        raw = members.bounded_exp(joined([raw[:, :1], quantiles.ordered(raw[:, 1:], levels, 0.5)]))
+        output, first = layers.Rescaling(float(mean[0]), name=name)(raw), "poisson"
+    else:
+        weight, shares = float(scale[0] ** -2), np.full(1 + len(levels), 1 / len(levels), "float32")
+        raw = _raw_output(field, body, len(shares), shares)
+        raw = joined([raw[:, :1], quantiles.ordered(raw[:, 1:], levels, 0.5)])
+        output, first = layers.Rescaling(float(scale[0]), float(mean[0]), name=name)(raw), "mse"
+    loss = quantiles.QuantileLoss(levels, first, float(_PINBALL_WEIGHT / scale[0] / weight))
+    return output, loss, weight, metrics
+
+
+def _head(field: Field, body: _Body, name: str) -> tuple[Any, Any, float, list[Any]]:
     """The output for one label, with its loss, the loss's weight and its metrics."""
     if classes := len(field.classes):
         raw = _raw_output(field, body, classes if classes > 2 else 1)
@@ -127,17 +157,25 @@ def _head(field: Field, body: _Body, name: str) -> tuple[Any, str, float, list[A
         output = layers.Activation("sigmoid", name=name)(raw)
         return output, "binary_crossentropy", count, [keras.metrics.BinaryAccuracy("accuracy")]
     labels = [column for column in field.columns if isinstance(column, Number)]
+    if labels[0].quantiles:
+        return _with_quantiles(field, labels[0], body, name)
     mean, scale = (
         np.concatenate([np.broadcast_to(c.spread[part], c.shape).ravel() for c in labels])
         for part in (0, 1)
     )
     shares = (scale**2 / np.sum(scale**2)).astype("float32")
-    raw = _raw_output(field, body, math.prod(field.shape), shares)
+    if counts := labels[0].counts_things:
+        weight = _counts_weight(mean, scale)
+        shares = (weight * mean / len(mean)).astype("float32")
+    raw = _raw_output(field, body, math.prod(field.shape), shares, counts)
     if len(field.shape) > 1:
         raw = layers.Reshape(field.shape)(raw)
         mean, scale = mean.reshape(field.shape), scale.reshape(field.shape)
-    output = layers.Rescaling(scale.tolist(), mean.tolist(), name=name)(raw)
     error = keras.metrics.RootMeanSquaredError("rmse")
+    if counts:
+        output = layers.Rescaling(mean.tolist(), name=name)(members.bounded_exp(raw))
+        return output, "poisson", weight, [keras.metrics.Poisson(), error]
+    output = layers.Rescaling(scale.tolist(), mean.tolist(), name=name)(raw)
     return output, "mse", float(1 / np.mean(scale**2)), [error]
 
 
@@ -157,10 +195,12 @@ def assemble(
     optimizer: Any,
     rows: int,
     log_loss: bool = False,
+    chosen: Sequence[Any] | None = None,
 ) -> Any:
     """`body` takes the inputs to the last hidden layer, and to the ids' vectors.
 
-    The metric `log_loss` is the loss without the penalties.
+    The metric `log_loss` is the loss without the penalties. `chosen` are the user's metrics, and
+    None for a fit that began without AUC, whose checkpoint has no totals for that.
     """
     features, labels = encoding.role("x"), encoding.role("y")
     wanted = [f.name or "features" for f in features] + [f.name or "prediction" for f in labels]
@@ -175,6 +215,10 @@ def assemble(
             binary, many = losses.BinaryCrossentropy, losses.SparseCategoricalCrossentropy
             by_row = (binary if loss == "binary_crossentropy" else many)(reduction=None)
             own.append(keras.metrics.MeanMetricWrapper(by_row, "log_loss"))
+            own += [scores.auc()] if len(field.classes) == 2 and chosen is not None else []
+        own[:] = scores.with_chosen(own, chosen or ())
+        if isinstance(loss, quantiles.QuantileLoss):
+            own[:] = [quantiles.Pinball(loss.levels), *map(quantiles.OfPrediction, own)]
 
     def nested(by_field: dict[Field, Any]) -> Any:
         by_name = {field.name: value for field, value in by_field.items()}
@@ -184,8 +228,8 @@ def assemble(
         nested({field: head[part] for field, head in heads.items()}) for part in range(4)
     )
     model = keras.Model(nested(inputs), outputs, name="tabular")
-    scores = {"weighted_metrics" if encoding.role("w") else "metrics": metrics}
-    model.compile(optimizer, kinds, loss_weights=weights, **scores)
+    reported = {"weighted_metrics" if encoding.role("w") else "metrics": metrics}
+    model.compile(optimizer, kinds, loss_weights=weights, **reported)
     return model
 
 

@@ -38,6 +38,8 @@ class Question:
     task: str | None = None
     size: Any = None  # What its option gives it.
     literal: bool = False
+    positive: Any = None
+    quantiles: tuple[float, ...] = ()
 
     @property
     def automatic(self) -> bool:

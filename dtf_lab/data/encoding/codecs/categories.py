@@ -34,7 +34,7 @@ from dtf_lab.data.options import Name
 _AMOUNT = re.compile(
     r"(?i)(.*[\W_])?(stars?|rating|score|count|quality|quantity|qty|age)([\W_].*)?"
 )
-_MOST_CODES = 10
+_MOST_CODES, _OF_AMOUNTS = 10, ("number", "counts")
 
 
 def _sorted(values: Iterable[Any]) -> tuple[Any, ...]:
@@ -175,14 +175,17 @@ class ClassLabel(Category):
     FORM, ONE_HOT = "classes", False
 
     counts: tuple[int, ...] = ()
+    chosen: bool = False  # Whether the user has named the positive class.
 
     @classmethod
     def learn(cls, name: Name, summary: Summary, question: Question) -> Column | None:
         if (question.role, question.form) != ("y", "lone"):
             return None
         if summary.type.kind == "text":
-            if question.automatic and question.task == "number":
-                raise DataError(f"task='number' needs a label of numbers, and {name!r} holds text.")
+            if question.automatic and question.task in _OF_AMOUNTS:
+                raise DataError(
+                    f"task={question.task!r} needs a label of numbers, and {name!r} holds text."
+                )
             super().learn(name, summary, question)  # It refuses an array of text.
         elif not (question.automatic and _names_classes(name, summary, question)):
             return None
@@ -190,7 +193,21 @@ class ClassLabel(Category):
         classes, asked = _sorted(counts), question.task and question.normalize == "robust"
         if question.automatic and len(classes) < 2:
             raise single_value(name, next(iter(classes), None))
-        return cls(name, vocabulary=classes, counts=tuple(counts[c] for c in classes if asked))
+        if chosen := (positive := question.positive) is not None:
+            if len(classes) != 2 or positive not in classes:
+                raise DataError(
+                    f"positive={positive!r} must be one of a label's two classes, and {name!r} has "
+                    f"{listing(classes)}."
+                )
+            classes = tuple(sorted(classes, key=lambda value: value == positive))
+        rows = tuple(counts[value] for value in classes if asked)
+        return cls(name, vocabulary=classes, counts=rows, chosen=chosen)
+
+    @property
+    def sought(self) -> int:
+        """Of two classes, that whose precision matters: the positive one, or the rarer word."""
+        by_name = self.chosen or not isinstance(self.vocabulary[0], str) or not self.counts
+        return 1 if by_name else int(self.counts[1] <= self.counts[0])
 
     def encode(self, raw: Values, place: Place) -> Array:
         codes = super().encode(raw, place).astype(np.int64)
@@ -211,7 +228,7 @@ def _names_classes(name: Name, summary: Summary, question: Question) -> bool:
     if task == "classes" and not (countable or type_.shape):
         raise DataError(f"The label {name!r} has many values. Pass categories=[{name!r}].")
     if task != "auto" or not countable:
-        return countable and task != "number"
+        return countable and task not in _OF_AMOUNTS
     if len(values) == 2:
         return True
     if type_.kind == "int" and values == set(range(len(values))):

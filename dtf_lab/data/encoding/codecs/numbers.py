@@ -49,6 +49,8 @@ class Number(Column):
     scale: Any = None
     spread: Any = None
     yes_or_no: bool = False
+    quantiles: tuple[float, ...] = ()
+    counts_things: bool = False
 
     @classmethod
     def summarise(cls, sample: Sample) -> Summary | None:
@@ -87,6 +89,10 @@ class Number(Column):
     def _as_label(self, moments: Moments, question: Question) -> Self:
         if moments.low == moments.high:
             raise single_value(self.name, moments.low)
+        if question.positive is not None:
+            raise DataError(f"positive needs a label of two classes, which {self.name!r} is not.")
+        if question.task == "counts" and moments.low < 0:
+            raise DataError(f"The label {self.name!r} holds {moments.low:g}. No count is negative.")
         # Between 0 and 1, only those two values themselves reach this variance.
         most = moments.count * moments.mean * (1 - moments.mean)
         binary = (moments.low, moments.high) == (0, 1) and np.allclose(moments.squares, most)
@@ -96,8 +102,14 @@ class Number(Column):
                 "them as a dict of output name → column."
             )
         spread = [np.asarray(part).tolist() for part in (moments.mean, moments.scale)]
-        is_class = bool(binary) and question.task != "number" and not question.literal
-        return replace(self, spread=spread, yes_or_no=is_class)
+        is_class = bool(binary) and question.task in ("auto", "classes") and not question.literal
+        return replace(
+            self,
+            spread=spread,
+            yes_or_no=is_class,
+            quantiles=question.quantiles,
+            counts_things=question.task == "counts",
+        )
 
     @property
     def dtype(self) -> str:

@@ -5,16 +5,16 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
+import keras
+
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.model.building import id_reads
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.growing import Growth
+from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.model.building.variables import Path, layers_by_path
 from dtf_lab.model.report import Report
-from dtf_lab.model.tabular.spec import Tabular
-
-_ALL_AGAIN = 0.85  # Some of the rows are held out.
 
 
 @dataclass(frozen=True)
@@ -40,25 +40,19 @@ class Earlier:
 
     def grown(self, blueprint: Blueprint, encoding: Encoding, returning: float) -> Blueprint:
         """`returning` is the share of the model's ids and categories that the new rows have."""
-        spec = blueprint.function
-        widens = isinstance(spec, Tabular)
-        if isinstance(spec, Tabular) and min(returning, spec.rows / spec.earlier_rows) > _ALL_AGAIN:
-            # The same table, or one that has grown, teaches the old rows again by itself.
-            blueprint = replace(blueprint, function=replace(spec, earlier_rows=0))
-        return replace(
-            blueprint, growth=Growth.between(self.encoding, encoding, self.tables, widens)
-        )
+        grown = Growth.between(self.encoding, encoding, self.tables, bool(blueprint.spec.NAME))
+        return replace(blueprint.with_spec(blueprint.spec.after(returning)), growth=grown)
 
 
-def continued(blueprint: Blueprint, spec: Tabular) -> Blueprint:
-    """`tabular` is built anew around its weights, with a schedule for the new rows.
+def continued(blueprint: Blueprint, spec: ModelSpec, optimizer: Any) -> Blueprint:
+    """One of dtf_lab's own is built anew around its weights, with a schedule for the new rows.
 
     Adagrad keeps its sums, which make it slow for the ids that it knows well.
     """
-    slots = [one for one in blueprint.optimizer_values if one.ndim] if spec.large else []
+    sums = blueprint.optimizer_values if isinstance(optimizer, keras.optimizers.Adagrad) else []
     return Blueprint(
         function=spec,
-        layers=blueprint.layers,
-        optimizer_values=slots,
+        layers={path: state for path, state in blueprint.layers.items() if not state.given},
+        optimizer_values=[one for one in sums if one.ndim],
         plain_loss=blueprint.plain_loss,
     )

@@ -17,7 +17,7 @@ from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.options.checks import whole_number
 from dtf_lab.common.options.signatures import option, require_known
 from dtf_lab.data.feed.splits import Holdout
-from dtf_lab.data.options import EncodingKeywords, FeedOptions, Name, column_list
+from dtf_lab.data.options import EncodingKeywords, FeedOptions, Name, one_column
 
 MODES = ("sync", "ps", "local")
 MOST_EPOCHS, _MOST_FOLDS = 1000, 100
@@ -142,8 +142,7 @@ class FitOptions:
             if self.checkpoint_dir is not None:
                 raise ArgumentError("A fit with folds has no checkpoint_dir.")
         if self.validation_by is not None:
-            if column_list("validation_by", self.validation_by) != [self.validation_by]:
-                raise ArgumentError("validation_by must be the name of one column.")
+            one_column("validation_by", self.validation_by)
             if not self.holdout.shares(1):
                 raise ArgumentError(
                     "validation_by needs validation_split, folds or epochs='auto', and no "

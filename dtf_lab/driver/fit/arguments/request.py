@@ -115,7 +115,8 @@ class FitRequest:
         options: FeedOptions,
     ) -> FitRequest:
         if earlier:
-            require_same_columns(options, earlier.encoding)
+            if not blueprint.spec.ARRANGES:
+                require_same_columns(options, earlier.encoding)
             if fit.folds:
                 raise ArgumentError(
                     "folds needs a new model: a trained one has seen the held-out rows."

@@ -1,0 +1,1 @@
+"""`forecaster`: one model for all the series of a long table."""

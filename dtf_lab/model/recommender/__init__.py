@@ -1,0 +1,1 @@
+"""`recommender`: each user's best items, learnt from rows that only say who met what."""

@@ -1,0 +1,60 @@
+"""Each user's best items, from a few users' scores at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dtf_lab.data.encoding.columns import Array
+from dtf_lab.data.encoding.ids import FIRST
+from dtf_lab.data.tables.reading import TableReader
+from dtf_lab.data.tables.table import Table
+
+_SCORES_AT_ONCE, _LEAST_USERS, _GROUP = 2**24, 16, 64
+
+
+def user_rows(tables: Sequence[Any], codes: Array) -> Array:
+    """An unseen user has zeros, and so gets the popular items."""
+    parts = [
+        TableReader(one).take(codes) if isinstance(one, Table) else one[codes] for one in tables
+    ]
+    known = (codes >= FIRST)[:, None]
+    return np.hstack([*(part * known for part in parts), np.ones((len(codes), 1), np.float32)])
+
+
+def _best_of(scores: Array, k: int) -> Array:
+    """The k best lie in the k groups with the best maxima, which are far quicker to find."""
+    groups = scores.shape[1] // _GROUP
+    if groups > 2 * k:
+        maxima = scores[:, : groups * _GROUP].reshape(len(scores), _GROUP, groups).max(axis=1)
+        chosen = np.argpartition(maxima, -k, axis=1)[:, -k:]
+        members = (chosen[:, :, None] + groups * np.arange(_GROUP)).reshape(len(scores), -1)
+        rest = np.tile(np.arange(groups * _GROUP, scores.shape[1]), (len(scores), 1))
+        places = np.hstack([members, rest])
+    else:
+        places = np.broadcast_to(np.arange(scores.shape[1]), scores.shape)
+    own = np.take_along_axis(scores, places, axis=1)
+    best = np.argpartition(own, -k, axis=1)[:, -k:]
+    places, own = (np.take_along_axis(one, best, axis=1) for one in (places, own))
+    return np.take_along_axis(places, np.lexsort((places, -own), axis=1), axis=1)
+
+
+def best(users: Array, items: Array, k: int, excluded: tuple[Array, Array]) -> tuple[Array, Array]:
+    """The items' places and scores. `excluded` pairs the two kinds of place, and gets -inf."""
+    k, order = min(k, len(items)), np.argsort(excluded[0], kind="stable")
+    rows, columns = (one[order] for one in excluded)
+    step = max(_SCORES_AT_ONCE // len(items), _LEAST_USERS)
+    places, found = np.empty((len(users), k), np.int64), np.empty((len(users), k), np.float32)
+    room = np.empty((min(step, len(users)), len(items)), np.float32)
+    for start in range(0, len(users), step):
+        some, own = (
+            users[start : start + step],
+            slice(*np.searchsorted(rows, [start, start + step])),
+        )
+        scores = np.matmul(some, items.T, out=room[: len(some)])
+        scores[rows[own] - start, columns[own]] = -np.inf
+        places[start : start + step] = chosen = _best_of(scores, k)
+        found[start : start + step] = np.take_along_axis(scores, chosen, axis=1)
+    return places, found
