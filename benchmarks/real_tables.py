@@ -123,7 +123,7 @@ REPORTED_ON: dict[str, Loader] = {
     "lecture ratings": _ratings,
 }
 COUNTS: dict[str, Loader] = {
-    "bicycle hires": _r("ISLR2", "Bikeshare", "bikers", "casual", "registered"),
+    "days in hospital": _r("COUNT", "azpro", "los"),
     "doctors' visits": _r("AER", "NMES1988", "visits"),
 }
 QUANTILES = "diamonds", "deliveries"

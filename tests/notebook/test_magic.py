@@ -1,13 +1,16 @@
 import sys
+import time
 
 import pytest
 from IPython.core.completer import provisionalcompleter
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 
+import dtf_lab
 from dtf_lab import Cluster, DtfError, TrainedModel
 from dtf_lab.client.commands import words
 from dtf_lab.driver.fit.arguments.options import MODES
+from dtf_lab.notebook import completion
 from dtf_lab.notebook.panel import Panel
 from tests.support import learnable, small_model, until
 
@@ -144,3 +147,51 @@ def test_an_error_shows_its_cause_and_only_the_users_frames(shell, cluster, caps
     shell.run_cell("dtf.fit(model, df, label='yy')")
     lines = capsys.readouterr().out.strip().splitlines()
     assert "Did you mean 'y'" in lines[0] and "dtf.fit(model" in lines[2] and len(lines) < 5
+
+
+def test_advice_is_in_the_magics_own_syntax_and_tab_knows_rows_and_models(shell):
+    with pytest.raises(UsageError, match=r"local_steps needs mode=local\."):
+        shell.run_line_magic("dtf", "fit tabular df label=y local_steps=2")
+    assert words.advice("as in scale(ps=1, worker=8), or ids=['a', 'b']", "%dtf") == (
+        "as in %dtf scale ps=1 worker=8, or ids=a,b"
+    )
+    shell.run_line_magic("dtf", "prepare df label=y")
+    for line, wanted in {
+        "fit tabular r": "rows",
+        "prepare df model=": "tabular",
+        "fit m df epochs=": "auto",
+    }.items():
+        assert completion.offers(shell.dtf_session, {}, f"%dtf {line}")[1] == [wanted]
+    shell.user_ns["rows"].release()
+
+
+def test_another_notebooks_work_is_named_and_not_ended_by_one_stop(shell, cluster):
+    with dtf_lab.connect(cluster.client.scheduler.address).client as client:
+        other = dtf_lab.connect(client)
+        rows = other.prepare(learnable(), label="y", name="theirs")
+        run = other.fit(small_model(), rows, epochs=9999, name="long", wait=False)
+        with pytest.raises(UsageError, match="the run 'long', the prepared rows 'theirs'"):
+            shell.run_line_magic("dtf", "stop")
+        panel = Panel(shell.dtf_session)
+        for _ in range(2):  # A double click.
+            panel.buttons["Cancel"].click()
+            until(lambda: "Press Cancel again" in panel.message.value and not panel._acting)
+        assert not run.done()
+        time.sleep(1)
+        panel.buttons["Cancel"].click()
+        until(lambda: "That ended the run" in panel.message.value and run.done())
+        rows.release()
+
+
+def test_the_panel_prepares_rows_trains_on_them_and_shows_warnings(shell):
+    shell.user_ns["df"]["answer"] = shell.user_ns["df"].y * 2.5
+    panel = Panel(shell.dtf_session)
+    panel.label.value = "y"
+    panel.buttons["Prepare"].click()
+    until(lambda: "prepared rows are in `rows`" in panel.message.value and not panel._acting)
+    assert "answer" in panel.warnings.value
+    panel.refresh()
+    panel.data.value = "rows"
+    panel.buttons["Train"].click()
+    until(lambda: "trained model is in" in panel.message.value, 90)
+    shell.user_ns["rows"].release()

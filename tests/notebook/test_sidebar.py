@@ -1,5 +1,7 @@
 """The sidebar with several notebooks and clusters, in a real browser."""
 
+import signal
+
 import pytest
 from distributed import Client, LocalCluster
 from playwright.sync_api import expect
@@ -7,7 +9,7 @@ from playwright.sync_api import expect
 import dtf_lab
 from dtf_lab.client.connection import discovery
 from tests.lab import MODEL, jupyter_lab, run_cell
-from tests.support import until
+from tests.support import shell_dask, until
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,7 @@ while not night.done():
     seen.add(dtf.status().nodes[0].state)
     time.sleep(0.2)
 long = dtf.fit(model, frame, label="y", epochs=9999, name="long", wait=False)
+dtf.prepare(frame[:99], label="y", name="kept")
 print("states", *seen)"""
     other = page.context.new_page()
     (lab.folder / "team").mkdir()
@@ -73,11 +76,13 @@ print("states", *seen)"""
     expect(count).to_have_value("1")
     expect(count).to_be_focused()
     for name in ("Restart", "Cancel job", "Cancel long", "Stop"):
-        button(sidebar, name).click()
-        dialog.get_by_text('This ends the run "long", started by team/b.ipynb.').wait_for()
+        button(sidebar, name).dblclick()
+        rows = '; the rows "kept", prepared by team/b.ipynb' if name == "Stop" else ""
+        dialog.get_by_text(f'This ends the run "long", started by team/b.ipynb{rows}.').wait_for()
         page.screenshot(path=lab.folder / "asking.png")
         assert lab.ask("GET", path).json()["job"]["state"] == "running"
         button(dialog, "Stop" if name == "Stop" else "Leave it").click()
+        expect(dialog).to_have_count(0)
     sidebar.get_by_text('The result of "night" waits to be collected.').wait_for()
     expect(sidebar.get_by_role("status")).to_have_text("stopped")
     button(sidebar, "Close Dask").click()
@@ -119,3 +124,45 @@ def test_a_tls_cluster_on_another_address_gets_its_cell_and_its_dashboard_tab(
         button(sidebar, "Dashboard").click()
         page.frame_locator("#dtf-dashboard iframe").get_by_text("cluster running").wait_for()
         assert "/dtf/dashboards/" in page.locator("#dtf-dashboard iframe").get_attribute("src")
+
+
+def test_it_follows_the_cluster_in_use_through_silence_a_stop_and_its_kernels_end(lab, page):
+    with shell_dask() as (address, scheduler, _):
+        start = f"%load_ext dtf_lab\n%dtf start worker=1 chief=1 client={address}"
+        away = f"{MODEL}\n%dtf connect client={address}\n"
+        away += "%dtf fit model frame label=y epochs=9999 detach=True"
+        lab.open(page, "moving", start, "%dtf start worker=2 client=local", away)
+        sidebar = sidebar_of(page)
+        state, chief = sidebar.get_by_role("status"), sidebar.locator("[data-node='chief/0']")
+        run_cell(page, 0)
+        chief.get_by_text("idle").wait_for()
+        scheduler.send_signal(signal.SIGSTOP)
+        sidebar.get_by_text("The Dask scheduler is silent.").wait_for()
+        assert not sidebar.get_by_text("No Dask cluster").count()
+        scheduler.send_signal(signal.SIGCONT)
+        expect(state).to_have_text("running", timeout=30_000)
+        page.route("**/stop*", lambda route: route.abort(), times=1)
+        button(sidebar, "Stop").click()
+        sidebar.get_by_text("Stop failed. The Jupyter server does not answer.").wait_for()
+        button(sidebar, "Stop").click()
+        expect(state).to_have_text("stopped", timeout=30_000)
+        run_cell(page, 1)
+        sidebar.locator("[data-node='worker/1']").get_by_text("idle").wait_for()
+        sidebar.get_by_label("Dask cluster").select_option(label=f"moving.ipynb · {address}")
+        expect(state).to_have_text("stopped")
+        button(sidebar, "Start").click()
+        chief.get_by_text("idle").wait_for()
+        run_cell(page, 2)
+        sidebar.get_by_text("fit running · epoch").wait_for()
+        (kernel,) = lab.ask("GET", "api/kernels").json()
+        lab.ask("DELETE", f"api/kernels/{kernel['id']}")
+        until(
+            lambda: (
+                [one["kernels"] for one in lab.ask("GET", "dtf/clusters").json()["clusters"]]
+                == [[]]
+            )
+        )
+        page.wait_for_timeout(3000)
+        sidebar.get_by_text("fit running · epoch").wait_for()
+        sidebar.get_by_text("Earlier runs").click()
+        page.screenshot(path=lab.folder / "left.png")

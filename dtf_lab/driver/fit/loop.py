@@ -34,7 +34,7 @@ from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.callbacks.hooks import Hooks
 from dtf_lab.driver.fit.echo import Echo
 from dtf_lab.driver.fit.feeds import Feeds
-from dtf_lab.driver.fit.inputs import Inputs
+from dtf_lab.driver.fit.inputs import Inputs, blocks_of
 from dtf_lab.driver.fit.planner import Planner
 from dtf_lab.driver.fit.resize import Resize
 from dtf_lab.driver.fit.state import averaging, resuming
@@ -406,6 +406,10 @@ class Fit:
         epochs = self._hooks.restored_epochs or epochs
         earlier = len(self._request.earlier_history)
         assert self._inputs
+        held = blocks_of(self._inputs.validation, self.remote.stop)
+        self._kept.update(
+            state=patched(self._now.state, self._planner.calibration(self._now, held))
+        )
         self._report = self._inputs.report(earlier + epochs, self._opened.settings)
         if epochs:
             figures = numbers_in(self._now.history[epochs - 1])

@@ -6,12 +6,14 @@ import math
 import re
 import secrets
 import threading
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding import growth
+from dtf_lab.data.encoding.spec import Arrays
 from dtf_lab.data.feed.view import View
 from dtf_lab.driver.fit.arguments.request import FitRequest
 from dtf_lab.driver.fit.inputs import Inputs, blocks_of
@@ -27,7 +29,7 @@ from dtf_lab.model.frozen import assign
 from dtf_lab.model.pipelines.piped import Piped
 from dtf_lab.model.report import Report
 from dtf_lab.model.sharded_embedding import hold_tables
-from dtf_lab.model.state import FitPlan, weights_in
+from dtf_lab.model.state import FitPlan, Patch, weights_in
 from dtf_lab.protocol.records import Allocation
 
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
@@ -146,11 +148,17 @@ class Planner:
 
     def judged(self, kept: Checkpoint) -> dict[str, float]:
         """The held-out scores that only the whole model can give."""
-        if self.judge is None:
-            return {}
+        return self.judge.scores(self._holding(kept)) if self.judge else {}
+
+    def calibration(self, kept: Checkpoint, held: Iterator[Arrays]) -> list[Patch]:
+        found = self.blueprint.spec.calibrated(partial(self._holding, kept), held)
+        names = {id(v): n for n, v in variables.weights_of(self.model()).items()} if found else {}
+        return [Patch(names[id(variable)], 0, value) for variable, value in found]
+
+    def _holding(self, kept: Checkpoint) -> Any:
         assign(variables.weights_of(model := self.model()), weights_in(kept.state))
         hold_tables(model, kept.tables)
-        return self.judge.scores(model)
+        return model
 
     def _setup(self, group: NodeGroup, plan: FitPlan) -> Setup:
         request, view, spec = self._request, self.view, self.blueprint.spec

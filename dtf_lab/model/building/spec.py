@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, Self
 
@@ -137,6 +137,12 @@ class ModelSpec:
     ) -> tuple[Self, Judge | None]:
         """It may look through the encoded rows, block by block, before it is built."""
         return self, None
+
+    def calibrated(
+        self, model: Callable[[], Any], held: Iterator[Arrays]
+    ) -> Sequence[tuple[Any, Any]]:
+        """At the end: variables of the `model`, with the values that held-out rows ask for."""
+        return ()
 
     def baselines(self) -> dict[str, float]:
         """The held-out scores of its `GUESS`, where the label alone does not tell them."""

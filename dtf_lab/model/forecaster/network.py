@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,12 +10,14 @@ import numpy as np
 import tensorflow as tf
 from keras import layers, ops
 
+from dtf_lab.data.encoding.spec import Arrays
 from dtf_lab.model.export.raw_inputs import Serving
 from dtf_lab.model.tabular import parts, quantiles
 
 _registered = keras.saving.register_keras_serializable("dtf_lab")
 _BLOCKS, _RATE, _DECAY, _DROPOUT = 2, 0.003, 0.1, 0.1
 _RECENT, _LEAST_SPREAD = 6, 0.01
+_CALIBRATED_ROWS, _FEWEST_VALUES, _ENOUGH_VALUES, _WIDENINGS = 5000, 200, 10**6, (0.7, 2.0)
 
 
 def _mean(values: Any, known: Any, otherwise: Any = 0.0) -> Any:
@@ -71,6 +73,7 @@ class Forecast(keras.Layer):
     def __init__(self, levels: Sequence[float], positive: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.levels, self.positive = list(levels), positive
+        self.widening = self.add_weight((), "ones", trainable=False, name="widening")
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         raw, guesses, shares, centre, spread = inputs
@@ -78,6 +81,8 @@ class Forecast(keras.Layer):
         guess = ops.sum(guesses * ops.expand_dims(shares, 1), -1, keepdims=True)
         scaled = guess + quantiles.ordered(raw, every, 0.5)
         chosen = ops.stack([scaled[..., every.index(level)] for level in (0.5, *self.levels)], -1)
+        if not training:
+            chosen = chosen[..., :1] + self.widening * (chosen - chosen[..., :1])
         found = chosen * spread[..., None] + centre[..., None]
         return ops.relu(found) if self.positive and not training else found
 
@@ -145,6 +150,31 @@ def build(spec: Any) -> Any:
     metrics = [Mase("mase"), *([Coverage("coverage")] if len(levels) > 1 else [])]
     model.compile(optimizer, ScaledPinball(levels), metrics=metrics)
     return parts.decaying_kernels(model)
+
+
+def widening(model: Any, held: Iterator[Arrays]) -> list[tuple[Any, Any]]:
+    """Quantiles fit the past that they were learnt from too well. Held-out rows say by how much."""
+    layer, reaches = model.layers[-1], []
+    outer = [(place, min(q, 1 - q)) for place, q in enumerate(layer.levels, 1) if q != 0.5]
+    for block in held:
+        some = slice(None, None, len(block["y"]) // _CALIBRATED_ROWS + 1)
+        found = np.asarray(model({name: block[f"x/{name}"][some] for name in ("past", "known")}))
+        future, weights = np.split(block["y"][some], 2, axis=1)
+        for place, _ in outer:
+            width = found[..., place] - found[..., 0]
+            reach = (future - found[..., 0]) / np.where(width != 0, width, np.inf)
+            reaches.append(reach[weights > 0])
+        if sum(map(len, reaches)) > _ENOUGH_VALUES:
+            break
+    if sum(map(len, reaches)) < _FEWEST_VALUES:
+        return []
+    factor = np.quantile(np.concatenate(reaches), 1 - np.mean([tail for _, tail in outer]))
+    return [
+        (
+            layer.widening,
+            np.asarray(np.clip(factor * layer.widening.numpy(), *_WIDENINGS), "float32"),
+        )
+    ]
 
 
 def serving(model: Any, lookback: int, columns: list[str]) -> Serving:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any, Self
@@ -10,7 +10,7 @@ from typing import Any, Self
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.common.options.checks import learning_rate_of, quantile_levels, whole_number
 from dtf_lab.data import frames
-from dtf_lab.data.encoding.spec import Encoding, quantile_columns
+from dtf_lab.data.encoding.spec import Arrays, Encoding, quantile_columns
 from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import FeedOptions, Name, column_list, one_column
 from dtf_lab.model.building.spec import Arranged, ModelSpec, Pace
@@ -103,6 +103,13 @@ class Forecaster(ModelSpec):
 
     def informed(self, found: Findings) -> Self:
         return replace(self, label=found.label, shape=found.shape, guess=found.guess)
+
+    def calibrated(
+        self, model: Callable[[], Any], held: Iterator[Arrays]
+    ) -> Sequence[tuple[Any, Any]]:
+        from dtf_lab.model.forecaster import network
+
+        return network.widening(model(), held) if self.quantiles and self.guess is not None else ()
 
     def baselines(self) -> dict[str, float]:
         return {} if self.guess is None else {"mase": self.guess}

@@ -7,22 +7,9 @@ import tensorflow as tf
 import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.model.forecaster.table import LongTable
+from tests.made_up import sales
 
 MODEL = dtf_lab.forecaster("day", "shop", horizon=7, quantiles=[0.1, 0.9], width=32)
-
-
-def sales(shops=30, seed=0):
-    """Weekly waves of very different sizes and lengths, with missing days, in no order."""
-    random, parts = np.random.default_rng(seed), []
-    for shop in range(shops):
-        days = pd.date_range(end="2024-06-30", periods=60 + 3 * shop)
-        wave = 1 + 0.5 * np.sin(2 * np.pi * (days.dayofweek + shop) / 7)
-        noisy = 10.0 ** (shop % 5) * (wave + 0.05 * random.normal(size=len(days)))
-        parts.append(pd.DataFrame({"shop": f"s{shop}", "day": days, "sold": noisy}))
-    table = pd.concat(parts, ignore_index=True)
-    past, future = table[table.day <= "2024-06-23"], table[table.day > "2024-06-23"]
-    kept = (random.random(len(past)) > 0.05) | (past.day == "2024-06-23")
-    return past[kept].sample(frac=1, random_state=0), future
 
 
 def surveyed(times, values=None):

@@ -7,20 +7,9 @@ import tensorflow as tf
 import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.model.recommender import ranking
+from tests.made_up import clicks, to_taste
 
 MODEL = dtf_lab.recommender("user", "film", factors=8)
-
-
-def clicks(rows=6000, seed=0, first=0):
-    """Each of 6 tastes has 20 films, of which the earlier ones are more popular."""
-    random = np.random.default_rng(seed)
-    users = first + random.integers(600, size=rows)
-    films = users % 6 + 6 * (20 * random.random(rows) ** 1.5).astype(int)
-    return pd.DataFrame({"user": [f"u{n}" for n in users], "film": films}).drop_duplicates()
-
-
-def to_taste(top):
-    return (top.user.str[1:].astype(int) % 6 == top.film % 6).mean()
 
 
 @pytest.fixture(scope="module")

@@ -249,3 +249,19 @@ def test_the_page_says_when_it_is_stale_and_comes_back(page):
                 visit(page, dtf_lab.Cluster(link, owned=False).dashboard_link)
             page.get_by_text("No TensorFlow cluster is running").wait_for()
         page.get_by_text("This page is stale").wait_for()
+
+
+def test_one_epoch_is_drawn_and_a_busy_browser_gets_only_the_newest_update(cluster, page):
+    loss = cluster.fit(small_model(), learnable(), label="y").history.loss[1]
+    visit(page, cluster.dashboard_link)
+    ends = page.evaluate("[...Bokeh.documents[0].get_model_by_name('loss-ends').data.y]")
+    assert ends == pytest.approx([loss])
+    ages = page.evaluate("""async () => {
+        const root = Bokeh.documents[0].roots()[0], ages = new Set()
+        root.properties.tags.change.connect(() => ages.add(root.tags[0]))
+        for (const end = Date.now() + 6000; Date.now() < end; );
+        const woke = Date.now() / 1000
+        await new Promise(done => setTimeout(done, 5000))
+        return [...ages].map(time => woke - time)
+    }""")
+    assert sum(age > 0 for age in ages) <= 2 and min(ages) < 0

@@ -94,12 +94,15 @@ def test_a_stop_keeps_every_client_s_model_or_refuses(monkeypatch):
                 dtf.stop()
         assert dtf.status().active
         dtf.stop()
-        assert visits(theirs) == {2}
+        assert visits(theirs) == {2} and "theirs" in dtf.status().unsaved
 
         dtf = dtf_lab.start(client, ps=1, worker=1)
         assert visits(fit(dtf)) == {1} and dtf.evaluate(theirs, ROWS, batch_size=1)["loss"] == -2
         discarded = fit(dtf)
+        fit(dtf, detach=True, name="night")
+        until(lambda: dtf.status().uncollected == ("night",), 60)
         dtf.stop(discard=True)
+        assert not dtf.status().uncollected
     assert visits(own) == {1} and min(visits(running.trained)) >= 1
     with pytest.raises(DtfError, match="sharded tables are gone"):
         visits(discarded)
