@@ -57,7 +57,7 @@ def main() -> None:
         parser.error(f"unknown suite {unknown.pop()}")
     dask.config.set({"dtf.progress": False, "dtf.runs.directory": str(chosen.folder / "runs")})
     print("| What | dtf_lab | Against | Ratio |\n|---|---|---|---|", flush=True)
-    names = known if "all" in chosen.only else chosen.only or ["headline"]
+    names = known if "all" in chosen.only else chosen.only or ["cores", "headline"]
     for name in filter(comparisons.SUITES.__contains__, names):
         suite = comparisons.SUITES[name](chosen.folder.resolve())
         results: dict[str, list[Measured]] = {}

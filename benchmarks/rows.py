@@ -109,24 +109,6 @@ def large(folder: Path) -> Suite:
     return Suite(one_round, [*comparisons, memory])
 
 
-def large_batches(folder: Path) -> Suite:
-    """Every round tries Keras at each of its good settings, since the best differs by machine."""
-    write_files(folder, 16)
-    task = Task(folder, batch_size=4096, timed_epochs=2)
-    flags = itertools.product((True, False), repeat=2)
-    orders = [(task, peers.Setting(one_thread, 50, xla)) for one_thread, xla in flags]
-
-    def one_round() -> Round:
-        with training.cluster(worker=2) as dtf:
-            for mode in ("local", "sync"):
-                yield mode, training.fit_on(dtf, task, mode)
-        for (_, setting), measured in peers.run("tensorflow", orders).items():
-            yield f"Keras ({setting})", measured
-
-    rivals = tuple(f"Keras ({setting})" for _, setting in orders)
-    return Suite(one_round, [Comparison(f"{m}, batch 4096", m, rivals) for m in ("local", "sync")])
-
-
 def starts(folder: Path) -> Suite:
     write_files(folder, 16)
     frame = pd.concat(map(pd.read_parquet, Task(folder, files=8).paths), ignore_index=True)

@@ -37,6 +37,7 @@ from dtf_lab.protocol.to_scheduler import (
 )
 
 _SENT_BYTES = 512 * 2**20
+_MOST_RELAYED = 8  # A message to more nodes is no larger than one to so many may be.
 _SHOW_SECONDS = 0.25
 
 
@@ -86,12 +87,12 @@ class RemoteJob:
             raise
         return self
 
-    def retry(self, loss: str | None, groups: tuple[str, ...] = ()) -> None:
+    def retry(self, loss: str | None, groups: tuple[str, ...] = (), workers: int = 0) -> None:
         """End this attempt, and wait until the next one can begin."""
         for stop, _ in self._aside:
             stop.set()
         # This also answers the calls that those threads are waiting for.
-        self.link.long_call(RetryJob(self.attempt, loss, groups), self.stop)
+        self.link.long_call(RetryJob(self.attempt, loss, groups, workers), self.stop)
         self.stop_feeding()
         self.attempt = self.attempt.next()
         self.allocation = self.link.long_call(AwaitNodes(self.attempt), self.stop)
@@ -145,7 +146,7 @@ class RemoteJob:
         self, nodes: Sequence[str], pickled: Pickled, own_code: bool = False
     ) -> list[Any]:
         link, step = self.link, cast(Pickled | Parcel, pickled)
-        if len(pickled) >= PARCEL_BYTES:
+        if len(pickled) * min(len(nodes), _MOST_RELAYED) >= PARCEL_BYTES:
             homes, step = link.call(FindHomes()), Parcel(uuid.uuid4().hex)
             counts = list(Counter(homes[name] for name in nodes).items())
             at_once = max(_SENT_BYTES // len(pickled), 1)

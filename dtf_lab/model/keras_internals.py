@@ -94,6 +94,11 @@ def adagrad_squares(optimizer: Any, variable: Any) -> Any:
     return optimizer._accumulators[optimizer._get_variable_index(variable)]
 
 
+def adam_moments(optimizer: Any, variable: Any) -> tuple[Any, Any]:
+    place = optimizer._get_variable_index(variable)
+    return optimizer._momentums[place], optimizer._velocities[place]
+
+
 def count_step(optimizer: Any) -> None:
     optimizer._iterations.assign_add(1)
 

@@ -157,3 +157,4 @@ class RoundResult:
     steps: int
     epoch_ended: bool
     batches: int
+    changes: list[Patch]  # From the first worker, unless ps nodes hold the state.

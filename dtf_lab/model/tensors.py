@@ -20,7 +20,7 @@ _SECONDS_PER_HANDOVER = 0.05
 
 def current(variable: Any) -> NDArray[Any]:
     """A view of a Keras variable's values. Do not write to it; `assign` will not either."""
-    return tf_internals.view(tf.convert_to_tensor(variable.value))
+    return tf_internals.read(variable.value)
 
 
 def specs(encoding: Encoding) -> list[Any]:

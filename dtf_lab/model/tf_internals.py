@@ -50,6 +50,23 @@ def view(tensor: Any) -> NDArray[Any]:
     return np.asarray(tensor._numpy())
 
 
+def read(variable: Any) -> NDArray[Any]:
+    """A view of a `tf.Variable`'s values, at a tenth of the usual cost in Python."""
+    kind = "dtype", variable.dtype.as_datatype_enum
+    return view(
+        execute.quick_execute(b"ReadVariableOp", 1, [variable.handle], kind, context.context())[0]
+    )
+
+
+def write(variable: Any, values: NDArray[Any]) -> None:
+    """The same for giving it new ones, which must have its shape."""
+    eager, kind = context.context(), variable.dtype.as_datatype_enum
+    inputs = [variable.handle, tf.__internal__.EagerTensor(values, eager.device_name, kind)]
+    execute.quick_execute(
+        b"AssignVariableOp", 0, inputs, ("dtype", kind, "validate_shape", True), eager
+    )
+
+
 def _attributes(executor_name: str) -> tuple[Any, ...]:
     config = context.context().function_call_options.config_proto_serialized
     return "executor_type", executor_name, "config_proto", config

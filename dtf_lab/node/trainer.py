@@ -41,15 +41,13 @@ from dtf_lab.model.state import (
 from dtf_lab.model.training.messages import (
     Connect,
     DescribeNetwork,
-    Export,
     InitialState,
     Load,
     PlanShards,
     Results,
-    Score,
-    ScoreResults,
     ShareState,
     Train,
+    Validate,
     WarmUp,
 )
 from dtf_lab.model.training.sharding import ShardPlan
@@ -237,10 +235,6 @@ class Trainer:
     def load(self, patches: list[Patch]) -> None:
         steps.assign(self._exchange.state, patches)
 
-    @handles(Export)
-    def export(self) -> list[Patch]:
-        return self._exchange.export()
-
     def _reseed(self, epoch: int) -> None:
         """Give each worker, epoch and layer its own random numbers, all following from the seed."""
         generator = np.random.default_rng([self._plan.seed, self._rank, epoch])
@@ -249,7 +243,8 @@ class Trainer:
             seeds.state.assign(np.array([generator.integers(2**31), 0], seeds.state.dtype))
 
     @handles(Train)
-    def train(self, round_: Round) -> RoundResult:
+    def train(self, round_: Round, patches: list[Patch]) -> RoundResult:
+        self.load(patches)
         self._loaded = True
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
@@ -284,13 +279,20 @@ class Trainer:
         self._work.pausing = False
         if not turn.steps:
             meter.metrics = {}  # They would hide the figures of later epochs too short to report.
+        changes = [] if self._rank or self._plan.mode == "ps" else exchange.export()
         return RoundResult(
-            batches.marks(), tallier.tally(batches.rows), made, not turn.steps, batches.count
+            batches.marks(),
+            tallier.tally(batches.rows),
+            made,
+            not turn.steps,
+            batches.count,
+            changes,
         )
 
     @handles(Results)
-    def results(self, tally: Tally) -> dict[str, Any]:
-        return self._exchange.tallier.results_of(tally)
+    def results(self, tally: Tally, scored: Tally | None) -> tuple[dict[str, Any], dict[str, Any]]:
+        held_out = self._scorer.results(scored) if scored and self._scorer else {}
+        return self._exchange.tallier.results_of(tally), held_out
 
     def _scoring(self, encoding: Encoding) -> Scorer:
         if self._scorer is None:
@@ -309,12 +311,13 @@ class Trainer:
             self._scorer = Scorer(self._work, trace, reads, self._lookups)
         return self._scorer
 
-    @handles(Score)
-    def score(self, feed: str, encoding: Encoding) -> Tally:
-        with self._exchange.newest_weights():
-            return self._scoring(encoding).score(feed, encoding)
-
-    @handles(ScoreResults)
-    def score_results(self, tally: Tally) -> dict[str, Any]:
-        assert self._scorer
-        return self._scorer.results(tally)
+    @handles(Validate)
+    def validate(self, feed: str, encoding: Encoding, patches: list[Patch]) -> Tally:
+        state = self._exchange.state
+        before = [Patch(one.name, 0, tensors.current(state[one.name])) for one in patches]
+        self.load(patches)
+        try:
+            with self._exchange.newest_weights():
+                return self._scoring(encoding).score(feed, encoding)
+        finally:
+            self.load(before)

@@ -148,6 +148,6 @@ class Page:
     problem: str = ""
 
 
-PARCEL_BYTES = 2**18
+PARCEL_BYTES = 2**20
 # A request to the launcher is JSON, padded to this size.
 LAUNCH_REQUEST_BYTES = 4096

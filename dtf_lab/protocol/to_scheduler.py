@@ -203,12 +203,13 @@ class PauseJob(ToScheduler[None]):
 class RetryJob(ToScheduler[None]):
     """Clear an attempt away: a failed one if there was a `loss`. `AwaitNodes` begins the next.
 
-    That is also to have the nodes under the job names in `groups`.
+    That is also to have the nodes under the job names in `groups`, and just so many `workers`.
     """
 
     attempt: Attempt
     loss: str | None
     groups: tuple[str, ...] = ()
+    workers: int = 0
 
 
 class AwaitEnd(ToScheduler[DtfError | None]):

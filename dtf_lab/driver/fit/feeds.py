@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.plan import Position
 from dtf_lab.data.feed.view import View
-from dtf_lab.driver import evaluation
 from dtf_lab.driver.pipe_feed import PipeFeed
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.model.pipelines.piped import Piped
@@ -59,10 +59,10 @@ class Feeds:
         if isinstance(self._validation, View):
             self._held_out.allow(self._validations)
 
-    def validate(self) -> dict[str, Any]:
+    def validation_pass(self) -> tuple[str, Encoding]:
+        """Begin one. Return its feed's name and encoding."""
         assert self._validation
         if isinstance(self._validation, Piped):
             self._held_out.begin(self._validations)
         self._validations += 1
-        encoding, if_empty = self._validation.encoding, "There are no rows to validate on."
-        return evaluation.score(self._remote, self._held_out.name, encoding, if_empty)
+        return self._held_out.name, self._validation.encoding.bare()

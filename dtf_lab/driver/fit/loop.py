@@ -57,7 +57,6 @@ from dtf_lab.model.state import (
     Tally,
     patched,
     unseen_rows,
-    whole_patches,
 )
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.runs import PRUNED, NoteEpochs, RunFacts, numbers_in
@@ -212,6 +211,10 @@ class Fit:
             self._inputs = Inputs.open(self._request, remote, group_bytes, resumed=setup)
             self._closing.callback(self._inputs.close)
         inputs = self._inputs
+        extent = inputs.training.epoch_rows, inputs.training.encoding.row_bytes
+        if len(remote.allocation.workers) > 1 and self._request.is_best_alone(*extent):
+            remote.retry(None, workers=1)
+            return self._prepare()
         assert remote.journal
         remote.journal.about["seed"] = inputs.training.order.seed
         if stored:
@@ -290,11 +293,13 @@ class Fit:
     def _round(self, seconds: float) -> bool:
         """Train for a while and keep the outcome. Return whether any step was made."""
         nodes, position, schedule = self._kept.nodes, self._now.position, self._planner.schedule
+        patches = []
         if schedule.sets_rate and self._opened.rate:
             done = position.epoch + position.rows / max(self._view.epoch_rows, 1)
             name, highest = self._opened.rate
             rate = highest * schedule.rate(done, schedule.review(self._now.history))
-            self._kept.patch([Patch(name, 0, np.array(rate, self._now.state[name].dtype))])
+            patches = [Patch(name, 0, np.array(rate, self._now.state[name].dtype))]
+            self._kept.update(state=patched(self._now.state, patches))
         self._feeds.before_round(position.epoch)
         self._hooks.begin_round(position.epoch)
         if isinstance(self._view, Piped):
@@ -308,7 +313,8 @@ class Fit:
         step = int(self._now.state[STEP_COUNT]) if self._tables else 0
         try:
             results = nodes.train(
-                Round(self._feeds.name, position.epoch, seconds, steps, step, self._now.lead)
+                Round(self._feeds.name, position.epoch, seconds, steps, step, self._now.lead),
+                [Patch(one.name, 0, self._now.state[one.name]) for one in patches],
             )
         finally:
             if self._echo:
@@ -338,13 +344,14 @@ class Fit:
             raise DataError(limits.no_rows("train on", self._view.encoding))
         began, kept, schedule = time.monotonic(), self._kept, self._planner.schedule
         kept.average_unseen()
-        logs = kept.nodes.results(kept.now.tally)
         share = None if self._tables else schedule.share_of(epoch)
         average = averaging.blended(kept.now, share) if share else {}
         if isinstance(self._view, Piped):
             self._counted_rows = kept.now.tally.rows
         if self._inputs and self._inputs.validation and self._request.fit.validates(epoch):
-            logs |= {f"val_{name}": value for name, value in self._validate(average).items()}
+            logs = self._validate(average)
+        else:
+            logs, _ = kept.nodes.results(kept.now.tally)
         # The epoch counts as done before its callbacks run, so that a loss never repeats them.
         history = [*kept.now.history, logs]
         kept.update(position=Position(epoch + 1), tally=Tally(), history=history, average=average)
@@ -360,18 +367,17 @@ class Fit:
             self.remote.last_note = PRUNED
 
     def _validate(self, average: State) -> dict[str, Any]:
-        """With an `average` of the weights, it is that which is scored."""
+        """Return the epoch's logs. With an `average` of the weights, it is that which is scored."""
         remote, nodes, rows = self.remote, self._kept.nodes, self._now.tally.rows
         remote.link.call(UpdateJob(remote.attempt, rows=rows, note="validating"))
         self._hooks.notify("on_test_begin", {})
-        nodes.load(whole_patches(average, but=self._now.frozen))
-        found = self._feeds.validate()
+        scored = nodes.score(*self._feeds.validation_pass(), average, self._now)
+        if not scored.rows:
+            raise DataError("There are no rows to validate on.")
+        logs, found = nodes.results(self._now.tally, scored)
         found |= self._planner.judged(replace(self._now, state=self._now.state | average))
-        nodes.load(
-            whole_patches({name: self._now.state[name] for name in average}, but=self._now.frozen)
-        )
         self._hooks.notify("on_test_end", found)
-        return found
+        return logs | {f"val_{name}": value for name, value in found.items()}
 
     def _note_epochs(self, first: int) -> None:
         rows = enumerate(self._now.history[first:], first + 1)

@@ -19,7 +19,7 @@ from dtf_lab.data.encoding.codecs.ids import Ids
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import tensors
 from dtf_lab.model.building import embeddings
-from dtf_lab.model.building.tracing import replaced
+from dtf_lab.model.building.shadowing import replaced
 
 K = TypeVar("K")
 _KEEP_VALUES = {"Cast", "Identity", "Reshape", "ExpandDims", "Squeeze", "StridedSlice"}

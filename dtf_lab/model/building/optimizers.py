@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from dtf_lab.model import keras_internals
+from dtf_lab.model.building.shadowing import replaced
 
 _ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax Nadam Ftrl Lion"
 
@@ -48,6 +50,35 @@ def distinct_rows(ids: Any, values: Any) -> tuple[Any, Any]:
     return distinct, tf.math.unsorted_segment_sum(values, places, tf.size(distinct))
 
 
+def _fused(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+    """Keras's Adam takes twenty ops for each weight. TensorFlow has one for the same arithmetic."""
+    plain = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
+    if not plain or optimizer.amsgrad or optimizer.gradient_accumulation_steps:
+        return contextlib.nullcontext()
+    usual, step = optimizer.update_step, tf.cast(optimizer.iterations, tf.float32) + 1
+    betas = [tf.cast(beta, tf.float32) for beta in (optimizer.beta_1, optimizer.beta_2)]
+    powers, epsilon = [beta**step for beta in betas], tf.cast(optimizer.epsilon, tf.float32)
+
+    def update(gradient: Any, variable: Any, rate: Any) -> None:
+        if isinstance(gradient, tf.IndexedSlices) or variable.dtype != tf.float32:
+            return usual(gradient, variable, rate)
+        first, second = keras_internals.adam_moments(optimizer, variable)
+        tf.raw_ops.ResourceApplyAdam(
+            var=variable.handle,
+            m=first.value.handle,
+            v=second.value.handle,
+            beta1_power=powers[0],
+            beta2_power=powers[1],
+            lr=keras.ops.cast(rate, "float32"),
+            beta1=betas[0],
+            beta2=betas[1],
+            epsilon=epsilon,
+            grad=tf.cast(gradient, tf.float32),
+        )
+
+    return replaced(optimizer, "update_step", update)
+
+
 def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]], summed: bool = True) -> None:
     """Make one step from (gradient, variable) pairs. A table's gradient may be `IndexedSlices`.
 
@@ -64,7 +95,8 @@ def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]], summed: bool = Tru
                 gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
         dense.append((gradient, variable))
     if dense:
-        optimizer.apply_gradients(dense)
+        with _fused(optimizer):
+            optimizer.apply_gradients(dense)
     else:
         keras_internals.count_step(optimizer)
 

@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from dtf_lab.model import keras_internals
 from dtf_lab.model.building import optimizers, variables
-from dtf_lab.model.building.tracing import replaced
+from dtf_lab.model.building.shadowing import replaced
 
 
 class _Stretched(keras.optimizers.schedules.LearningRateSchedule):

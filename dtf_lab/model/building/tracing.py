@@ -25,21 +25,10 @@ from dtf_lab.model.building import (
 )
 from dtf_lab.model.building.blueprint import Blueprint
 from dtf_lab.model.building.embeddings import Lookup
+from dtf_lab.model.building.shadowing import replaced
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Shadow a method on one object, unseen by Keras's attribute tracking."""
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    vars(owner)[name] = value
-    try:
-        yield
-    finally:
-        del vars(owner)[name]
-        vars(owner).update(before)
 
 
 @contextlib.contextmanager

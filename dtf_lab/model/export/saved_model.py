@@ -19,7 +19,7 @@ from dtf_lab.common.process import memory
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals
-from dtf_lab.model.building.tracing import replaced
+from dtf_lab.model.building.shadowing import replaced
 from dtf_lab.model.export.raw_inputs import RawInputs, Serving, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart

@@ -60,17 +60,29 @@ class Load(Step[None]):
 
 
 class Train(Step[RoundResult]):
+    """The `patches` are loaded first."""
+
     round_: Round
+    patches: list[Patch]
 
 
 class Export(Step[list[Patch]]):
-    """All that may have changed since the last export."""
+    """For a ps node: all that may have changed since the last export."""
 
 
-class Results(Step[dict[str, Any]]):
-    """The metrics that a tally of all workers comes to."""
+class Results(Step[tuple[dict[str, Any], dict[str, Any]]]):
+    """The metrics that the tallies of all workers come to, in training and in validation."""
 
     tally: Tally
+    scored: Tally | None
+
+
+class Validate(Step[Tally]):
+    """The `patches` hold for this step alone."""
+
+    feed: str
+    encoding: Encoding
+    patches: list[Patch]
 
 
 class OpenScorer(Step[None]):

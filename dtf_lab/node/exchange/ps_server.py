@@ -16,8 +16,9 @@ import tensorflow as tf
 
 from dtf_lab.common.errors import NodeError
 from dtf_lab.model import keras_internals, tensors
-from dtf_lab.model.building import optimizers, tracing
+from dtf_lab.model.building import optimizers
 from dtf_lab.model.building.blueprint import tolerant
+from dtf_lab.model.building.shadowing import replaced
 from dtf_lab.model.state import Opened, Patch
 from dtf_lab.model.training.messages import Export, Load
 from dtf_lab.model.training.sharding import ShardPlan, Weight, WeightPart
@@ -117,7 +118,7 @@ class ParameterServer:
             owners[id(slot)] = names.get(id(reference_variable))
             return slot
 
-        with tracing.replaced(optimizer, "add_variable_from_reference", noting):
+        with replaced(optimizer, "add_variable_from_reference", noting):
             optimizer.build([variable for _, variable in variables])
         seen: Counter[str | None] = Counter()
         slots = []

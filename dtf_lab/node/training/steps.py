@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from dtf_lab.model import tf_internals
 from dtf_lab.model.building.tracing import Trace
 from dtf_lab.model.state import Patch, Tally
 
@@ -50,7 +51,7 @@ def assign(variables: Mapping[str, Any], patches: Sequence[Patch]) -> None:
     """Apply patches that each cover a whole variable, or some rows of one."""
     for patch in patches:
         if patch.rows is None:
-            variables[patch.name].assign(patch.values)
+            tf_internals.write(variables[patch.name].value, patch.values)
         else:
             variables[patch.name].value.scatter_update(tf.IndexedSlices(patch.values, patch.rows))
 
@@ -67,7 +68,8 @@ class Tallier:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
-        self._variables = [v for metric in trace.metrics for v in metric.variables] + [self._plain]
+        own = (variable.value for metric in trace.metrics for variable in metric.variables)
+        self._variables = [*own, self._plain]
         self._earlier: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
         self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
 
@@ -100,7 +102,7 @@ class Tallier:
         self._earlier.clear()
 
     def tally(self, rows: int) -> Tally:
-        return Tally(rows, [np.asarray(variable.numpy()) for variable in self._variables])
+        return Tally(rows, [np.array(tf_internals.read(variable)) for variable in self._variables])
 
     def results(self, rows: int) -> dict[str, Any]:
         """The metrics' present values: floats, or lists where a metric has one per class."""
@@ -120,7 +122,7 @@ class Tallier:
 
     def _assign(self, tally: Tally) -> None:
         for variable, value in zip(self._variables, tally.values, strict=True):
-            variable.assign(value)
+            tf_internals.write(variable, value)
 
     def results_of(self, tally: Tally) -> dict[str, Any]:
         self._assign(tally)

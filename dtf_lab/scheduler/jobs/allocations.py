@@ -89,10 +89,11 @@ class Allocations:
                     return
                 self._held[job] = chosen
 
-    def widen(self, job: str, groups: tuple[str, ...]) -> NodeRequest:
+    def change(self, job: str, groups: tuple[str, ...], workers: int) -> NodeRequest:
         """It takes effect when the job is renewed."""
         request = self._requests[job]
-        self._requests[job] = replace(request, groups=tuple(dict.fromkeys(request.groups + groups)))
+        groups = tuple(dict.fromkeys(request.groups + groups))
+        self._requests[job] = replace(request, groups=groups, workers=workers or request.workers)
         return self._requests[job]
 
     def upcoming(self, job: str, nodes: Sequence[str]) -> Allocation:

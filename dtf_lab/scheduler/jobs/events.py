@@ -80,6 +80,7 @@ class AttemptEnded(Event):
     attempt: Attempt
     loss: str | None
     groups: tuple[str, ...] = ()
+    workers: int = 0  # If it is to have just so many.
 
 
 class Drained(Event):

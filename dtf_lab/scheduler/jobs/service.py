@@ -240,9 +240,11 @@ class Jobs:
         return self.machine.obstacle(watched.attempt) if watched.ended else None
 
     @handles(RetryJob)
-    def retry(self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = ()) -> None:
+    def retry(
+        self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = (), workers: int = 0
+    ) -> None:
         self.open_record(attempt.job)
-        self.handle(events.AttemptEnded(attempt, loss, groups))
+        self.handle(events.AttemptEnded(attempt, loss, groups, workers))
 
     @handles(FinishJob)
     async def finish(

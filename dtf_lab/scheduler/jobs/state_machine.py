@@ -247,10 +247,10 @@ class JobMachine:
 
     @handles(events.AttemptEnded)
     def _end_attempt(
-        self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = ()
+        self, attempt: Attempt, loss: str | None, groups: tuple[str, ...] = (), workers: int = 0
     ) -> None:
         if job := self._job(attempt, *_AT_WORK):
-            job.request = self.allocations.widen(job.id, groups)
+            job.request = self.allocations.change(job.id, groups, workers)
             self._retry(job, loss)
 
     @handles(events.Drained)

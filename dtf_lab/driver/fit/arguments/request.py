@@ -30,6 +30,7 @@ from dtf_lab.model.building.functions import takes_spec
 from dtf_lab.model.building.spec import ModelSpec
 from dtf_lab.protocol.runs import RunFacts
 
+_FEW_ROWS, _FEW_BYTES = 12_000, 2**24
 _UNSHOWN = ("name", "verbose", "checkpoint_dir", "storage_options")  # The last two may hold keys.
 _REFUSED_CALLBACKS = {
     "BackupAndRestore": "Use checkpoint_dir=, which also restores the position in the data.",
@@ -103,6 +104,12 @@ class FitRequest:
     @property
     def needs(self) -> DataNeeds:
         return replace(self.blueprint.spec.needs, as_given=self.as_given)
+
+    def is_best_alone(self, rows: int, row_bytes: int) -> bool:
+        """On a small table, a step of dtf_lab's own models takes less than sharing it would."""
+        chosen = self.fit.workers or self.fit.has_mode or self.fit.has_batch_size
+        small = rows < _FEW_ROWS and rows * row_bytes < _FEW_BYTES
+        return small and self.fit.auto and bool(self.blueprint.spec.version) and not chosen
 
     @classmethod
     def checked(

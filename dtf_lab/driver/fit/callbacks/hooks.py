@@ -72,7 +72,7 @@ class Hooks:
     def end_round(self, steps: int) -> None:
         if self.per_batch and steps:
             self._batch += steps
-            logs = self._kept.nodes.results(self._kept.now.tally)
+            logs, _ = self._kept.nodes.results(self._kept.now.tally)
             self.notify("on_train_batch_end", self._batch - 1, logs)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:

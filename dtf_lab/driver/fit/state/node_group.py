@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.model.state import (
@@ -33,6 +34,7 @@ from dtf_lab.model.training.messages import (
     Results,
     ShareState,
     Train,
+    Validate,
 )
 
 
@@ -50,6 +52,7 @@ class NodeGroup:
         places = dict(zip(self._workers + self._servers, answers, strict=True))
         remote.perform(self._workers, Connect(places))
         self._places, self._is_ps = places, plan.mode == "ps"
+        self._exported: list[Patch] = []
         self._has_weights = bool(plan.blueprint.layers)
         # Frozen weights that each worker has built differently must be treated as state.
         alike = len({places[name].digests[0] for name in self._workers}) == 1
@@ -88,19 +91,39 @@ class NodeGroup:
         if patches:
             self._remote.perform(self._workers + self._servers, Load(patches))
 
-    def train(self, round_: Round) -> list[RoundResult]:
-        return self._remote.perform(self._workers, Train(round_))
+    def train(self, round_: Round, patches: list[Patch]) -> list[RoundResult]:
+        """A call takes as long as several small steps, so the workers get all in one."""
+        if self._servers and patches:
+            self._remote.perform(self._servers, Load(patches))
+        results = self._remote.perform(self._workers, Train(round_, patches))
+        self._exported = results[0].changes
+        return results
+
+    def score(self, feed: str, encoding: Encoding, weights: State, kept: Checkpoint) -> Tally:
+        """With these `weights` in the place of those that are kept."""
+        patches = whole_patches(weights, but=kept.frozen)
+        if not self._servers:
+            return sum(
+                self._remote.perform(self._workers, Validate(feed, encoding, patches)), Tally()
+            )
+        self.load(patches)
+        tallies = self._remote.perform(self._workers, Validate(feed, encoding, []))
+        self.load([Patch(one.name, 0, kept.state[one.name]) for one in patches])
+        return sum(tallies, Tally())
 
     def restore(self, kept: Checkpoint) -> None:
         self.load(whole_patches(kept.state, but=kept.frozen))
 
     def commit(self, kept: Checkpoint) -> Checkpoint:
-        exports = self._remote.perform(self._servers or self._first, Export())
+        exports = [self._exported, *self._remote.perform(self._servers, Export())]
+        self._exported = []
         return replace(kept, state=patched(kept.state, itertools.chain(*exports)))
 
     def average_unseen(self, kept: Checkpoint) -> Checkpoint:
         self.load(patches := unseen_rows(kept.state, self.opened.id_tables))
         return replace(kept, state=patched(kept.state, patches))
 
-    def results(self, tally: Tally) -> dict[str, Any]:
-        return self._remote.perform(self._first, Results(tally))[0]
+    def results(
+        self, tally: Tally, scored: Tally | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        return self._remote.perform(self._first, Results(tally, scored))[0]
