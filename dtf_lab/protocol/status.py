@@ -17,6 +17,7 @@ FeedState = Literal["preparing", "streaming", "queued", "finished", "failed", "c
 
 WORKER = "worker"
 PS = "ps"
+_MOST_FIGURES = 4
 FOLDS = "folds"  # The mode of a fit whose members do the training.
 
 
@@ -159,6 +160,13 @@ class JobStatus:
         return str(self.epoch) if self.ended else f"{self.epoch} of at most {self.epochs}"
 
     @property
+    def figures(self) -> list[str]:
+        """As many as one line has room for. The first metrics come with their held-out values."""
+        kinds = dict.fromkeys(name.removeprefix("val_") for name in self.metrics)
+        names = [n for kind in kinds for n in (kind, f"val_{kind}") if n in self.metrics]
+        return [f"{name} {figure(self.metrics[name])}" for name in names[:_MOST_FIGURES]]
+
+    @property
     def ending(self) -> str:
         """Why it stopped, and which weights it kept."""
         earlier = 0 < self.kept_epoch < self.epoch and self.unit == "epoch"
@@ -179,7 +187,7 @@ class JobStatus:
         parts = [f"{self.kind} {self.state}"]
         if self.epoch:
             parts.append(f"{self.unit} {self.place}")
-        parts += [self.ending] + [f"{name} {figure(value)}" for name, value in self.metrics.items()]
+        parts += [self.ending, *self.figures]
         if self.restarts:
             parts.append(f"recovered {self.restarts}×")
         cause = self.error.strip().split("\n", 1)[0]

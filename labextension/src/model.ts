@@ -130,7 +130,7 @@ export class Model {
     const kernel = this._kernel ?? '';
     return this.clusters
       .filter(one => one.kernels.includes(kernel))
-      .sort((a, b) => b.used[kernel] - a.used[kernel])[0];
+      .sort((a, b) => (b.used[kernel] ?? 0) - (a.used[kernel] ?? 0))[0];
   }
 
   choose(id: string): void {

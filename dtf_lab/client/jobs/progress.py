@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from dtf_lab.common.formatting import figure
 from dtf_lab.common.options import settings
 from dtf_lab.protocol.status import ClusterStatus
 
@@ -51,7 +50,6 @@ class Progress:
         held = {name for j in status.jobs if self._job in (j.id, j.search) for name in j.nodes}
         if rate := sum(node.rows_per_second for node in status.nodes if node.name in held):
             self._rate = f"{rate:,.0f} rows/s"
-        figures = [f"{name} {figure(value)}" for name, value in job.metrics.items()]
         title = f"{job.unit} {job.place}"
         title = title if job.epoch else job.note or "preparing"
         # tqdm shows these in an HTML widget, and escapes them itself.
@@ -59,7 +57,7 @@ class Progress:
             f"waiting {job.note}" if job.state == "waiting" else title, refresh=False
         )
         stalled = status.verdict.kind == "stalled" and not job.ended
-        figures = [status.verdict.text] if stalled else [self._rate, *figures]
+        figures = [status.verdict.text] if stalled else [self._rate, *job.figures]
         self._bar.unit = ", ".join(filter(None, [job.times, job.ending, *figures]))
         self._bar.n = round(1000 * job.progress)
         self._bar.refresh()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import tempfile
 from collections.abc import Mapping
@@ -77,6 +78,11 @@ def _by_row(model: Any, encoding: Encoding) -> Serving:
     return Serving(serve, list(specs.values()), inputs)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """A notebook would show in red that assets were written to a scratch folder."""
+    return record.levelno > logging.INFO
+
+
 def _write(model: Any, serving: Serving, folder: Path) -> None:
     function = tf.function(serving.answer, input_signature=serving.specs, autograph=False)
     every = keras_internals.all_layers(model)
@@ -100,7 +106,13 @@ def _write(model: Any, serving: Serving, folder: Path) -> None:
     root.held = [
         v for v in held if isinstance(v, tf.Module | tf.saved_model.experimental.TrackableResource)
     ]
-    tf.saved_model.save(root, str(folder), {"serving_default": function.get_concrete_function()})
+    tf.get_logger().addFilter(_is_news)
+    try:
+        tf.saved_model.save(
+            root, str(folder), {"serving_default": function.get_concrete_function()}
+        )
+    finally:
+        tf.get_logger().removeFilter(_is_news)
 
 
 def export(

@@ -124,7 +124,9 @@ class Curves(Lines):
 
     def update(self, history: History) -> None:
         self.root.xaxis.formatter.format = "%.7g" if self.runs else "%d s"
-        self.root.title.text = f"{self._title} by epoch" if self.runs else self._title
+        held_out = any(name.startswith("val_") for run in self.runs for name in run.figures)
+        by_epoch = f"{self._title} by epoch{', validation dashed' if held_out else ''}"
+        self.root.title.text = by_epoch if self.runs else self._title
         if not self.runs:
             self.root.x_range.end = 0
             self._scale(0, 0)

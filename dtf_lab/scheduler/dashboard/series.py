@@ -80,7 +80,13 @@ def curves(runs: Sequence[RunStatus], losses: bool) -> Columns:
             tone = color(kinds.index(name.removeprefix("val_")) if alone else number)
             label = name if alone else f"{run.job.name} {name}"
             star = run.job.id in best and not alone
-            legend = name if alone else f"★ {run.job.name}" if star else run.job.name
+            legend = (
+                name.removeprefix("val_")
+                if alone
+                else f"★ {run.job.name}"
+                if star
+                else run.job.name
+            )
             rows.append((label, xs, ys, tone, 2 + 1.5 * star, dash, legend))
     return columns(LINE, rows)
 
