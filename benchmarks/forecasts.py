@@ -13,7 +13,6 @@ from benchmarks import training
 from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured
 
-# The recipe was chosen on M1's monthly series and on the quarterly ones, and never on these.
 _REPORTED_ON = {"M3 monthly": ("M3", "sMAPE"), "Tourism monthly": ("Tourism", "MASE")}
 _SEASONS = {"monthly": 12, "quarterly": 4}
 

@@ -45,8 +45,8 @@ def missing(reason):
 def program(*names):
     path = os.pathsep.join(
         [
-            os.environ["PATH"],
             *(str(ROOT / "build" / one) for one in _BUILT_PROGRAMS),
+            os.environ["PATH"],
             "/usr/sbin",
         ]
     )

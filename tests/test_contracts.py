@@ -77,6 +77,20 @@ def test_tensorflow_runs_a_function_by_the_short_way():
     assert call(np.ones(2, "float32"))[0].tolist() == [2, 2]
 
 
+@pytest.mark.parametrize(
+    "values", [np.float32([[1, 2]]), np.int64(7), np.bool_([True]), np.float64(2)]
+)
+def test_tensorflow_reads_and_writes_a_variable_by_the_short_way(values):
+    variable = tf.Variable(np.zeros_like(values))
+    before = tf_internals.read(variable)
+    tf_internals.write(variable, np.asarray(values))
+    assert not before.any()
+    assert np.array_equal(variable.numpy(), values)
+    assert np.array_equal(tf_internals.read(variable), values)
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        tf_internals.write(variable, np.zeros(3, values.dtype))
+
+
 def test_tensorflow_optimises_a_function_without_running_it():
     total = tf.Variable(0.0)
     adding = tf.function(lambda x: total.assign_add(1) + x).get_concrete_function(tf.TensorSpec([]))
@@ -127,7 +141,7 @@ def test_tensorflow_shows_how_its_servers_start():
 def test_private_names_of_other_libraries_stand_only_in_the_internals_files():
     files = [path for path in (ROOT / "dtf_lab").rglob("*.py") if "_internals" not in path.name]
     nodes = [(path, node) for path in files for node in ast.walk(ast.parse(path.read_text()))]
-    ours = {"_exit", "_repr_mimebundle_"}  # These are public, in Python and IPython.
+    ours = {"_asdict", "_exit", "_repr_mimebundle_"}  # These are public, in Python and IPython.
     ours |= {node.name for _, node in nodes if isinstance(node, ast.FunctionDef)}
     attributes = [(path, node) for path, node in nodes if isinstance(node, ast.Attribute)]
     ours |= {node.attr for _, node in attributes if ast.unparse(node.value) == "self"}

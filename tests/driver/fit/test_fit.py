@@ -294,7 +294,7 @@ def test_an_interrupt_ends_the_job_and_its_feed(cluster):
 def test_a_terminal_gets_a_progress_bar(cluster, capsys):
     with dask.config.set({"dtf.progress": True}):
         cluster.fit(small_model(), learnable(), label="y", epochs=2)
-    assert "epoch 2/2: 100%" in capsys.readouterr().err
+    assert "epoch 2 of 2: 100%" in capsys.readouterr().err
 
 
 def two_optimizers():
