@@ -121,13 +121,17 @@ def sources_for(names: Iterable[str]) -> dict[str, Source]:
     return found
 
 
+def _is_lacking(package: str) -> bool:
+    return package not in sys.modules and importlib.util.find_spec(package) is None
+
+
 def receive(sources: dict[str, Source]) -> None:
     with _FINDER.lock:
         new = {
             name: source
             for name, source in sources.items()
             if _FINDER.received.get(name) != source
-            and (_serves or name in _FINDER.received or _source_of(name.partition(".")[0]) is None)
+            and (_serves or name in _FINDER.received or _is_lacking(name.partition(".")[0]))
         }
         if not new:
             return

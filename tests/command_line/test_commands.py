@@ -38,7 +38,6 @@ def test_the_nightly_guide_runs_and_its_model_is_served(folder):
     assert "clicks/tuesday" in runs.to_frame().source[1]
 
     mlflow.set_tracking_uri(tracking := f"sqlite:///{folder}/mlflow.db")
-    mlflow.set_experiment("nightly")
     with mlflow.start_run():
         exec(blocks("python")[0], names := {})
     rows, uri, port = scores[["user", "item"]][:9], names["logged"].model_uri, free_port()

@@ -10,6 +10,8 @@ import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+from dask.base import get_scheduler
+from dask.delayed import Delayed
 
 from dtf_lab.client.models import embeddings
 from dtf_lab.common.dask_internals import DataNode, empty_partition
@@ -141,4 +143,7 @@ def on_dask(trained: Any, users: Any, k: int, exclude: Any, engine: DaskEngine) 
 def _sent(engine: DaskEngine, value: Any) -> Any:
     """In a graph, Dask would take a record apart, hash its arrays and warn of their size."""
     key = f"dtf-model-{uuid.uuid4().hex}"
-    return engine.submit({key: DataNode(key, value)}, [key])[0]
+    graph = {key: DataNode(key, value)}
+    # Only its own client can read a future, and `compute` goes to the default one.
+    is_default = get_scheduler() == engine.client.get
+    return engine.submit(graph, [key])[0] if is_default else Delayed(key, graph, layer=None)

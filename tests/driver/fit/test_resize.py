@@ -150,15 +150,16 @@ def test_a_new_worker_runs_no_empty_batch_which_would_crash_3d_pooling(elastic):
     assert np.isfinite(end().history.loss).all() and elastic.status().job.restarts == 0
 
 
-def test_a_worker_that_is_lost_while_it_builds_is_one_more_fault(elastic, tmp_path):
+def test_a_worker_that_is_lost_while_it_builds_is_replaced(elastic, tmp_path):
     run, end = begun(elastic, gated(tmp_path), mode="sync", **COUNTED)
     elastic.scale(worker=3)
     until(lambda: newest(elastic).pid in builders(tmp_path))
-    os.kill(newest(elastic).pid, signal.SIGKILL)
-    until(lambda: elastic.status().job.restarts)
+    os.kill(lost := newest(elastic).pid, signal.SIGKILL)
+    until(lambda: newest(elastic).pid in {*builders(tmp_path)} - {lost})
     (tmp_path / "open").touch()
     until(lambda: newest(elastic).rows, 60)
     assert visits(end()) == {len(run.history)}
+    assert elastic.status().job.restarts <= 1  # None is needed if a round had just ended.
 
 
 def test_a_fit_ends_without_waiting_for_a_worker_that_still_builds(elastic, tmp_path):

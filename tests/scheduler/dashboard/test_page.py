@@ -214,7 +214,7 @@ def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
     options = {"label": "y", "validation_split": 0.2, "workers": 1, "mode": "sync"}
     cluster.fit(small_model(), learnable(), name="<b>short", epochs=5, **options)
     long = cluster.fit(
-        small_model(sleeper(0.05)), learnable(), name="long", epochs=999, wait=False, **options
+        small_model(sleeper(0.05)), learnable(), name="slow", epochs=999, wait=False, **options
     )
     until(lambda: len(long.history) > 3)
     page.set_viewport_size({"width": 950, "height": 950})
@@ -225,10 +225,10 @@ def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
         max(link.bounding_box()["y"] for link in bar.locator("a:visible").all())
         < headline.bounding_box()["y"] - 20
     )
-    for name in ("<b>short", "long"):
+    for name in ("<b>short", "slow"):
         page.locator("input.choices__input").press_sequentially(name[-4:])
         page.locator(".choices__item--choice").get_by_text(name, exact=True).click()
-    until(lambda: {"<b>short val_loss", "long loss"} <= set(page.evaluate(LAST, "loss")))
+    until(lambda: {"<b>short val_loss", "slow loss"} <= set(page.evaluate(LAST, "loss")))
     last = cluster.runs["<b>short"].history.val_loss[5]
     assert page.evaluate(LAST, "loss")["<b>short val_loss"] == pytest.approx(last)
     page.screenshot(path=tmp_path / "runs.png")
