@@ -306,6 +306,7 @@ SUITES: dict[str, Callable[[Path], Suite]] = {
     "objectives": objectives.suite,
     "quality": tables.quality,
     "ids": tables.ids,
+    "id-memory": tables.id_memory,
     "small-fit": cores.small_fit,
     "search": searching.search,
     "trials": searching.trials,

@@ -34,13 +34,18 @@ def suite(folder: Path) -> Suite:
     best = peers.tuned("tensorflow", tasks)
     alone = [(task, replace(setting, one_thread=True)) for task, setting in best.items()]
 
+    def on_core(core: int) -> dict[tuple[Task, peers.Setting], Measured]:
+        """TensorFlow runs several ops at once, so a process would borrow its neighbour's core."""
+        os.sched_setaffinity(0, {core})  # That is this thread's, which the process inherits.
+        return peers.run("tensorflow", alone)
+
     def one_round() -> Round:
         with _usual_cluster() as dtf:
             for mode in _MODES:
                 for task in tasks:
                     yield f"{mode}|{task.batch_size}", training.fit_on(dtf, task, mode)
         with ThreadPoolExecutor(2) as pool:
-            both = list(pool.map(peers.run, ["tensorflow"] * 2, [alone] * 2))
+            both = list(pool.map(on_core, sorted(os.sched_getaffinity(0))[:2]))
         for order in alone:
             yield (
                 f"The cores|{order[0].batch_size}",

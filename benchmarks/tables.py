@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.metadata
 import itertools
 import os
@@ -16,6 +17,7 @@ import pandas as pd
 
 import dtf_lab
 from benchmarks import training
+from benchmarks.memory import peak_memory, tree_memory
 from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured, dense
 
@@ -57,6 +59,33 @@ def ids(folder: Path) -> Suite:
         [
             Comparison("Feed of two columns of 1M string ids", "ids", ("two columns of numbers",)),
             Comparison("The same, ten times the rows", "20M rows", ("2M rows",)),
+        ],
+    )
+
+
+def id_memory(folder: Path) -> Suite:
+    def gigabytes(paths: list[str], ids: int) -> tuple[float, float]:
+        """The peak of all processes, and what they hold once the model is dropped."""
+        table = dtf_lab.read(paths)
+        table = table.assign(user="user" + (table.a.astype(int) % ids).astype(str))
+        with training.cluster(worker=2) as dtf:
+            with peak_memory() as peak:
+                dtf.fit(
+                    dtf_lab.tabular(), table, features=["user"], ids=["user"], label="b", epochs=1
+                )
+            gc.collect()
+            return peak[0] / 1e9, tree_memory() / 1e9
+
+    def one_round() -> Round:
+        few, many = (gigabytes(_id_files(folder, 12), ids) for ids in (1000, 10**6))
+        for name, less, more in zip(("peak", "after"), few, many, strict=True):
+            yield name, Measured(more - less)
+
+    return Suite(
+        one_round,
+        [
+            Comparison("Memory that 1M string ids add to `tabular`", "peak", unit="GB"),
+            Comparison("What stays of it after the fit", "after", unit="GB"),
         ],
     )
 
