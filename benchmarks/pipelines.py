@@ -102,7 +102,7 @@ def in_keras(kind: str, folder: str, steps: int) -> Measured:
     if kind == "encoder":
         return _encoded(lambda model, images: model.predict(images, 32 * steps, verbose=0))
     model, data = _program(kind, folder, steps)
-    return _rate(kind, lambda **options: model.fit(data, **options))
+    return _rate(kind, lambda **options: model.fit(data, shuffle=False, **options))
 
 
 def suite(folder: Path) -> Suite:

@@ -18,6 +18,7 @@ from dtf_lab.model import hub, tensors
 from dtf_lab.model.building import id_reads
 
 _BATCH_BYTES = 1024 * 1024
+_LAYER_VALUES, _LEAST_ROWS = 2**20, 8  # A layer's output of more values would leave the cache.
 
 
 def _outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> Any:
@@ -41,6 +42,13 @@ def _named(model: Any, outputs: Any) -> dict[str, Any]:
 def classes_of(encoding: Encoding, output: str, outputs: int) -> list[Any] | None:
     classes = encoding.classes
     return classes.get(output) if isinstance(classes, dict) else classes if outputs == 1 else None
+
+
+def _widest(function: Any) -> int:
+    """The most values that any op gives for a row."""
+    shapes = (one.shape for op in function.graph.get_operations() for one in op.outputs)
+    by_row = (shape[1:].num_elements() for shape in shapes if shape.rank and shape[0] is None)
+    return max(filter(None, by_row), default=1)
 
 
 class Predictor:
@@ -75,6 +83,8 @@ class Predictor:
 
         self._step = tf.function(step, autograph=False)
         self._function = self._step.get_concrete_function(*tensors.specs(self._encoding))
+        if not tf.config.list_logical_devices("GPU"):
+            self._most = min(self._most, max(_LAYER_VALUES // _widest(self._function), _LEAST_ROWS))
         self._reads = id_reads.unchecked(id_reads.find(model, encoding))
 
     def as_outputs(self, values: list[Any]) -> Any:
@@ -90,7 +100,7 @@ class Predictor:
             raise unwrapped(error) from None
 
     def __call__(self, block: Block) -> NDArray[np.float32]:
-        size = int(np.clip(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32, self._most))
+        size = min(max(_BATCH_BYTES // max(self._encoding.row_bytes, 1), 32), self._most)
         runs = chunks([Mixture([block], None)], self._encoding, size)
         outputs = [self._predict(batch) for batch in batches(runs, size)]
         return np.concatenate([np.empty((0, len(self.columns)), np.float32), *outputs])

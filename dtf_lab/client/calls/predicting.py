@@ -194,6 +194,7 @@ def _rows_predicted(
             partition = Delayed(key, graph, layer=None)
             parts.append(dask.delayed(_predict)(partition, model, index, rows.survey.past(index)))
             lengths.append(dask.delayed(_rows)(partition))
+        lengths = rows.source.lengths() or lengths
         if as_array:
             counted = [dask.delayed(len)(part) for part in parts] if transform else lengths
             return _as_arrays(parts, link.client.compute(counted, sync=True), trained._predictor())

@@ -36,6 +36,10 @@ class Source:
         """A task graph and the key of each wanted partition in it."""
         raise NotImplementedError
 
+    def lengths(self) -> list[int] | None:
+        """The rows of each partition, if they are known without computing."""
+        return None
+
     def hold(self, engine: Engine, most_bytes: int) -> None:
         """Let partitions that start in this process stay on Dask once they have been sent."""
 

@@ -58,8 +58,16 @@ class MemorySource(Source):
     def select(self, columns: list[Name]) -> Source:
         return MemorySource(self.data[columns]) if isinstance(self.data, pd.DataFrame) else self
 
+    @property
+    def _size(self) -> int:
+        return math.ceil(self._rows / self.partitions)
+
+    def lengths(self) -> list[int]:
+        size, rows = self._size, range(self._rows)
+        return [len(rows[index * size :][:size]) for index in range(self.partitions)]
+
     def graph(self, indices: Sequence[int]) -> tuple[Graph, list[Any]]:
-        size = math.ceil(self._rows / self.partitions)
+        size = self._size
         keys = [(self._name, index) for index in indices]
         held = self._held
         graph = {k: DataNode(k, self._cut(k[1] * size, (k[1] + 1) * size)) for k in keys}

@@ -50,7 +50,7 @@ def distinct_rows(ids: Any, values: Any) -> tuple[Any, Any]:
     return distinct, tf.math.unsorted_segment_sum(values, places, tf.size(distinct))
 
 
-def _fused(optimizer: Any) -> contextlib.AbstractContextManager[None]:
+def fused(optimizer: Any) -> contextlib.AbstractContextManager[None]:
     """Keras's Adam takes twenty ops for each weight. TensorFlow has one for the same arithmetic."""
     plain = type(optimizer) in (keras.optimizers.Adam, keras.optimizers.AdamW)
     if not plain or optimizer.amsgrad or optimizer.gradient_accumulation_steps:
@@ -95,7 +95,7 @@ def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]], summed: bool = Tru
                 gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
         dense.append((gradient, variable))
     if dense:
-        with _fused(optimizer):
+        with fused(optimizer):
             optimizer.apply_gradients(dense)
     else:
         keras_internals.count_step(optimizer)

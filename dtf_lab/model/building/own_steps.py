@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.model.building import own_code, variables
+from dtf_lab.model.building import optimizers, own_code, variables
 from dtf_lab.model.state import OPTIMIZER
 
 
@@ -37,7 +37,8 @@ def checked(model: Any, optimizer: Any) -> Callable[..., Any]:
                 f"train_step updates {other.name!r}, which is no part of the model. Make its layer "
                 "an attribute of the model."
             )
-        return apply(grads, trainable_variables)
+        with optimizers.fused(optimizer):
+            return apply(grads, trainable_variables)
 
     return checking
 
@@ -81,8 +82,8 @@ def eagerly(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> dict[
 def _rehearse(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> list[str]:
     """With optimizers that are built, but change nothing."""
     before = [(one, one.numpy()) for one in (*model.variables, *own_code.loose_variables(model))]
-    optimizers = list(variables.optimizers_of(model).values())
-    for optimizer in optimizers:
+    every = list(variables.optimizers_of(model).values())
+    for optimizer in every:
 
         def build(_: Any, own: Any = None, optimizer: Any = optimizer) -> None:
             if not optimizer.built:
@@ -92,7 +93,7 @@ def _rehearse(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> lis
     try:
         return list(scalars(step(*batch)))
     finally:
-        for optimizer in optimizers:
+        for optimizer in every:
             del vars(optimizer)["apply"]
         for variable, value in before:
             variable.assign(value)

@@ -7,6 +7,7 @@ come out alike on every worker, so its shuffles get common seeds.
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ _SEEDS = dict.fromkeys(_SHUFFLES, (2, 3)) | {"Random": (0, 1)}
 _OWN_STATE = dict.fromkeys(_SEEDS, "DummySeedGenerator") | {"Cache": "DummyMemoryCache"}
 _UNREPEATABLE = re.compile(r"PyFunc|^Random|^Generator|^Shuffle|Variable|^Multinomial|^Truncated")
 _ENOUGH_FILES = 8  # For each worker, so that an uneven number of them matters little.
+_MANY_SLICES = 1000  # For each worker, so that keeping the same ones in every epoch does no harm.
 
 
 def _kind(node: Any) -> str:
@@ -126,6 +128,21 @@ class Graph:
         same = _kind(node) in _ONE_FOR_ONE | _SHUFFLES | {"Repeat", "Zip"}
         return self._count(self._input(node, 0)) if same else None
 
+    def _own_slices(self, node: Any) -> int:
+        """The number of its elements, if it slices plain arrays that nothing else reads."""
+        if _kind(node) != "TensorSlice":
+            return 0
+        parts = [node, *(self._input(node, place) for place in range(len(node.input)))]
+        uses = Counter(name.split(":")[0] for one in self.proto.node for name in one.input)
+        plain = all(one.op == "Const" and one.attr["dtype"].type != tf.variant for one in parts[1:])
+        return (self._count(node) or 0) if plain and all(uses[p.name] == 1 for p in parts) else 0
+
+    def _keep_slices(self, node: Any, rows: Any) -> None:
+        for place in range(len(node.input)):
+            stored = self._input(node, place).attr["value"].tensor
+            whole = tf.io.parse_tensor(stored.SerializeToString(), stored.dtype)
+            stored.ParseFromString(tf.io.serialize_tensor(tf.gather(whole, rows)).numpy())
+
     def _cuts(
         self, user: Any, place: int, size: int, batched: bool, zipped: bool
     ) -> list[tuple[Any, int]]:
@@ -143,7 +160,8 @@ class Graph:
             whole = kind != "GroupByWindow" and self._value(node, len(node.input) - 1)
             passes = not (batched or whole)
         elif kind in _SHUFFLES:  # After it, each worker gets other elements in each epoch.
-            passes = not all(_kind(one) in _CHEAP for one in self._before(node))
+            cheap = all(_kind(one) in _CHEAP for one in self._before(node))
+            passes = not cheap or self._own_slices(self._input(node, 0)) >= _MANY_SLICES * size
         elif kind in _EXPANDING:
             count = self._count(self._input(node, 0))
             passes = count is None or count % size == 0 or count >= _ENOUGH_FILES * size
@@ -180,6 +198,13 @@ class Graph:
                 node.input[1] = self._constant(name + f"-{rank}-of-{size}".encode())
         for user, place in cuts:
             source = self._input(user, place)
+            if (count := self._own_slices(source)) >= _MANY_SLICES * size:
+                # A shard would step over every element of the others. Where the order is to be
+                # shuffled, shares are drawn by chance, since every nth row may be of one kind.
+                mixed = _kind(user) in _SHUFFLES
+                order = np.random.default_rng(0).permutation(count) if mixed else np.arange(count)
+                self._keep_slices(source, np.sort(order[rank::size]))
+                continue
             for node in (one for one in self._before(source) if "deterministic" in one.attr):
                 node.attr["deterministic"].s = b"true"
             counts = [self._constant(np.int64(number)) for number in (size, rank)]

@@ -219,6 +219,8 @@ def assemble(
         own[:] = scores.with_chosen(own, chosen or ())
         if isinstance(loss, quantiles.QuantileLoss):
             own[:] = [quantiles.Pinball(loss.levels), *map(quantiles.OfPrediction, own)]
+        else:
+            own[:] = map(scores.row_by_row, own)
 
     def nested(by_field: dict[Field, Any]) -> Any:
         by_name = {field.name: value for field, value in by_field.items()}

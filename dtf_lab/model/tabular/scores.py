@@ -10,6 +10,12 @@ import keras
 from dtf_lab.common.errors import ArgumentError
 
 _THRESHOLDS = 1000  # A rare class has all its probabilities near 0.
+_PAIRING = {
+    "poisson": keras.losses.Poisson,
+    "hinge": keras.losses.Hinge,
+    "squaredhinge": keras.losses.SquaredHinge,
+    "kldivergence": keras.losses.KLDivergence,
+}
 
 
 def described(metric: Any) -> Any:
@@ -50,6 +56,14 @@ def with_chosen(usual: list[Any], chosen: Sequence[Any]) -> list[Any]:
             made.name = "pr_auc"
         found.append(made)
     return found
+
+
+def row_by_row(metric: Any) -> Any:
+    """Some of Keras's metrics would pair every label of a batch with every prediction."""
+    kind = metric if isinstance(metric, str) else type(metric).__name__
+    if (loss := _PAIRING.get(kind.replace("_", "").lower())) is None:
+        return metric
+    return keras.metrics.MeanMetricWrapper(loss(reduction=None), getattr(metric, "name", metric))
 
 
 def auc() -> Any:

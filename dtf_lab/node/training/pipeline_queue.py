@@ -91,10 +91,12 @@ class PipelineQueue:
             target=self._fill, args=[batches], name="dtf-pipeline", daemon=True
         ).start()
 
-    def _has_room(self) -> bool:
+    def _is_below(self, share: float) -> bool:
+        """Whether less than that share of the queue is filled."""
         count, nbytes = self.held
         most = 2 if self._dealer or self._hand else _MOST_BATCHES
-        return count < most and (not count or nbytes < self._work.spec.settings.queue_bytes / 2)
+        room = self._work.spec.settings.queue_bytes / 2
+        return count < max(share * most, 2) and (not count or nbytes < share * room)
 
     def _fill(self, batches: Iterator[Tensors]) -> None:
         ended = self._work.ended
@@ -103,7 +105,8 @@ class PipelineQueue:
                 with self._changed:
                     self._ready.append(batch)
                     self._changed.notify_all()
-                    self._changed.wait_for(lambda: ended.is_set() or self._has_room())
+                    if not self._is_below(1):  # To wake for each batch would slow small steps.
+                        self._changed.wait_for(lambda: ended.is_set() or self._is_below(0.5))
                 if ended.is_set():
                     break
         except BaseException as error:
@@ -125,5 +128,7 @@ class PipelineQueue:
             work.check()
             if self._error:
                 raise self._error
-            self._changed.notify_all()
-            return self._ready.popleft() if self._ready else None
+            batch = self._ready.popleft() if self._ready else None
+            if self._is_below(0.5):
+                self._changed.notify_all()
+            return batch

@@ -62,6 +62,12 @@ KEPT_WHOLE = {
     "zipped": lambda: (
         D.zip(rows().filter(lambda n: n > 4), rows()).map(lambda *both: tf.stack(both)).batch(4)
     ),
+    "many slices": lambda: rows(3001).shuffle(99).batch(500),
+    "many zipped": lambda: (
+        D.zip(rows(3001), D.range(3001)).map(lambda *both: tf.stack(both)).batch(500)
+    ),
+    "many twice": lambda: (same := rows(3001)).concatenate(same).batch(500),
+    "many texts": lambda: D.from_tensor_slices([*map(str, range(3001))]).shuffle(9).batch(500),
     "one file": lambda: D.range(1).flat_map(lambda _: rows()).batch(4),
     "cached": lambda: rows().cache().shuffle(9).repeat(2).batch(4),
 }
@@ -81,6 +87,11 @@ def test_the_shares_make_up_the_dataset_in_every_epoch(name):
 def test_each_epoch_has_an_order_of_its_own():
     first, second = shares(rows().shuffle(50).batch(4))
     assert elements(first[0]) != elements(second[0])
+
+
+def test_a_shuffled_share_is_not_of_one_kind_where_the_kinds_take_turns():
+    (epoch,) = shares(D.from_tensor_slices(np.arange(6000) % 3).shuffle(99).batch(500), epochs=1)
+    assert all(len(kinds) == 3 and min(kinds.values()) > 550 for kinds in map(elements, epoch))
 
 
 def test_a_folder_of_images_is_divided(tmp_path):

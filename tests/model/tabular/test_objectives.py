@@ -39,7 +39,15 @@ def test_precision_is_that_of_the_rare_class_whichever_is_predicted(cluster):
 
 def test_counts_are_never_negative_and_quantiles_never_cross(cluster, tmp_path):
     options, test = {"features": ["x"], "epochs": 20, "batch_size": 32, "seed": 0}, rows(seed=1)
-    counts = cluster.fit(tabular("counts"), rows(), label="visits", **options).predict(test)
+    trained = cluster.fit(tabular("counts", metrics=["hinge"]), rows(), label="visits", **options)
+    trained.save(tmp_path / "counts")
+    counts, scores = (
+        trained.predict(test),
+        cluster.evaluate(dtf_lab.load(tmp_path / "counts"), test),
+    )
+    mean, y = counts.prediction, test.visits
+    assert scores["poisson"] == pytest.approx((mean - y * np.log(mean)).mean(), rel=1e-3)
+    assert scores["hinge"] == pytest.approx((1 - y * mean).clip(0).mean(), rel=1e-3)
     assert (
         counts.prediction.min() > 0
         and np.median(abs(np.log(counts.prediction) - test.x + 1)) < 0.15
