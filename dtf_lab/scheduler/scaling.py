@@ -134,7 +134,9 @@ class Scaler:
         warnings = await supervisor.open_servers()
         if not self._own_code_runs():
             # A server cannot learn of new addresses, so its node is replaced.
-            stale = [n.name for n in supervisor.nodes.values() if n.tf_spec != supervisor.tf_spec()]
+            spec, hosts = supervisor.tf_spec(), supervisor.hosts_among(supervisor.nodes)
+            nodes = supervisor.nodes.values()
+            stale = [n.name for n in nodes if n.tf_spec != spec or n.host != hosts[n.name]]
             if free := [name for name in stale if not self._allocations.holders(name)]:
                 supervisor.relaunch(free)
                 await supervisor.settled(cluster)

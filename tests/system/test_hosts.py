@@ -120,7 +120,6 @@ def grow_onto_a_second_host(address, second):
         dtf.stop()
 
 
-@pytest.mark.extra
 def test_a_fit_on_loopback_grows_onto_a_second_host_without_a_restart(network, tmp_path):
     address = network.start_dask([1])
     own = ["--host", network.address(2), "--nthreads", 1, "--no-nanny"]
