@@ -62,7 +62,8 @@ def _tweets() -> pd.DataFrame:
 
 def _ratings() -> pd.DataFrame:
     frame = _r("lme4", "InstEval", "y")().astype({"y": float})
-    return frame.astype({"s": str, "d": str, "dept": str})
+    # Whole numbers as text might be amounts or codes, so `fit` would ask which.
+    return frame.assign(**{name: name + frame[name].astype(str) for name in ("s", "d", "dept")})
 
 
 def _emails() -> pd.DataFrame:
