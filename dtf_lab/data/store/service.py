@@ -10,7 +10,6 @@ from typing import Any, NoReturn, TypeVar
 from distributed.comm.addressing import get_address_host
 
 from dtf_lab.common.errors import DtfError
-from dtf_lab.common.process import memory
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.store import messages, pieces
 from dtf_lab.data.store.files import RowStore
@@ -67,7 +66,6 @@ class StoreService:
     @handles(messages.ReleaseRows)
     async def release(self, datasets: list[str]) -> None:
         await asyncio.to_thread(self.store.release, datasets)
-        await asyncio.to_thread(memory.relieve, 0)  # What encoding them took is kept for reuse.
 
     @handles(messages.FindPieces)
     async def find(self, dataset: str, spans: list[Span]) -> list[tuple[Piece, bool]]:
