@@ -120,6 +120,7 @@ def test_dask_runs_named_graphs_functions_and_pauses():
             return dask_scheduler.workers[address].status.name
 
         assert (answer, client.run_on_scheduler(pause)) == (3, "paused")
+        assert dask_internals.lives_with_a_client(client.cluster.workers[0])
         (dashboard,) = [
             a
             for a in client.cluster.scheduler.http_application.applications

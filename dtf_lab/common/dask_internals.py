@@ -11,7 +11,7 @@ from typing import Any
 
 from dask._expr import LLGExpr
 from dask._task_spec import DataNode, GraphNode, Task, TaskRef, convert_legacy_graph
-from distributed.client import _current_client
+from distributed.client import Client, _current_client
 from distributed.protocol import decompress
 from distributed.protocol.serialize import merge_and_deserialize
 
@@ -48,6 +48,11 @@ async def run_on_scheduler(client: Any, function: Callable[..., Any], *args: Any
 async def run_on_workers(client: Any, function: Callable[..., Any], *args: Any) -> dict[str, Any]:
     """The answers of those Dask workers that give one."""
     return await client._run(function, *args, on_error="ignore")
+
+
+def lives_with_a_client(worker: Any) -> bool:
+    """Whether a Dask worker is in its user's process. Its tasks may have a client of their own."""
+    return not worker.nanny and any(one is not worker._client for one in Client._instances)
 
 
 def set_paused(scheduler: Any, address: str, paused: bool) -> None:

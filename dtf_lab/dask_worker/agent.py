@@ -20,7 +20,7 @@ import dask.config
 import pyarrow as pa
 from distributed import WorkerPlugin
 
-from dtf_lab.common import modules
+from dtf_lab.common import dask_internals, modules
 from dtf_lab.common.errors import ClusterError, DtfError, NodeLost
 from dtf_lab.common.logs import is_news, tolerating
 from dtf_lab.common.pickling import Pickled
@@ -108,7 +108,8 @@ class Agent(WorkerPlugin):
             pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own takes twice what it is asked.
         if threading.current_thread() is not threading.main_thread():
             return
-        modules.serve_others()  # Only a Dask worker with a process of its own gets this far.
+        if not dask_internals.lives_with_a_client(worker):  # As under an asynchronous client.
+            modules.serve_others()
         # A queue gives notice with SIGTERM. Closing in good order lets the nodes hand over.
         self._handlers[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._given_notice)
         if worker.nanny:

@@ -1,4 +1,5 @@
 import asyncio
+import sys
 
 import pytest
 import tensorflow as tf
@@ -6,6 +7,7 @@ from distributed import Client, get_worker, wait, worker_client
 
 import dtf_lab
 from dtf_lab import start_tensorflow
+from dtf_lab.common import modules
 from tests.support import dask_client, listening, numbered, until
 
 pytestmark = pytest.mark.slow
@@ -65,3 +67,7 @@ def test_an_asynchronous_client_awaits_it():
         return port
 
     assert not listening(asyncio.run(main()))
+    # That Dask worker lived in this process, whose own modules no model that arrives may replace.
+    own = sys.modules["tests.support"]
+    modules.receive(modules.sources_for(["tests.support"]))
+    assert sys.modules.get("tests.support") is own

@@ -50,7 +50,10 @@ def dtf(tmp_path_factory):
         command = [sys.executable, "-c", KERNEL, address, tmp_path_factory.mktemp("kept")]
         assert subprocess.run(command, cwd=ROOT).returncode == -9
         with Client(address, set_as_default=False) as client:
-            yield dtf_lab.connect(client)
+            connected = dtf_lab.connect(client)
+            client.run(gc.disable)  # An idle Dask worker may not collect for a long time.
+            connected.runs["night"].result(120)
+            yield connected
 
 
 def drivers_home(dtf):
@@ -69,8 +72,7 @@ def kill_the_driver(dtf):
 
 
 def test_a_fit_outlives_its_kernel_with_its_data(dtf):
-    dtf.client.run(gc.disable)  # An idle Dask worker may not collect for a long time.
-    assert visits(dtf.runs["night"].result(120)) == {3}
+    assert visits(dtf.runs["night"].result()) == {3}
     until(lambda: not dtf.client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
     dtf.client.run(gc.enable)
 

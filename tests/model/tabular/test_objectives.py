@@ -20,7 +20,7 @@ def rows(count=4000, seed=0):
 
 
 def test_precision_is_that_of_the_rare_class_whichever_is_predicted(cluster):
-    options, test = {"label": "status", "features": ["x"], "epochs": 6}, rows(seed=1)
+    options, test = {"label": "status", "features": ["x"], "epochs": 6, "seed": 0}, rows(seed=1)
     usual = cluster.fit(tabular(), rows(), **options)
     chosen = cluster.fit(
         tabular(positive="late", metrics=["recall", keras.metrics.AUC(curve="PR")]),
@@ -30,10 +30,12 @@ def test_precision_is_that_of_the_rare_class_whichever_is_predicted(cluster):
     assert usual.classes == ["late", "ok"] == chosen.classes[::-1]
     assert chosen.predict(test).prediction.mean() == pytest.approx(0.05, abs=0.02)
     for trained in (usual, chosen):
-        found, order = cluster.evaluate(trained, test), trained.predict(test).prediction.argsort()
-        hits = (test.status == "late").to_numpy()[order][:: 1 if trained is usual else -1]
-        exact = (hits.cumsum() / np.arange(1, len(hits) + 1))[hits].mean()
-        assert found["average_precision"] == pytest.approx(exact, abs=0.01) and found["auc"] > 0.7
+        found, hits = cluster.evaluate(trained, test), (test.status == "late").to_numpy()
+        # Rows between the same two of the 1,000 thresholds are tied.
+        levels = np.ceil(999 * trained.predict(test).prediction.to_numpy())
+        levels *= -1 if trained is usual else 1
+        exact = np.mean([hits[levels >= level].mean() for level in levels[hits]])
+        assert found["average_precision"] == pytest.approx(exact, abs=0.002) and found["auc"] > 0.7
     assert found["pr_auc"] < 0.2 and "recall" in chosen.history
 
 
