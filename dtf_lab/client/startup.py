@@ -104,12 +104,28 @@ def local_options() -> dict[str, Any]:
     }
 
 
+def fewer_wakeups() -> dask.config.set:
+    """For making a local Dask cluster, whose timers would take a twentieth of two cores."""
+    slower = {
+        "worker.profile.interval": ("10ms", "100ms"),
+        "admin.tick.interval": ("20ms", "500ms"),
+    }
+    return dask.config.set(
+        {
+            f"distributed.{key}": ours
+            for key, (usual, ours) in slower.items()
+            if dask.config.get(f"distributed.{key}") == usual
+        }
+    )
+
+
 def local_client() -> Client:
     main = sys.modules["__main__"]
     if getattr(main, "__file__", "").endswith((".ipy", ".ipynb")):
         # Each new Dask worker would run that file as Python, unless it takes it for a package's.
         main.__spec__ = ModuleSpec("__main__", None)
-    client = Client(**local_options())
+    with fewer_wakeups():
+        client = Client(**local_options())
     keys.keep(client.scheduler.address, client.security)
     return client
 

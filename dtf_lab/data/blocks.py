@@ -85,10 +85,17 @@ class Mixture:
         self._order: NDArray[np.int64] | None = None
         if not blocks:
             return
-        for key, first in blocks[0].arrays.items():
-            pieces = [block.arrays[key] for block in blocks]
-            self._arrays[key] = first if len(blocks) == 1 else memory.concatenate(pieces)
-        if seed is None and not blocks[0].lead and all(block.ends is None for block in blocks):
+        pieces = {key: [block.arrays[key] for block in blocks] for key in blocks[0].arrays}
+        plain = not blocks[0].lead and all(block.ends is None for block in blocks)
+        if plain and seed is not None:
+            # Shuffled here, beside the steps, a batch is a slice that TensorFlow takes as it is.
+            places = np.empty(self.rows, np.intp)
+            places[np.random.default_rng(seed).permutation(self.rows)] = np.arange(self.rows)
+            self._arrays = {key: memory.scattered(some, places) for key, some in pieces.items()}
+            return
+        for key, some in pieces.items():
+            self._arrays[key] = some[0] if len(some) == 1 else memory.concatenate(some)
+        if plain:
             return
         starts = np.cumsum([0, *(block.stored for block in blocks[:-1])])
         self._order = np.concatenate([b.places + at for b, at in zip(blocks, starts, strict=True)])

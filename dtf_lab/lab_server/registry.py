@@ -201,7 +201,8 @@ class Registry:
         async with self._turn:
             if self._own is None:
                 startup = await _startup()
-                self._local = await LocalCluster(asynchronous=True, **startup.local_options())
+                with startup.fewer_wakeups():
+                    self._local = await LocalCluster(asynchronous=True, **startup.local_options())
                 async with Client(self._local, asynchronous=True, set_as_default=False) as client:
                     await startup.prepare_scheduler(client, check_workers=False)
                 address = self._local.scheduler_address

@@ -93,6 +93,23 @@ def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
     return array.take(rows, axis=0, out=out, mode="clip")
 
 
+def scattered(arrays: list[NDArray[Any]], places: NDArray[Any]) -> NDArray[Any]:
+    """The arrays' rows in one array, each at its place. That is one copy, and it reads in order."""
+    out, start = empty((len(places), *arrays[0].shape[1:]), arrays[0].dtype), 0
+    for array in arrays:
+        rows = np.ascontiguousarray(array, out.dtype)
+        _as_items(out)[places[start : start + len(rows)]] = _as_items(rows)
+        start += len(rows)
+    return out
+
+
+def _as_items(array: NDArray[Any]) -> NDArray[Any]:
+    """NumPy moves a row several times faster if that is a single item."""
+    if array.ndim == 1 or array.dtype.hasobject or not array.size:
+        return array
+    return array.reshape(len(array), -1).view(f"V{array[0].nbytes}")[:, 0]
+
+
 def concatenate(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     shape = (sum(map(len, arrays)), *arrays[0].shape[1:])
     return np.concatenate(arrays, out=empty(shape, arrays[0].dtype))

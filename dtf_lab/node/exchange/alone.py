@@ -9,6 +9,7 @@ import tensorflow as tf
 from dtf_lab.model.building import optimizers, tracing
 from dtf_lab.model.state import FitPlan
 from dtf_lab.node.exchange.base import Exchange, Turn
+from dtf_lab.node.training import calls
 from dtf_lab.node.training.batches import Batches
 from dtf_lab.node.training.loops import Loop
 
@@ -19,7 +20,8 @@ class Alone(Exchange):
         # dtf_lab's own models count on it, and a user's own learns as it does under Keras.
         self._summed = bool(plan.blueprint.spec.version) or plan.blueprint.plain_loss
         steps = plan.epoch_steps * plan.epochs
-        self.loop = Loop(self._step, trace.specs, plan.batch_size, steps, self.wants_xla())
+        xla, heavy = self.wants_xla(), calls.is_heavy(self.step_work)
+        self.loop = Loop(self._step, trace.specs, plan.batch_size, steps, xla, heavy)
 
     def _step(self, *batch: Any) -> None:
         updates = []

@@ -62,9 +62,14 @@ class Exchange:
         prefix = f"{OPTIMIZER}/{self.name_of(table)}/"
         return [v for n, v in self.state.items() if n.startswith(prefix) and v.shape == table.shape]
 
+    @property
+    def step_work(self) -> int:
+        """About how many multiplications a step makes."""
+        dense = (variable for variable in self.trace.graded if not self.is_table(variable))
+        return self.plan.batch_size * sum(map(steps.size_of, dense))
+
     def wants_xla(self) -> bool:
-        work = self.plan.batch_size * sum(map(steps.size_of, self.trace.graded))
-        return calls.pays(self.plan.compiled_steps, work, self.trace.function)
+        return calls.pays(self.plan.compiled_steps, self.step_work, self.trace.function)
 
     def prepare(self) -> None:
         """Trace what the first step needs, while the first rows are still being read."""

@@ -2,7 +2,8 @@
 
 Workers pair up along the bits of their rank, which takes log2(n) exchanges. Small vectors are
 swapped whole; large ones are halved at each exchange and gathered back, so that a worker sends at
-most twice the vector however many workers there are.
+most twice the vector however many workers there are. Neighbours in rank meet first, and so with the
+most bytes. If they are on one host, they swap through shared memory.
 """
 
 from __future__ import annotations
@@ -15,11 +16,14 @@ import socket
 import ssl
 import sys
 import time
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.node.sockets import mailboxes
 from dtf_lab.protocol.transport import network
 
 _HALVING_BYTES = 512 * 1024
@@ -120,12 +124,29 @@ def _joined(first: list[NDArray[Any]], second: list[NDArray[Any]]) -> list[NDArr
     return [np.concatenate(pair) for pair in zip(first, second, strict=True)]
 
 
+def _meet(peer: socket.socket) -> None:
+    """A byte each way orders the nodes' use of shared memory, and shows if the peer is gone."""
+    peer.sendall(b".")
+    _linger(peer)
+    if not peer.recv(1):
+        raise ConnectionResetError("the peer closed the connection")
+
+
 class AllReduce:
-    def __init__(self, rank: int, size: int, peers: dict[int, socket.socket]) -> None:
+    """`near` are the ranks that have this host's address."""
+
+    def __init__(
+        self, rank: int, size: int, peers: dict[int, socket.socket], near: Collection[int] = ()
+    ) -> None:
         self._rank, self._size, self._peers = rank, size, peers
         self._core = _core(size)
         self._bits = [1 << bit for bit in range(self._core.bit_length() - 1)]
         self._scratch: NDArray[Any] = np.empty(0)
+        self._shared = {
+            other: mailboxes.agreed(peers[other], partial(_meet, peers[other]))
+            for other in (rank ^ bit for bit in self._bits)
+            if other in near and rank < self._core
+        }
 
     def __call__(self, vector: NDArray[Any]) -> None:
         if self._size == 1:
@@ -159,17 +180,24 @@ class AllReduce:
             _trade(extra, arrays)
         return arrays
 
+    def _swap_with(self, other: int, given: NDArray[Any], taken: NDArray[Any], adds: bool) -> None:
+        if shared := self._shared.get(other):
+            shared.swap(given, taken, adds)
+        elif adds:
+            _swap(self._peers[other], given, self._scratch[: len(taken)])
+            taken += self._scratch[: len(taken)]
+        else:
+            _swap(self._peers[other], given, taken)
+
     def _reduce(self, vector: NDArray[Any], bits: list[int]) -> None:
         if not bits:
             return
-        peer = self._peers[self._rank ^ bits[0]]
+        other = self._rank ^ bits[0]
         if vector.nbytes < _HALVING_BYTES:
-            _swap(peer, vector, self._scratch[: len(vector)])
-            vector += self._scratch[: len(vector)]
+            self._swap_with(other, vector, vector, adds=True)
             return self._reduce(vector, bits[1:])
         halves = vector[: len(vector) // 2], vector[len(vector) // 2 :]
         kept, given = reversed(halves) if self._rank & bits[0] else halves
-        _swap(peer, given, self._scratch[: len(kept)])
-        kept += self._scratch[: len(kept)]
+        self._swap_with(other, given, kept, adds=True)
         self._reduce(kept, bits[1:])
-        _swap(peer, kept, given)
+        self._swap_with(other, kept, given, adds=False)

@@ -98,20 +98,24 @@ class Circle:
         self.port = listen(work, plan.token, self._callers.put)
 
     def connect(self, places: dict[str, Opened]) -> None:
-        work, names = self._work, self._names
-        partners = allreduce.partners(self.rank, self.size)
+        work, hosts = self._work, [places[name].host for name in self._names]
+        # Side by side, the workers of a host sum among themselves before any bytes leave it.
+        names = sorted(self._names, key=lambda name: hosts.index(places[name].host))
+        rank = names.index(work.spec.name)
+        near = [other for other, name in enumerate(names) if places[name].host == work.host]
+        partners = allreduce.partners(rank, self.size)
         peers: dict[int, socket.socket] = {}
         try:
-            for other in (other for other in partners if other < self.rank):
+            for other in (other for other in partners if other < rank):
                 peers[other] = dial(work, names[other], places[names[other]], self._token)
-                peers[other].sendall(struct.pack("!i", self.rank))
+                peers[other].sendall(struct.pack("!i", rank))
             while len(peers) < len(partners):
                 caller = self._callers.get(timeout=3 * work.spec.settings.connect_timeout)
                 peers[struct.unpack("!i", network.read(caller, 4))[0]] = caller
+            self._all = allreduce.AllReduce(rank, self.size, peers, near)
         except (OSError, queue.Empty):
             missing = next((other for other in partners if other not in peers), partners[0])
             raise NodeLost(f"{work.spec.name} cannot reach {names[missing]}.") from None
-        self._all = allreduce.AllReduce(self.rank, self.size, peers)
 
     def _guarded(self, operation: Callable[[T], R], argument: T) -> R:
         try:

@@ -12,7 +12,6 @@ from dtf_lab.model.building import id_reads
 from dtf_lab.model.building.id_reads import Read
 from dtf_lab.model.state import WHOLE_BATCHES
 from dtf_lab.node.tables.lookups import Lookups
-from dtf_lab.node.training import calls
 from dtf_lab.node.work import Work
 
 
@@ -58,8 +57,7 @@ class _OfRows(Batches):
         super().__init__(work, reads, lookups)
         self._stream = work.stream(feed)
         self.size = self._stream.layout.batch_size
-        # Between calls all threads but one stand still, so a node with several takes longer runs.
-        longer = 8 if self._lookups else 1 if calls.single_threaded() else 4
+        longer = 8 if self._lookups else 4  # Each call into TensorFlow makes up to a run's steps.
         self._cursor = Cursor(self._stream.epoch(longer * CHUNK_BYTES))
 
     def _next(self, steps: int) -> Tensors | None:

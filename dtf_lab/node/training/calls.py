@@ -74,9 +74,14 @@ class Call:
         self._optimise()
 
 
+def is_heavy(work: int) -> bool:
+    """Whether a step of so many multiplications spends its time in kernels, not between them."""
+    return work > _MOST_WORK
+
+
 def pays(steps: int, work: int, concrete: Any = None) -> bool:
     """Whether to use XLA for so many steps of that much work. It rests on no timing."""
-    if steps < _LEAST_STEPS or (work > _MOST_WORK and not _has_gpu()):
+    if steps < _LEAST_STEPS or (is_heavy(work) and not _has_gpu()):
         return False
     operations = _operations(concrete) if concrete else []
     # The gradient of a mean picks sizes out of a shape, which no data can lead astray.

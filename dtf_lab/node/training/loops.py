@@ -32,13 +32,14 @@ class Loop:
         size: int,
         steps: int = 0,
         xla: bool = False,
+        heavy: bool = False,
     ) -> None:
         self._step, self._size = tf.function(step, autograph=False, input_signature=specs), size
         self._made, self._at_once = 0, 1
         count = tf.TensorSpec((), tf.int32)
         self._plain = calls.Call(self._step, specs)
-        # A loop would cost a single thread the executor that suits it.
-        looped = steps >= _LEAST_LOOPED and not calls.single_threaded()
+        # A loop costs a single thread the executor that suits it, which light steps need.
+        looped = steps >= _LEAST_LOOPED and (heavy or not calls.single_threaded())
         self._looped = calls.Call(self._whole_batches, [count, *specs]) if looped else None
         # XLA compiles for each shape, so its rows go into buffers that always have the same.
         row_bytes = sum(4 * math.prod(n or 1 for n in spec.shape[1:]) for spec in specs)
