@@ -265,6 +265,7 @@ class Agent(WorkerPlugin):
     ) -> tuple[T, NodeReport]:
         if isinstance(message, End):
             self._parcels.end(message.ending)
+            memory.give_back()
         node = self._nodes.get(name)
         result, beat = await self.call_node(name, message)
         assert node is not None

@@ -115,6 +115,7 @@ def node_environment(threads: int, gpus: tuple[str, ...]) -> dict[str, str]:
 
 def _launcher_environment(slack: int) -> dict[str, str]:
     defaults = {"TF_CPP_MIN_LOG_LEVEL": "3", "OPENBLAS_NUM_THREADS": "1"}
+    defaults["TF_ONEDNN_USE_SYSTEM_ALLOCATOR"] = "1"  # Its own never gives a model's memory back.
     if slack >= _LARGEST_REUSED:
         # Larger tensors are mapped afresh at every step. In small pages, that takes a third of it.
         defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"

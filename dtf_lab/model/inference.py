@@ -15,7 +15,7 @@ from dtf_lab.data.blocks import Block, Mixture, Tensors, batches, chunks
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.reading import unwrapped
 from dtf_lab.model import hub, tensors
-from dtf_lab.model.building import id_reads
+from dtf_lab.model.building import cudnn, id_reads
 
 _BATCH_BYTES = 1024 * 1024
 _LAYER_VALUES, _LEAST_ROWS = 2**20, 8  # A layer's output of more values would leave the cache.
@@ -23,7 +23,8 @@ _LAYER_VALUES, _LEAST_ROWS = 2**20, 8  # A layer's output of more values would l
 
 def _outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> Any:
     data = hub.preprocessed(model, tensors.for_model(model, inputs, list(batch)))
-    return model.predict_step(data)
+    with cudnn.avoided_for_empty_lists(model, inputs):
+        return model.predict_step(data)
 
 
 def named_outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> dict[str, Any]:

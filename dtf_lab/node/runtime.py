@@ -204,8 +204,11 @@ class Runtime:
             for thread in list(work.calls):
                 thread.join(max(deadline - time.monotonic(), 0))
                 stuck |= thread.is_alive()
-            memory.give_back()  # The rows that were kept between epochs.
-        return (stuck, self._strategies.spent and work is not None), self.beat()
+        spent, before = self._strategies.spent and work is not None, work and work.resident
+        del work
+        if before:
+            memory.clear_up(before)
+        return (stuck, spent), self.beat()
 
     @handles(Predict)
     def predict(

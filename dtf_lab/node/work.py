@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from dtf_lab.common.errors import JobCancelled
 from dtf_lab.common.logs import tolerating
+from dtf_lab.common.process import memory
 from dtf_lab.data.feed.messages import Attach
 from dtf_lab.data.feed.streams import Stream
 from dtf_lab.node.meter import COMPUTING, WAITING, Meter
@@ -26,6 +27,7 @@ class Work:
         self.tls, self.pausing = tls, False
         self.attempt, self.spec, self.meter = attempt, spec, meter
         self.host = spec.host  # Where the job's other nodes can reach this one.
+        self.resident = memory.resident()  # Before the job.
         self.ended = threading.Event()
         self.calls: set[threading.Thread] = set()
         self.streams: dict[str, Stream] = {}

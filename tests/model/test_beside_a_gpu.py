@@ -7,10 +7,13 @@ import pytest
 import tensorflow as tf
 
 import dtf_lab
+from dtf_lab.data.encoding.codecs.ids import Ids
 from dtf_lab.data.encoding.codecs.numbers import Number
 from dtf_lab.data.encoding.spec import Encoding, Field
 from dtf_lab.model.building import tracing
 from dtf_lab.model.building.blueprint import Blueprint
+from dtf_lab.model.inference import Predictor
+from dtf_lab.node.training import calls
 from tests.support import small_model
 
 X = Field("x", None, "matrix", tuple(Number(name, "float") for name in "abc"))
@@ -55,3 +58,24 @@ def test_a_recurrent_model_that_is_exported_beside_a_gpu_runs_without_one(
     serve = tf.saved_model.load(tmp_path).signatures["serving_default"]
     found = serve(**dict.fromkeys("abc", tf.ones((1, 2), tf.float64)))["prediction"]
     np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_convolutions_get_xla_only_beside_a_gpu(monkeypatch):
+    middle = keras.layers.Reshape((8, 1)), keras.layers.Conv1D(2, 3), keras.layers.Flatten()
+    function = tracing.build(Blueprint.of(small_model(*middle)), ENCODING, 0).function
+    assert not calls.pays(10**6, 1000, function)
+    list_a_gpu(monkeypatch)
+    assert calls.pays(10**6, 10**9, function)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_lists_that_may_be_empty_stay_clear_of_cudnn(monkeypatch, padded):
+    words = Field("x", None, "lone", (Ids("words", shape=(4,), padded=padded, size=9),))
+    encoding = Encoding((words, ENCODING.fields[1]))
+    layers = keras.layers.Embedding(9, 2, mask_zero=True), keras.layers.LSTM(1)
+    model = keras.Sequential([keras.Input((4,), dtype="int64"), *layers])
+    model.compile("sgd", "mse")
+    list_a_gpu(monkeypatch)
+    scoring = tracing.Trace(model, encoding, False, None, None).function
+    for function in (scoring, Predictor(model, encoding)._function):
+        assert (b"CudnnRNN" in function.graph.as_graph_def().SerializeToString()) != padded

@@ -20,6 +20,7 @@ from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, JobCancelled, TrainingFailed
 from dtf_lab.common.logs import warn
 from dtf_lab.common.options.checks import whole_number
+from dtf_lab.common.process import memory
 from dtf_lab.data.sources.base import Source
 from dtf_lab.driver import detached
 from dtf_lab.driver.fit.arguments.earlier import Earlier, continued
@@ -103,9 +104,12 @@ def start_fit(
     driver = Folds if request.fit.folds else Fit
     if request.detached:
         return _detached(link, "fit", request, partial(driver, request=request, counts=counts))
-    fit = driver(link, request, counts)
+    fit, before = driver(link, request, counts), memory.resident()
+
+    remote = fit.remote
 
     def work() -> TrainedModel:
+        nonlocal fit
         try:
             fit.run()
         except BaseException as error:
@@ -120,12 +124,15 @@ def start_fit(
             run._status()
         assert outcome is not None
         run._trained = run._model_of(outcome, fit.model)
+        outcome = replace(outcome, state={})  # The model has it now.
+        del fit
+        memory.clear_up(before)
         return run._trained
 
-    run = Run(link, _unstarted(fit.remote, "fit"), work, fit.remote.stop)
+    run = Run(link, _unstarted(remote, "fit"), work, remote.stop)
     run._outcome, fit.caller = fit.outcome, run._caller if awaited else None
-    run._start(fit.remote.begun)
-    link.runs[fit.remote.attempt.job] = link.newest_run = run
+    run._start(remote.begun)
+    link.runs[remote.attempt.job] = link.newest_run = run
     return run
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import gc
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ import psutil
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_POOLED_BYTES = 128 * 1024
+_POOLED_BYTES, _WORTH_COLLECTING = 128 * 1024, 256 * 2**20
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
@@ -30,16 +31,27 @@ def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
 
 
 def give_back() -> None:
-    """Return freed memory to the system, where the allocator is glibc's."""
+    """Return freed memory to the system: Arrow's, and the rest where the allocator is glibc's."""
+    pa.default_memory_pool().release_unused()
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def relieve(limit: float) -> None:
     """Stop keeping freed memory for reuse, once this process takes more than the `limit`."""
-    if psutil.Process().memory_info().rss > limit:
-        pa.default_memory_pool().release_unused()
+    if resident() > limit:
         give_back()
+
+
+def resident() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def clear_up(before: int) -> None:
+    """After a job. Keras's models hold themselves in cycles, but collecting takes a moment."""
+    if resident() > before + _WORTH_COLLECTING:
+        gc.collect()
+    give_back()
 
 
 def peak(pid: int | None = None) -> int:

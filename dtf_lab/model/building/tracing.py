@@ -16,6 +16,7 @@ from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import hub, keras_internals, tensors
 from dtf_lab.model.building import (
+    cudnn,
     embeddings,
     input_errors,
     own_code,
@@ -95,6 +96,7 @@ class Trace:
         self.remote = lookup.remote if lookup else None
         step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as shadowing:
+            shadowing.enter_context(cudnn.avoided_for_empty_lists(model, encoding))
             if plain_loss:
                 shadowing.enter_context(_reporting_no_penalties(model))
             for layer in embeddings.layers_of(model) if lookup else ():

@@ -20,7 +20,7 @@ from dtf_lab.common.process import memory
 from dtf_lab.common.process.context import setting
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.model import keras_internals
-from dtf_lab.model.building.shadowing import replaced
+from dtf_lab.model.building import cudnn
 from dtf_lab.model.export.raw_inputs import RawInputs, Serving, class_values
 from dtf_lab.model.inference import classes_of, named_outputs
 from dtf_lab.model.sharded_embedding import ROWS, layers_apart
@@ -89,9 +89,7 @@ def _write(model: Any, serving: Serving, folder: Path) -> None:
     tables = _whole_tables(model) if serving.calls_model else {}
     with contextlib.ExitStack() as shadowing:
         shadowing.enter_context(setting(ROWS, lambda layer, ids: tf.gather(tables[id(layer)], ids)))
-        for layer in every:  # Beside a GPU, Keras would trace an op that only a GPU can run.
-            if hasattr(layer, "use_cudnn"):
-                shadowing.enter_context(replaced(layer, "use_cudnn", False))
+        shadowing.enter_context(cudnn.avoided(model))  # Only a GPU can run its op.
         graph = function.get_concrete_function().graph.as_graph_def()
     operations = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
     if any("PyFunc" in operation.op for operation in operations):

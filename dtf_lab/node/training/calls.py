@@ -20,11 +20,12 @@ _LEAST_STEPS = 4000
 _MOST_WORK = 12_000_000
 # The first steps run without XLA, so that training starts at once and errors keep their words.
 PLAIN_STEPS = 64
-# XLA ignores assertions and bad indices, and on a CPU it is slow at convolutions and recurrences.
+# XLA ignores assertions and bad indices, and it is slow at recurrences and at sparse updates.
 _UNFIT = re.compile(
-    r"Assert|CheckNumerics|Print|PyFunc|Gather|Scatter|Segment|Sparse|Conv|Pool|While|String|Table"
-    r"|Unique|^Where$|^Random|Summary"
+    r"Assert|CheckNumerics|Print|PyFunc|Gather|Scatter|Segment|Sparse|While|String|Table"
+    r"|Unique|^Where$|^Random|Summary|Cudnn"
 )
+_SLOW_ON_CPU = re.compile("Conv|Pool")
 
 
 def _operations(concrete: Any) -> list[Any]:
@@ -81,9 +82,11 @@ def is_heavy(work: int) -> bool:
 
 def pays(steps: int, work: int, concrete: Any = None) -> bool:
     """Whether to use XLA for so many steps of that much work. It rests on no timing."""
-    if steps < _LEAST_STEPS or (is_heavy(work) and not _has_gpu()):
+    if steps < _LEAST_STEPS:
         return False
     operations = _operations(concrete) if concrete else []
+    if not _has_gpu() and (is_heavy(work) or any(_SLOW_ON_CPU.search(op.op) for op in operations)):
+        return False
     # The gradient of a mean picks sizes out of a shape, which no data can lead astray.
     shapes = {op.name for op in operations if op.op == "Shape"}
     return not any(
