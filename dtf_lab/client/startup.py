@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import pickle
 import sys
 import warnings
@@ -17,7 +18,7 @@ from dtf_lab.client.connection import discovery, keys, queued
 from dtf_lab.client.connection.addresses import NETWORK_TRUSTED, trusts_network
 from dtf_lab.common.dask_internals import run_on_scheduler, run_on_workers
 from dtf_lab.common.errors import ArgumentError, ClusterError, DtfError, listing
-from dtf_lab.common.logs import tolerating
+from dtf_lab.common.logs import is_no_hang_up, tolerating
 from dtf_lab.common.options import settings
 from dtf_lab.common.options.settings import ClusterSettings
 from dtf_lab.common.version import __version__
@@ -124,6 +125,7 @@ def local_client() -> Client:
     if getattr(main, "__file__", "").endswith((".ipy", ".ipynb")):
         # Each new Dask worker would run that file as Python, unless it takes it for a package's.
         main.__spec__ = ModuleSpec("__main__", None)
+    logging.getLogger("distributed.comm.tcp").addFilter(is_no_hang_up)
     with fewer_wakeups():
         client = Client(**local_options())
     keys.keep(client.scheduler.address, client.security)

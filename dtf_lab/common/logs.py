@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import pickle
+import ssl
 import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -58,6 +59,12 @@ def is_news(record: logging.LogRecord) -> bool:
     texts = [str(argument) for argument in record.args or ()]
     ours = any(text.startswith(("dtf-", "DataError(")) for text in texts)
     return not (ours and str(record.msg).startswith("Compute Failed"))
+
+
+def is_no_hang_up(record: logging.LogRecord) -> bool:
+    """A filter for Dask's log. The sidebar hangs up on a kernel that is too busy to answer."""
+    hung_up = any(isinstance(one, ssl.SSLEOFError | ConnectionError) for one in record.args or ())
+    return not (hung_up and "TLS handshake failed" in str(record.msg))
 
 
 @contextlib.contextmanager

@@ -105,7 +105,6 @@ def start_fit(
     if request.detached:
         return _detached(link, "fit", request, partial(driver, request=request, counts=counts))
     fit, before = driver(link, request, counts), memory.resident()
-
     remote = fit.remote
 
     def work() -> TrainedModel:

@@ -1,10 +1,14 @@
 import contextlib
+import logging
 import socket
 import stat
+import time
 
 import dask
 import pytest
 from distributed import Client, Security
+from distributed.comm import get_address_host_port
+from distributed.utils_test import captured_logger
 
 import dtf_lab
 from dtf_lab.client import startup
@@ -38,3 +42,21 @@ def test_a_local_cluster_admits_only_those_who_can_read_its_keys(tmp_path, monke
                 assert friend.run(lambda node: 1) == [1]
             assert answers(node.port)
     assert not keys.exists()
+
+
+@pytest.mark.slow
+def test_a_peer_that_hangs_up_is_no_news_but_one_that_speaks_without_keys_is():
+    with (
+        dask.config.set({"dtf.local-workers": 1}),
+        startup.local_client() as client,
+        captured_logger("distributed.comm.tcp", logging.WARNING) as log,
+    ):
+        place = get_address_host_port(client.scheduler.address)
+        socket.create_connection(place).close()
+        with socket.create_connection(place) as peer:
+            peer.sendall(b"These words are not TLS.")
+            deadline = time.monotonic() + 10
+            while "WRONG_VERSION" not in log.getvalue() and time.monotonic() < deadline:
+                time.sleep(0.05)
+    assert log.getvalue().count("TLS handshake failed") == 1
+    assert "WRONG_VERSION" in log.getvalue()
