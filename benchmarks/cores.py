@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 from unittest import mock
 
 import dtf_lab
 from benchmarks import boosting, peers, real_tables, training
 from benchmarks.suites import Comparison, Round, Suite
 from benchmarks.workloads import Measured, Task, write_files
+
+T = TypeVar("T")
 
 _MODES, _SMALL_ROWS = ("local", "sync"), 1000
 
@@ -28,24 +30,29 @@ def _usual_cluster() -> Iterator[dtf_lab.Cluster]:
         yield started
 
 
+def _on_each_core(work: Callable[[], T], cores: int) -> list[T]:
+    """TensorFlow runs several ops at once, so a process would borrow its neighbour's core."""
+
+    def pinned(core: int) -> T:
+        os.sched_setaffinity(0, {core})  # That is this thread's, which its processes inherit.
+        return work()
+
+    with ThreadPoolExecutor(cores) as pool:
+        return list(pool.map(pinned, sorted(os.sched_getaffinity(0))[:cores]))
+
+
 def suite(folder: Path) -> Suite:
     write_files(folder, 16)
     tasks = [Task(folder, "dense", size, timed_epochs=n) for size, n in ((256, 2), (4096, 4))]
     best = peers.tuned("tensorflow", tasks)
-    alone = [(task, replace(setting, one_thread=True)) for task, setting in best.items()]
-
-    def on_core(core: int) -> dict[tuple[Task, peers.Setting], Measured]:
-        """TensorFlow runs several ops at once, so a process would borrow its neighbour's core."""
-        os.sched_setaffinity(0, {core})  # That is this thread's, which the process inherits.
-        return peers.run("tensorflow", alone)
+    (alone,) = _on_each_core(lambda: list(peers.tuned("tensorflow", tasks).items()), cores=1)
 
     def one_round() -> Round:
         with _usual_cluster() as dtf:
             for mode in _MODES:
                 for task in tasks:
                     yield f"{mode}|{task.batch_size}", training.fit_on(dtf, task, mode)
-        with ThreadPoolExecutor(2) as pool:
-            both = list(pool.map(on_core, sorted(os.sched_getaffinity(0))[:2]))
+        both = _on_each_core(lambda: peers.run("tensorflow", alone), cores=2)
         for order in alone:
             yield (
                 f"The cores|{order[0].batch_size}",

@@ -42,14 +42,20 @@ def _settings(peer: str, batch_size: int) -> list[Setting]:
 
 
 def tuned(peer: str, tasks: list[Task]) -> dict[Task, Setting]:
-    """The fastest setting for each task. It is kept beside the data for later runs."""
-    kept = tasks[0].folder / f"settings-{peer}.json"
+    """The fastest setting for each task on this thread's cores. It is kept for later runs."""
+    cores = len(os.sched_getaffinity(0))
+    kept = tasks[0].folder / f"settings-{peer}-on-{cores}.json"
     if not kept.exists():
         trials = [
             replace(task, rows=min(_TRIAL_ROWS, 800 * task.batch_size), timed_epochs=0)
             for task in tasks
         ]
-        orders = [(trial, one) for trial in trials for one in _settings(peer, trial.batch_size)]
+        orders = [
+            (trial, one)
+            for trial in trials
+            for one in _settings(peer, trial.batch_size)
+            if one.one_thread or cores > 1
+        ]
         found = run(peer, orders) if peer != "ddp" else dict.fromkeys(orders, Measured(0))
         for (trial, one), measured in found.items():
             print(f"Trial: {peer}, {trial.batch_size}, {one}: {measured}", file=sys.stderr)
