@@ -20,12 +20,14 @@ import psutil
 import pyarrow as pa
 from numpy.typing import NDArray
 
-_POOLED_BYTES, _WORTH_COLLECTING = 128 * 1024, 256 * 2**20
+# The pool would keep a larger array, such as a big model's state, long after its one use.
+_POOLED_BYTES = range(128 * 1024, 128 * 2**20)
+_WORTH_COLLECTING = 256 * 2**20
 
 
 def empty(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    if nbytes < _POOLED_BYTES or np.dtype(dtype).hasobject:
+    if int(nbytes) not in _POOLED_BYTES or np.dtype(dtype).hasobject:
         return np.empty(shape, dtype)
     return np.frombuffer(pa.allocate_buffer(nbytes), dtype).reshape(shape)
 

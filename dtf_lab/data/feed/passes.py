@@ -30,6 +30,8 @@ from dtf_lab.data.sources import engines
 from dtf_lab.data.sources.base import Source
 from dtf_lab.data.sources.graphs import Graph
 
+_SMALL_ROWS, _SMALL_AT_ONCE = 10_000, 8
+
 Progress = Callable[[str, int, int], None]  # What is being done, and how many of how many are.
 
 
@@ -124,13 +126,16 @@ class Passes:
         counts, engine = Counts(dict.fromkeys(asked, Summary())), self.engine
         totals, most_ids = counts.summaries, settings.count("feed.max-ids", 1)
         survey = functools.partial(tasks.survey, questions=asked, encoding=encoding.bare())
-        waiting = deque(self._batches(max(engine.threads, 2)))
+        waiting, size = range(self.source.partitions), max(engine.threads, 2)
         running: deque[tuple[range, Any, Any]] = deque()
         ids_key = f"dtf-ids-{uuid.uuid4().hex}"
         ids: Any = None
+        most_rows = 0
         while waiting or running:
             while waiting and len(running) < 2:
-                indices = waiting.popleft()
+                # A round trip costs more than counting a small partition does.
+                taken = size * (_SMALL_AT_ONCE if 0 < most_rows < _SMALL_ROWS else 1)
+                indices, waiting = waiting[:taken], waiting[taken:]
                 graph, keys, _ = self.graph("survey", indices, survey)
                 graph[ids_key] = engine.entry(ids_key, ids) if ids else DataNode(ids_key, {})
                 merge = functools.partial(tasks.gather_ids, limit=most_ids, last=not waiting)
@@ -143,7 +148,7 @@ class Passes:
             with own_errors(engine, indices):
                 findings = engines.wait(future, stop)
             for index, found in zip(indices, findings, strict=True):
-                counts.rows[index] = found.rows
+                counts.rows[index], most_rows = found.rows, max(most_rows, found.rows)
                 counts.tails.append(found.tail)
                 counts.steps += found.steps
                 for name, summary in found.summaries.items():

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dtf_lab.model import tensors
+from dtf_lab.model import tensors, tf_internals
 from dtf_lab.model.building import optimizers, tracing, variables
 from dtf_lab.model.building.embeddings import Lookup
 from dtf_lab.model.state import OPTIMIZER, FitPlan, Opened, Patch
@@ -113,9 +113,12 @@ class Exchange:
     def export(self) -> list[Patch]:
         changing, patches = self.changing(), []
         for name, variable in self.state.items():
-            if (mask := self._changed.get(id(variable))) is not None:
+            mask = self._changed.get(id(variable))
+            # The driver copies a table to put rows in it, and takes a whole one as it comes.
+            if mask is not None and mask.mean() < 0.5:
                 rows = np.flatnonzero(mask)
-                patches.append(Patch(name, 0, variable.value.sparse_read(rows).numpy(), rows))
+                values = tf_internals.view(variable.value.sparse_read(rows))
+                patches.append(Patch(name, 0, values, rows))
             elif name in changing:
                 patches.append(Patch(name, 0, tensors.current(variable)))
         self._changed.clear()

@@ -29,7 +29,7 @@ def local_steps(epoch_steps: int, step_seconds: float = 0.0, exchange_seconds: f
 
 def paced(steps: int, step_seconds: NDArray[Any]) -> NDArray[np.int64]:
     """Each worker's steps before the next merge. A clear straggler makes as many as it can."""
-    usual = np.quantile(step_seconds, 0.5, method="lower")
+    usual = np.sort(step_seconds)[(len(step_seconds) - 1) // 2]
     slow = (step_seconds > _SLOWER * usual) & ((step_seconds - usual) * steps > _NOTICED_SECONDS)
     if not (usual and slow.any()):
         return np.full(len(step_seconds), steps)

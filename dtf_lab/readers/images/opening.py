@@ -67,7 +67,7 @@ class Opening:
         if not isinstance(value, str | os.PathLike):
             raise ValueError("it is missing")
         if "://" not in (url := os.fspath(value)):
-            with open(url, "rb") as file:
+            with open(url, "rb", buffering=0) as file:
                 return file.read()
         options = (v for k, v in sorted(self.access.items(), reverse=True) if _lies_in(url, k))
         store, path = storage.filesystem(url, next(options, None))
@@ -101,7 +101,9 @@ class Opening:
                 image.draft(None, (max(height, width),) * 2)
             image.load()
             image = _on_white(_upright(image))
-            return np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+            if image.size != (width, height):
+                image = image.resize((width, height), Image.Resampling.BILINEAR)
+            return np.asarray(image)
         except DataError:
             raise
         except Image.DecompressionBombError:
@@ -148,7 +150,7 @@ def _on_white(image: Any) -> Any:
     if image.mode.startswith("I"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if not image.has_transparency_data:
-        return image.convert("RGB")
+        return image if image.mode == "RGB" else image.convert("RGB")
     clear, ground = image.convert("RGBA"), Image.new("RGB", image.size, "white")
     ground.paste(clear, mask=clear)
     return ground
