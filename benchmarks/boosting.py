@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import time
 import warnings
+from pathlib import Path
 from typing import Any
 
 import dask
@@ -13,8 +14,10 @@ import pandas as pd
 
 import dtf_lab
 from benchmarks import real_tables, training
+from benchmarks.suites import Comparison, Round, Suite
+from benchmarks.workloads import Measured
 
-_STOPPING_SHARE, _PATIENCE = 0.15, 50
+_STOPPING_SHARE, _PATIENCE, _SMALL_ROWS = 0.15, 50, 1000
 _CALLS: dict[str, dict[str, Any]] = {"auto": {}, "folds=5": {"folds": 5}}
 
 
@@ -77,21 +80,55 @@ def boosted(
     return found | {"CatBoost": (error(predicted, test, classes), seconds)}
 
 
+def _by_tabular(dtf: dtf_lab.Cluster, train: pd.DataFrame, is_class: bool, **options: Any) -> Any:
+    model = dtf_lab.tabular("classes" if is_class else "number")
+    return dtf.fit(model, train, label="y", epochs="auto", seed=0, **options)
+
+
+def times(folder: Path) -> Suite:
+    tables = [real_tables.split(load) for load in real_tables.REPORTED_ON.values()]
+
+    def one_round() -> Round:
+        ours = theirs = 0.0
+        with training.usual_cluster() as dtf, warnings.catch_warnings(action="ignore"):
+            for train, test, is_class in tables:
+                theirs += boosted(train, test, is_class)["CatBoost"][1]
+                started = time.perf_counter()
+                _by_tabular(dtf, train, is_class)
+                ours += time.perf_counter() - started
+        yield from (("tabular", Measured(ours)), ("CatBoost", Measured(theirs)))
+
+    return Suite(one_round, [Comparison("`tabular` on ten tables", "tabular", ("CatBoost",), "s")])
+
+
+def small_fit(folder: Path) -> Suite:
+    train, test, is_class = real_tables.split(real_tables.REPORTED_ON["deliveries"])
+    train = train[:_SMALL_ROWS]
+
+    def one_round() -> Round:
+        with training.usual_cluster() as dtf:
+            for _ in range(2):
+                started = time.perf_counter()
+                _by_tabular(dtf, train, is_class)
+            yield "tabular", Measured(time.perf_counter() - started)
+        yield "CatBoost", Measured(boosted(train, test, is_class)["CatBoost"][1])
+
+    title = f"`tabular` on {_SMALL_ROWS:,} rows, a cluster's second fit"
+    return Suite(one_round, [Comparison(title, "tabular", ("CatBoost",), "s")])
+
+
 def report(tuned_on: bool) -> None:
     ratios: dict[str, list[float]] = {call: [] for call in _CALLS}
     totals = dict.fromkeys(["LightGBM", "CatBoost", *_CALLS], 0.0)
     print(f"| Table | Rows | {' | '.join(totals)} |\n|---|---|{'---|' * len(totals)}", flush=True)
-    with training.cluster(worker=2) as dtf, warnings.catch_warnings(action="ignore"):
+    with training.usual_cluster() as dtf, warnings.catch_warnings(action="ignore"):
         for name, load in (real_tables.TUNED_ON if tuned_on else real_tables.REPORTED_ON).items():
             train, test, is_class = real_tables.split(load)
             found = boosted(train, test, is_class)
             best = min(loss for loss, _ in found.values())
             for call, options in _CALLS.items():
-                model, started = (
-                    dtf_lab.tabular("classes" if is_class else "number"),
-                    time.perf_counter(),
-                )
-                trained = dtf.fit(model, train, label="y", epochs="auto", seed=0, **options)
+                started = time.perf_counter()
+                trained = _by_tabular(dtf, train, is_class, **options)
                 seconds = time.perf_counter() - started
                 found[call] = error(trained.predict(test), test, trained.classes), seconds
                 ratios[call].append(found[call][0] / best)

@@ -15,6 +15,7 @@ from pathlib import Path
 import dtf_lab
 from benchmarks import (
     baselines,
+    boosting,
     clicks,
     coordination,
     cores,
@@ -307,7 +308,8 @@ SUITES: dict[str, Callable[[Path], Suite]] = {
     "quality": tables.quality,
     "ids": tables.ids,
     "id-memory": tables.id_memory,
-    "small-fit": cores.small_fit,
+    "small-fit": boosting.small_fit,
+    "table-times": boosting.times,
     "search": searching.search,
     "trials": searching.trials,
     "growth": _growing,

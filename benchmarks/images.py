@@ -103,7 +103,7 @@ def _by_us(root: Path, kind: str) -> tuple[Measured, float]:
         "batch_size": _BATCH,
         "epochs": _EPOCHS[kind],
     }
-    with training.cluster(worker=2) as dtf:
+    with training.usual_cluster() as dtf:
         started = time.perf_counter()
         trained = dtf.fit(model, dtf_lab.read(train), **options)
         seconds = time.perf_counter() - started

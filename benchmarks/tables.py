@@ -68,8 +68,8 @@ def id_memory(folder: Path) -> Suite:
         """The peak of all processes, and what they hold once the model is dropped."""
         table = dtf_lab.read(paths)
         table = table.assign(user="user" + (table.a.astype(int) % ids).astype(str))
-        with training.cluster(worker=2) as dtf:
-            with peak_memory() as peak:
+        with training.usual_cluster() as dtf:
+            with peak_memory(every=0.05) as peak:
                 dtf.fit(
                     dtf_lab.tabular(), table, features=["user"], ids=["user"], label="b", epochs=1
                 )

@@ -58,6 +58,15 @@ def cluster(**jobs: int) -> Iterator[dtf_lab.Cluster]:
         yield started
 
 
+@contextlib.contextmanager
+def usual_cluster() -> Iterator[dtf_lab.Cluster]:
+    """As `start` makes it, with TLS."""
+    with mock.patch.dict(os.environ):
+        started = dtf_lab.start(worker=2)
+    with started:
+        yield started
+
+
 def frame(task: Task) -> Any:
     data = dd.read_parquet(task.paths)
     return data.head(task.rows, compute=False) if task.rows else data
@@ -135,7 +144,7 @@ def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str, mode: 
 
 def predict(task: Task) -> tuple[Measured, Measured]:
     """dtf_lab from Parquet, and Keras in one process from memory."""
-    with cluster(worker=2) as dtf:
+    with usual_cluster() as dtf:
         trained = dtf.fit(make_model(keras, "dense"), frame(task).head(999), label="y")
         x = task.arrays()[0]
         trained.model.predict(x[:9000], batch_size=4096, verbose=0)
