@@ -52,6 +52,7 @@ from dtf_lab.model.training.messages import (
 )
 from dtf_lab.model.training.sharding import ShardPlan
 from dtf_lab.model.training.tables import ConnectTables, DescribeTables, TablesWanted
+from dtf_lab.node import pinning
 from dtf_lab.node.exchange.alone import Alone
 from dtf_lab.node.exchange.base import Exchange
 from dtf_lab.node.exchange.local import Local
@@ -195,6 +196,10 @@ class Trainer:
     @handles(Connect)
     def connect(self, places: dict[str, Opened]) -> None:
         self._exchange.connect(places)
+        allocation = self._plan.allocation
+        near = [name for name in allocation.workers if places[name].host == self._work.host]
+        # Ps nodes need the cores too.
+        self._core = None if allocation.servers else pinning.core_for(self._name, near)
 
     @handles(DescribeTables)
     def describe_tables(self) -> TablesWanted:
@@ -246,6 +251,11 @@ class Trainer:
     def train(self, round_: Round, patches: list[Patch]) -> RoundResult:
         self.load(patches)
         self._loaded = True
+        # One worker may run a pipeline for all, on as many cores as it can get.
+        with pinning.kept_on(None if round_.feed in self._work.pipelines else self._core):
+            return self._make_round(round_)
+
+    def _make_round(self, round_: Round) -> RoundResult:
         exchange, meter = self._exchange, self._work.meter
         if new_epoch := round_.epoch != self._epoch:
             self._epoch = round_.epoch
