@@ -2,7 +2,6 @@ import contextlib
 import logging
 import socket
 import stat
-import time
 
 import dask
 import pytest
@@ -12,6 +11,7 @@ from distributed.utils_test import captured_logger
 
 import dtf_lab
 from dtf_lab.client import startup
+from tests.support import until
 
 
 def answers(port):
@@ -55,8 +55,6 @@ def test_a_peer_that_hangs_up_is_no_news_but_one_that_speaks_without_keys_is():
         socket.create_connection(place).close()
         with socket.create_connection(place) as peer:
             peer.sendall(b"These words are not TLS.")
-            deadline = time.monotonic() + 10
-            while "WRONG_VERSION" not in log.getvalue() and time.monotonic() < deadline:
-                time.sleep(0.05)
+            until(lambda: "WRONG_VERSION" in log.getvalue(), 10)
     assert log.getvalue().count("TLS handshake failed") == 1
     assert "WRONG_VERSION" in log.getvalue()
