@@ -161,6 +161,16 @@ def batches(runs: Iterable[Tensors], batch_size: int) -> Iterator[Tensors]:
             yield [tensor[start : start + batch_size] for tensor in run]
 
 
+def part_of(batch: Tensors, rank: int, workers: int) -> Tensors:
+    """Return a worker's rows of a batch: every nth, so that a sorted batch gives mixed parts.
+
+    Tensors of unequal lengths have no rows in common, and all go to the first worker.
+    """
+    if any(len(tensor) != len(batch[0]) for tensor in batch):
+        return [tensor[:0] if rank else tensor for tensor in batch]
+    return [np.ascontiguousarray(tensor[rank::workers]) for tensor in batch]
+
+
 class Cursor:
     """Reads runs in pieces of any whole number of batches, and keeps the rest for the next read."""
 
@@ -169,9 +179,19 @@ class Cursor:
         self._rest: Tensors | None = None
         self._lock = threading.Lock()
 
-    def peek(self, rows: int) -> Tensors | None:
-        """Return what the next read will give, if that takes no waiting."""
+    def peek(self, rows: int, waits: bool = False) -> Tensors | None:
+        """Return what the next read will give. Unless it `waits`, only if that is at hand."""
+        if waits:
+            self._rest = self._rest or next(self._runs, None)
         return self._rest and [tensor[:rows] for tensor in self._rest]
+
+    def read_exactly(self, rows: int) -> Tensors | None:
+        """Read across runs, and return fewer rows only at the end."""
+        pieces = []
+        while rows and (piece := self.read(rows)):
+            pieces.append(piece)
+            rows -= len(piece[0])
+        return _joined(pieces) if len(pieces) > 1 else pieces[0] if pieces else None
 
     def read(self, rows: int) -> Tensors | None:
         with self._lock:

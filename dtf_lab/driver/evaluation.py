@@ -16,27 +16,34 @@ from dtf_lab.data.feed.row_order import Position
 from dtf_lab.data.feed.survey import EncodingRequest
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.base import Source
-from dtf_lab.driver.inputs.base import FeedOrder
+from dtf_lab.driver.inputs.base import Feed, FeedOrder
 from dtf_lab.driver.inputs.opening import InputOpener
 from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.driver.scoring import BatchWatcher, ScoringPass
 from dtf_lab.networks.state import Tally
-from dtf_lab.networks.training.messages import OpenScorer, Permute, Score, ScoreResults
+from dtf_lab.networks.training.messages import OpenScorer, Permute, ScoreResults
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
 if TYPE_CHECKING:
     from dtf_lab.networks.copying.blueprint import Blueprint
 
 
-def score(remote: RemoteJob, feed: str, encoding: Encoding) -> dict[str, Any] | None:
+def score(
+    remote: RemoteJob, feed: Feed, encoding: Encoding, watcher: BatchWatcher | None = None
+) -> dict[str, Any] | None:
     """Return the metrics over one pass of a feed, or None if it has no rows."""
-    workers = remote.allocation.workers
-    tally = sum(remote.perform(workers, Score(feed, encoding)), Tally())
-    return remote.perform(workers[:1], ScoreResults(tally))[0] if tally.rows else None
+    scoring = ScoringPass()
+    scoring.run(feed, 0, encoding, remote.allocation.workers, remote.perform, watcher)
+    return results_of(remote, scoring.tally) if scoring.tally.rows else None
 
 
-def permute(remote: RemoteJob, feed: str, encoding: Encoding) -> dict[Any, Any] | None:
+def results_of(remote: RemoteJob, tally: Tally) -> dict[str, Any]:
+    return remote.perform(remote.allocation.workers[:1], ScoreResults(tally))[0]
+
+
+def permute(remote: RemoteJob, feed: Feed, encoding: Encoding) -> dict[Any, Any] | None:
     """Return each column's rises in the loss when it is shuffled, or None if there are no rows."""
-    found = [one for one in remote.perform(remote.allocation.workers, Permute(feed)) if one[0]]
+    found = [one for one in remote.perform(remote.allocation.workers, Permute(feed.name)) if one[0]]
     if not found:
         return None
     rows = [count for count, _ in found]
@@ -50,7 +57,8 @@ class Evaluation:
     source: Source
     options: FeedOptions
     steps: int | None = None
-    measure: Callable[[RemoteJob, str, Encoding], dict[Any, Any] | None] = score
+    measure: Callable[[RemoteJob, Feed, Encoding], dict[Any, Any] | None] = score
+    as_one_worker: bool = False  # As in `FeedOrder`.
 
     def run(self, remote: RemoteJob) -> dict[Any, Any]:
         with remote:
@@ -59,15 +67,21 @@ class Evaluation:
                 self.source, self.options, EncodingRequest(self.encoding), self.steps
             )
             with contextlib.closing(data):
-                order = FeedOrder("evaluate", Position(), 1, self.options.batch_size)
+                order = FeedOrder(
+                    "evaluate",
+                    Position(),
+                    1,
+                    self.options.batch_size,
+                    as_one_worker=self.as_one_worker,
+                )
                 feed, encoding = data.open_feed(remote, order), data.encoding
-                feed.begin(0)
+                feed.read_ahead(0)
                 remote.perform(remote.allocation.workers, OpenScorer(self.blueprint, encoding))
                 rows = data.facts().rows
                 remote.link.call(
                     UpdateJob(remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=rows)
                 )
-                if (results := self.measure(remote, feed.name, encoding)) is None:
+                if (results := self.measure(remote, feed, encoding)) is None:
                     raise DataError(limits.no_rows("evaluate", encoding))
                 data.warn_of_drift()
                 return results

@@ -180,8 +180,9 @@ class RemoteJob:
                 to_scheduler.UpdateJob(self.attempt, doing, detail=detail, read_share=share)
             )
 
-    def producer(self, purpose: str) -> Producer:
-        return Producer(self.link, f"{purpose}-{self.attempt.job[:8]}", self.attempt)
+    def producer(self, purpose: str, broadcast: bool = False, divided: bool = False) -> Producer:
+        name = f"{purpose}-{self.attempt.job[:8]}"
+        return Producer(self.link, name, self.attempt, broadcast, divided)
 
     def feed(
         self,

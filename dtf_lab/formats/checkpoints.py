@@ -26,7 +26,7 @@ from dtf_lab.data.tables.saving import TableFolder, manifest
 from dtf_lab.data.tables.table import Table
 from dtf_lab.formats import migrations, old_checkpoints, plans, vocabularies
 from dtf_lab.models.base import Model
-from dtf_lab.networks.state import AS_BUILT, State, Tally
+from dtf_lab.networks.state import AS_BUILT, LastBatch, State, Tally
 from dtf_lab.plan.plan import Plan
 
 T = TypeVar("T")
@@ -115,6 +115,7 @@ def _packed(checkpoint: Checkpoint, ids: vocabularies.Files) -> bytes:
         "ids": ids,
         "position": checkpoint.position.to_json(),
         "rows": checkpoint.tally.rows,
+        "last_batch": [*vars(checkpoint.tally.last).values()],
         "history": checkpoint.history,
         "stopped": checkpoint.stopped,
         "frozen": checkpoint.frozen,
@@ -184,7 +185,7 @@ class Checkpoints:
                 )
                 for n, (kind, plain, arrays) in enumerate(header["callbacks"])
             ]
-            tally = [*under("tally/").values()] if header.get("has_tally", True) else []
+            tally = [*under("tally/").values()][: header.get("tally_arrays")]
             return Checkpoint(
                 state=under("state/"),
                 plan=plans.from_json(header["plan"]),
@@ -192,7 +193,7 @@ class Checkpoints:
                 encoding=self._encoding(header),
                 network=header["network"],
                 position=Position.from_json(header["position"]),
-                tally=Tally(header["rows"], tally),
+                tally=Tally(header["rows"], tally, LastBatch(*header["last_batch"])),
                 history=header["history"],
                 stopped=header["stopped"],
                 best=under("best/"),
@@ -219,6 +220,13 @@ class Checkpoints:
                 warn(f"{name} is damaged ({error}); trying the one before.")
         if numbered:
             raise DataError(f"Every checkpoint in {self.shown} is damaged. Use another folder.")
+        return None
+
+    def latest_plan(self) -> Plan | None:
+        """Return the plan of the newest checkpoint that can be read, without its arrays."""
+        for _, path in reversed(self._read(self._numbered)):
+            with contextlib.suppress(ValueError, KeyError, EOFError, OSError, zipfile.BadZipFile):
+                return plans.from_json(self._header(path)["plan"])
         return None
 
     def write(self, checkpoint: Checkpoint) -> Checkpoint | None:

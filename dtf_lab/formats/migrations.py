@@ -71,6 +71,10 @@ def _model_with_plan(manifest: Header) -> None:
     manifest["plan"] = {"model": model, "inherited": inherited}
 
 
+def _model_with_batches_per_update(manifest: Header) -> None:
+    """Format 7 only added to the plan. A further fit takes `batch_size` for a whole update."""
+
+
 def _checkpoint_with_settings(header: Header) -> None:
     header["settings"] = None
 
@@ -146,12 +150,22 @@ def _checkpoint_with_plan(header: Header) -> None:
     header["has_tally"] = not (is_before_6 and version == 3)
 
 
+def _checkpoint_with_divided_batches(header: Header) -> None:
+    """In format 7, each worker added a batch to an update, and a tally ended in the plain logs."""
+    plan = header["plan"]
+    if plan.get("mode") == "sync" and (workers := plan.get("workers")):
+        plan["batches_per_update"] = workers
+        plan["batch_size"] *= 1 if plan["data"].get("is_dataset") else workers
+    header["tally_arrays"], header["last_batch"] = -1 if header.pop("has_tally", True) else 0, []
+
+
 _MODELS = [
     _model_with_ids,
     _model_with_ngrams,
     _model_with_tables,
     _model_with_named_codecs,
     _model_with_plan,
+    _model_with_batches_per_update,
 ]
 _CHECKPOINTS = [
     _checkpoint_with_settings,
@@ -160,6 +174,7 @@ _CHECKPOINTS = [
     _checkpoint_with_stripes,
     _checkpoint_with_names,
     _checkpoint_with_plan,
+    _checkpoint_with_divided_batches,
 ]
 MODEL_FORMAT, CHECKPOINT_FORMAT = len(_MODELS) + 1, len(_CHECKPOINTS) + 1
 

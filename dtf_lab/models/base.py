@@ -30,6 +30,8 @@ class DataFacts:
     row_bytes: int = 0
     batches: int = 0  # A dataset's, in an epoch.
     batch_rows: int = 0  # A dataset's.
+    is_arrays: bool = False  # Whether it is arrays, for which Keras has defaults, and not a table.
+    has_costly_maps: bool = False  # Whether the workers would share a dataset's maps.
     returning: float = 1.0  # The share of a continued model's ids and categories that it has.
 
 
@@ -43,7 +45,7 @@ class Pace:
     averaged_steps: int = 0  # The weights are averaged over about so many updates.
     most_epochs: int = 200
     gain: float = 0.001  # The share by which the score must improve to count as better.
-    batch_per_worker: bool = False  # Whether each worker gets `batch_rows`, and not a part of them.
+    batch_per_worker: bool = False  # Whether a fit starts with `batch_rows` for each worker.
     maximize: bool = False  # Whether a higher score is better.
 
 

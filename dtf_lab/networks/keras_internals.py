@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras.src.backend.common import global_state
+from keras.src.losses import loss as loss_module
 
 CURRENT_RATE = "_get_current_learning_rate"  # An optimizer's method.
+REDUCES_LOSS = loss_module, "reduce_weighted_values"  # Every `keras.Loss` ends in this function.
 
 
 def input_structure(model: Any) -> Any:
@@ -33,8 +35,9 @@ def loss_tracker(model: Any) -> Any:
     return model._loss_tracker
 
 
-def is_regularized(model: Any) -> bool:
-    return bool(model._get_regularization_losses())
+def masked(weights: Any, mask: Any) -> Any:
+    """Return the weight of each of a loss's values, given sample weights, a mask or both."""
+    return loss_module.apply_mask(weights, mask, "float32", "sum")
 
 
 def children(layer: Any) -> list[Any]:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.ids import FIRST, UNSEEN
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.row_order import Mark
@@ -90,21 +91,52 @@ def unseen_rows(state: State, tables: Mapping[str, int]) -> list[Patch]:
 
 
 @dataclass(frozen=True)
+class LastBatch:
+    """The logs that no metric tracks, for the latest batch or for some of its parts."""
+
+    number: int = -1
+    rows: int = 0
+    logs: tuple[float, ...] = ()
+
+    def __add__(self, other: LastBatch) -> LastBatch:
+        if self.number != other.number or not (self.rows and other.rows):
+            return max(self, other, key=lambda one: (one.number, one.rows))
+        means = np.average([self.logs, other.logs], 0, [self.rows, other.rows]) if self.logs else ()
+        return LastBatch(self.number, self.rows + other.rows, tuple(map(float, means)))
+
+
+@dataclass(frozen=True)
 class Tally:
-    """Totals of the metric variables and the row-weighted logs, which add up over workers."""
+    """The metrics of an epoch so far. The values of their variables add up over the workers."""
 
     rows: int = 0
     values: list[NDArray[Any]] = field(default_factory=list)
+    last: LastBatch = LastBatch()
 
     def __add__(self, other: Tally) -> Tally:
-        if not (self.values and other.values):
-            return Tally(self.rows + other.rows, self.values or other.values)
-        pairs = zip(self.values, other.values, strict=True)
-        return Tally(self.rows + other.rows, [a + b for a, b in pairs])
+        values = self.values or other.values
+        if self.values and other.values:
+            values = [a + b for a, b in zip(self.values, other.values, strict=True)]
+        return Tally(self.rows + other.rows, values, self.last + other.last)
 
     def __sub__(self, earlier: Tally) -> Tally:
         pairs = zip(self.values, earlier.values, strict=True)
-        return Tally(self.rows - earlier.rows, [a - b for a, b in pairs])
+        return Tally(self.rows - earlier.rows, [a - b for a, b in pairs], self.last)
+
+
+Dealt = tuple[int, Tensors | None]  # A pipeline's batch with its number, or None at an epoch's end.
+
+
+@dataclass(frozen=True)
+class PipelineSetup:
+    """How the workers of one attempt get a pipeline's batches."""
+
+    workers: list[str]
+    is_divided: bool  # Whether each gets a part of every batch, and not every nth batch.
+    dtypes: list[str]
+    maps: Any  # The stages that they apply to each batch.
+    salt: tuple[int, ...]  # For the seeds of those maps.
+    token: bytes
 
 
 @dataclass(frozen=True)
@@ -118,13 +150,27 @@ class TrainerSetup:
     class_weight: dict[int, float] | None
     allocation: Allocation
     token: bytes  # The secret by which the nodes recognise each other.
-    batch_size: int
+    batch_size: int  # The rows behind one update.
+    step_rows: int  # Those of one worker's step, for the workers that the fit was planned for.
     epoch_steps: int  # About how many steps a worker makes in an epoch.
     epochs: int
     local_steps: int | None
     compiled_steps: int  # As in the plan: the steps over which XLA could win back its time.
-    schedule_counts_batches: bool  # Whether a learning-rate schedule counts batches, or updates.
-    sums_sparse_gradients: bool  # Whether a lone worker sums an id's gradients, unlike Keras.
+    schedule_stride: int  # The steps of a schedule in each update, or 0 for one for each worker.
+    static_rows: int | None  # The rows of every batch, for a step that cannot leave them open.
+    is_built_in: bool  # Then the step needs no trial, and a lone worker sums an id's gradients.
+
+
+@dataclass(frozen=True)
+class Division:
+    """Whether workers that each take a part of a batch make the update of the whole batch."""
+
+    obstacle: str = ""  # Why they do not, as a clause about the step.
+    in_order: bool = False  # Whether the step must also meet all batches, one after another.
+    is_summed: bool | None = (
+        None  # Whether the loss is a sum over the rows, if a trial has shown it.
+    )
+    batch_metric: str = ""  # A log that would come out otherwise.
 
 
 @dataclass(frozen=True)
@@ -136,6 +182,13 @@ class StepFacts:
     is_eager: bool = False
     has_sharded_tables: bool = False
     has_preprocessor: bool = False
+    work: float | None = None  # The multiplications for each row, once the step has been traced.
+    shared_bytes: int = 0  # What the workers would sum in each step.
+    on_gpu: bool = False
+    normalizes: bool = (
+        False  # Whether it takes statistics over the rows, as BatchNormalization does.
+    )
+    division: Division = Division()
 
 
 @dataclass(frozen=True)
@@ -153,6 +206,7 @@ class NodeInfo:
     loaded: bool = False  # Whether the node still holds the previous attempt's state.
     frozen: tuple[str, ...] = ()  # The large weights that training leaves alone.
     digests: tuple[int, int] = (0, 0)  # Checksums of the frozen and the other variables as built.
+    step_counts: tuple[str, ...] = ()  # The variables from which schedules read their place.
     changing: tuple[str, ...] = ()  # The variables that training changes.
     prints: bool = False  # Whether its step may print.
     cores: tuple[int, ...] = ()  # Those that a worker with one thread could be pinned to.
@@ -166,14 +220,34 @@ class Round:
     epoch: int
     seconds: float
     steps: int | None
+    tally: Tally  # The epoch's so far.
+    is_summed: bool | None = None  # As in `Division`.
+    looks_ahead: bool = False  # Whether the workers are to say if another step follows.
     step: int = 0  # The optimizer's count of steps when the round begins.
     extra_batches: int = 0  # The batches of all workers so far, minus that count.
     worker_state: State = field(default_factory=dict)  # To go on from, in an attempt's first round.
 
 
 @dataclass(frozen=True)
+class Progress:
+    """How far a worker has read."""
+
+    marks: list[Mark]  # In rows.
+    used: list[int]  # The numbers of a pipeline's batches that it has had in this round.
+    has_more: bool  # False if it has looked ahead and found the epoch's end.
+
+
+@dataclass(frozen=True)
+class Scored:
+    progress: Progress
+    tally: Tally
+    steps: int
+    has_ended: bool
+
+
+@dataclass(frozen=True)
 class RoundResult:
-    marks: list[Mark]
+    progress: Progress
     tally: Tally
     steps: int
     epoch_ended: bool

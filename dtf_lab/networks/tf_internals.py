@@ -12,16 +12,25 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
-from tensorflow.python.autograph.impl import api as autograph
 from tensorflow.python.distribute.collective_all_reduce_strategy import CollectiveAllReduceExtended
 from tensorflow.python.eager import context, execute
 from tensorflow.python.eager.context import Context
-from tensorflow.python.ops import script_ops
+from tensorflow.python.ops import gen_random_ops, gen_stateless_random_ops_v2
 
 __all__ = ["Context", "pywrap_tfe"]
 
 # The class and the method by which MultiWorkerMirroredStrategy starts its server.
 JOINS_WORKERS = CollectiveAllReduceExtended, "_initialize_multi_worker"
+
+# The functions that make random ops, each with the constant that can stand in for its numbers.
+RANDOM_OPS = (
+    (gen_random_ops, "random_uniform", 0.999),
+    (gen_random_ops, "random_standard_normal", 0.5),
+    (gen_random_ops, "truncated_normal", 0.5),
+    (gen_stateless_random_ops_v2, "stateless_random_uniform_v2", 0.999),
+    (gen_stateless_random_ops_v2, "stateless_random_normal_v2", 0.5),
+    (gen_stateless_random_ops_v2, "stateless_truncated_normal_v2", 0.5),
+)
 
 
 def is_initialized(eager: Any = None) -> bool:
@@ -101,25 +110,11 @@ def caller(concrete: Any, executor_name: str) -> Callable[..., list[NDArray[Any]
     return call
 
 
-def graph_of(dataset: Any) -> bytes:
-    """Serialise a dataset's graph, with the current values of its variables and tables."""
-    ignore = tf.data.experimental.ExternalStatePolicy.IGNORE
-    return dataset._as_serialized_graph(None, True, ignore).numpy()
-
-
-def dataset_of(graph: bytes, specs: Any) -> Any:
-    return tf.data.experimental.from_variant(tf.raw_ops.DatasetFromGraph(graph_def=graph), specs)
-
-
-def python_function(token: bytes) -> Any:
-    """Return the function that a `py_function` op of this process calls."""
-    return script_ops._py_funcs._funcs[token.decode()]
-
-
-def register_python_function(function: Any) -> bytes:
-    return script_ops._py_funcs.insert(function).encode()
-
-
-def autograph_module() -> Any:
-    """Return the module that AutoGraph's converted functions know as `ag__`."""
-    return autograph._TRANSPILER.get_extra_locals()["ag__"]
+def called_graphs(op: Any) -> list[Any]:
+    """Return the graphs of the functions that an op calls, such as a loop's body."""
+    if not op.type.endswith(("If", "While", "Case", "PartitionedCall")):
+        return []
+    values = op.node_def.attr.values()
+    names = (one.name for value in values for one in (value.func, *value.list.func) if one.name)
+    graphs = (getattr(op.graph._get_function(name), "graph", None) for name in names)
+    return [graph for graph in graphs if graph is not None]

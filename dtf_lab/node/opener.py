@@ -9,11 +9,10 @@ from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.messages import FillQueue
 from dtf_lab.data.tables.table import Table
 from dtf_lab.networks.copying.blueprint import Blueprint
-from dtf_lab.networks.pipelines.base import PipelineShare
-from dtf_lab.networks.state import NodeInfo, StepFacts, TrainerSetup
+from dtf_lab.networks.state import NodeInfo, PipelineSetup, StepFacts, TrainerSetup
 from dtf_lab.networks.tracing import id_reads, tracing
 from dtf_lab.networks.training.messages import (
-    BeginPass,
+    ConnectPipeline,
     OpenPipeline,
     OpenScorer,
     OpenServer,
@@ -25,7 +24,7 @@ from dtf_lab.networks.training.tables import OpenTables, RowOptimizer
 from dtf_lab.node.job_context import COMPUTING, JobContext
 from dtf_lab.node.ps.server import ParameterServer
 from dtf_lab.node.trainer import Trainer
-from dtf_lab.node.training.pipeline_queue import PipelineQueue
+from dtf_lab.node.training.batch_queue import BatchQueue
 from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.node.user_code import handle, remote_queues
 from dtf_lab.node.user_code.handle import Node
@@ -111,13 +110,13 @@ class Opener:
         return self._parameter_server(servers).open_tables(self._context, tables, optimizer, token)
 
     @handles(OpenPipeline)
-    def open_pipeline(self, feed: str, share: PipelineShare) -> NodeInfo:
-        queue = self._context.pipelines[feed] = PipelineQueue(self._context, share)
+    def open_pipeline(self, feed: str, setup: PipelineSetup) -> NodeInfo:
+        queue = self._context.pipelines[feed] = BatchQueue(self._context, setup)
         return NodeInfo(self._context.host, queue.port)
 
-    @handles(BeginPass)
-    def begin_pass(self, feed: str, epoch: int, changes: dict[str, Any], dealer: NodeInfo) -> None:
-        self._context.pipelines[feed].begin(epoch, changes, dealer)
+    @handles(ConnectPipeline)
+    def connect_pipeline(self, feed: str, places: dict[str, NodeInfo]) -> None:
+        self._context.pipelines[feed].connect(places)
 
     @handles(OpenScorer)
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:

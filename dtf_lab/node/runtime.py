@@ -42,7 +42,17 @@ from dtf_lab.protocol.messages import (
     handles,
 )
 from dtf_lab.protocol.records import NodeSpec, NodeTotals
-from dtf_lab.protocol.to_hosts import DoStep, End, Heartbeat, Listen, Pause, Reach, Reserve, Serve
+from dtf_lab.protocol.to_hosts import (
+    DoStep,
+    End,
+    Heartbeat,
+    Listen,
+    Pause,
+    PutBatches,
+    Reach,
+    Reserve,
+    Serve,
+)
 from dtf_lab.protocol.transport import network
 from dtf_lab.protocol.transport.channel import Channel
 from dtf_lab.protocol.transport.network import Tls
@@ -161,6 +171,13 @@ class Runtime:
     def pause(self, attempt: Attempt) -> None:
         if context := self._contexts.get(attempt):
             context.pausing = True
+
+    @handles(PutBatches)
+    def put_batches(self, attempt: Attempt, feed: str, pickled: Pickled) -> None:
+        context = self._contexts.get(attempt)
+        if not (context and (queue := context.pipelines.get(feed))):
+            raise JobCancelled("The job has ended.")
+        queue.put(pickling.unpack(pickled))
 
     @handles(Listen)
     def listen(self, wanted: bool) -> int:

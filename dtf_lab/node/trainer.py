@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.networks import hub, keras_internals, tensors
+from dtf_lab.networks import keras_internals, tensors
 from dtf_lab.networks.copying.blueprint import Blueprint
 from dtf_lab.networks.inspecting import fingerprint, variables
 from dtf_lab.networks.optimizing import optimizers, schedules
@@ -25,10 +25,12 @@ from dtf_lab.networks.state import (
     AS_BUILT,
     OF_EPOCH,
     UNTRACKED,
+    Division,
     NodeInfo,
     Patch,
     Round,
     RoundResult,
+    Scored,
     State,
     StepFacts,
     Tally,
@@ -43,8 +45,10 @@ from dtf_lab.networks.training.messages import (
     Load,
     PlanShards,
     Results,
+    Score,
     ShareState,
     Train,
+    TryDividing,
     Validate,
     WarmUp,
 )
@@ -59,8 +63,8 @@ from dtf_lab.node.exchange.sync import SyncExchange
 from dtf_lab.node.job_context import COMPUTING, JobContext
 from dtf_lab.node.ps.rows import row_optimizer_of
 from dtf_lab.node.tables.lookups import ShardedLookups
-from dtf_lab.node.training import calls, steps
-from dtf_lab.node.training.batches import batches_of
+from dtf_lab.node.training import calls, dividing, step_facts, steps
+from dtf_lab.node.training.batches import Batches, batches_of
 from dtf_lab.node.training.scorer import Scorer
 from dtf_lab.protocol.messages import handles
 
@@ -91,14 +95,7 @@ class Trainer:
             int(np.random.default_rng([setup.seed, self._rank]).integers(2**31))
         )
         self._lookups = ShardedLookups()
-        self._trace = tracing.build(
-            setup.blueprint,
-            setup.encoding,
-            setup.seed,
-            class_weight=setup.class_weight,
-            lookup=Lookup(remote=self._lookups.tracing),
-            on_built=on_built,
-        )
+        self._trace = step_facts.traced(setup, Lookup(remote=self._lookups.tracing), on_built)
         self._model = self._trace.model
         self._settings = fingerprint.settings_of(self._model)
         self._reads = id_reads.find(self._model, setup.encoding)
@@ -106,19 +103,12 @@ class Trainer:
         self._has_joined = self._loaded = False
 
     def step_facts(self) -> StepFacts:
-        return StepFacts(
-            loss=self._settings.get("loss", ""),
-            applies_updates=self._trace.applies,
-            is_eager=bool(self._model.run_eagerly),
-            has_sharded_tables=bool(sharded_layers(self._model)),
-            has_preprocessor=hub.preprocesses(self._model),
-        )
+        return step_facts.of(self._trace, self._settings.get("loss", ""))
 
     def _first_join(self, setup: TrainerSetup) -> None:
         """Trace the updates for the mode, and take checksums of the state as it was built."""
-        self._stretch = (
-            schedules.ScheduleScaler(self._model) if setup.schedule_counts_batches else None
-        )
+        counts_updates = setup.is_built_in or setup.mode == "ps"
+        self._stretch = None if counts_updates else schedules.ScheduleScaler(self._model)
         self._exchange, self._has_joined = self._new_exchange(setup), True
         state, changing = self._exchange.state, self._exchange.changing()
         self._frozen = tuple(
@@ -132,7 +122,7 @@ class Trainer:
             else:
                 rest = zlib.crc32(content, rest)
         self._digests = frozen, rest
-        rate = self._exchange.optimizer.learning_rate
+        rate = optimizers.leaves(self._exchange.optimizer)[0].learning_rate
         names = [name for name, variable in state.items() if variable is rate]
         self._rate = (names[0], float(rate.numpy())) if names else None
 
@@ -155,6 +145,7 @@ class Trainer:
             self._exchange = self._new_exchange(plan)
         self._context, self._plan, self._epoch = context, plan, -1
         self._scorer: Scorer | None = None
+        self._reading: tuple[int, Batches] | None = None  # An epoch, and its batches.
         model, exchange = self._model, self._exchange
         exchange.join(context, plan)
         sharded = sharded_layers(model)
@@ -172,6 +163,7 @@ class Trainer:
             loaded=self._loaded,
             frozen=self._frozen,
             digests=self._digests,
+            step_counts=tuple(map(exchange.name_of, schedules.step_counts(model))),
             changing=tuple(exchange.changing()),
             prints=calls.may_print(self._trace.function) and not sharded,
             cores=pinning.pinnable_cores(context.spec.threads),
@@ -180,8 +172,8 @@ class Trainer:
     @handles(WarmUp)
     def warm_up(self) -> None:
         self._exchange.warm_up()
-        self._exchange.tracker.reset()
-        self._exchange.tracker.results(0)
+        (tracker := self._exchange.tracker).begin(None)
+        tracker.results_of(tracker.tally(0, (0, 0)))
 
     @handles(PlanShards)
     def plan_shards(self) -> ShardPlan:
@@ -258,11 +250,25 @@ class Trainer:
             )
         self._exchange.restore(state)
 
+    def _batches_of(self, feed: str, epoch: int) -> Batches:
+        if self._reading is None or self._reading[0] != epoch:
+            self._reading = epoch, batches_of(self._context, feed, self._reads, self._lookups)
+        return self._reading[1]
+
+    @handles(TryDividing)
+    def try_dividing(self, feed: str, epoch: int) -> Division | None:
+        if (batch := self._batches_of(feed, epoch).sample()) is None:
+            return None
+        for read in id_reads.unchecked(self._reads):
+            read.check(batch)
+        with self._plan.blueprint.defaults.in_force():
+            return dividing.try_dividing(self._trace, batch, len(self._plan.allocation.workers))
+
     @handles(Train)
     def train(self, round_: Round, patches: list[Patch]) -> RoundResult:
         self.load(patches)
         self._loaded = True
-        # One worker may run a pipeline for all, on as many cores as it can get.
+        # A pipeline's reading and its maps need cores too.
         with pinning.pinned_to(None if round_.feed in self._context.pipelines else self._core):
             return self._make_round(round_)
 
@@ -270,11 +276,10 @@ class Trainer:
         exchange, meter = self._exchange, self._context.meter
         if new_epoch := round_.epoch != self._epoch:
             self._epoch = round_.epoch
-            self._batches = batches_of(self._context, round_.feed, self._reads, self._lookups)
             self._reseed(round_.epoch)
-        batches, tracker = self._batches, exchange.tracker
-        batches.rows = batches.count = made = 0
-        tracker.reset()
+        batches, tracker, made = self._batches_of(round_.feed, round_.epoch), exchange.tracker, 0
+        batches.begin_round()
+        tracker.begin(None if self._rank else round_.tally)
         meter.enter(COMPUTING)
         now = time.monotonic()
         deadline, report_at, limit = (
@@ -283,8 +288,9 @@ class Trainer:
             round_.steps or math.inf,
         )
         if self._stretch:
-            self._stretch.begin(round_.extra_batches, len(self._plan.allocation.workers))
-        exchange.begin(new_epoch)
+            stride = self._plan.schedule_stride or len(self._plan.allocation.workers)
+            self._stretch.begin(round_.extra_batches, stride)
+        exchange.begin(round_, new_epoch)
         self._restore(round_.worker_state)
         self._lookups.begin(round_.step, *exchange.table_steps)
         while True:
@@ -298,6 +304,8 @@ class Trainer:
                 report_at = now + _REPORT_SECONDS
                 results = tracker.recent(batches.rows)
                 meter.metrics = {k: v for k, v in results.items() if isinstance(v, float)}
+                # The driver, and a callback such as TerminateOnNaN, should soon know of this.
+                self._context.pausing |= not math.isfinite(meter.metrics.get("loss", 0))
         exchange.end_round()
         self._lookups.end_round()
         self._context.pausing = False
@@ -305,8 +313,8 @@ class Trainer:
             meter.metrics = {}  # They would hide the figures of later epochs too short to report.
         changes = [] if self._rank or self._plan.mode == "ps" else exchange.export()
         return RoundResult(
-            marks=batches.marks(),
-            tally=tracker.tally(batches.rows),
+            progress=batches.progress(round_.looks_ahead),
+            tally=tracker.tally(batches.rows, batches.last),
             steps=made,
             epoch_ended=not advance.steps,
             batches=batches.count,
@@ -332,16 +340,17 @@ class Trainer:
             trace.written = [v for v in trace.written if not self._exchange.is_table(v)]
             same = encoding.only("x") == self._plan.encoding.only("x")
             reads = self._reads if same else id_reads.find(self._model, encoding)
-            self._scorer = Scorer(self._context, trace, reads, self._lookups)
+            is_alone = len(self._plan.allocation.workers) == 1 and self._plan.mode != "ps"
+            self._scorer = Scorer(self._context, trace, reads, self._lookups, is_alone)
         return self._scorer
 
     @handles(Validate)
-    def validate(self, feed: str, encoding: Encoding, patches: list[Patch]) -> Tally:
+    def validate(self, score: Score, patches: list[Patch]) -> Scored:
         state = self._exchange.state
         before = [Patch(one.name, 0, tensors.current(state[one.name])) for one in patches]
         self.load(patches)
         try:
             with self._exchange.newest_weights():
-                return self._scoring(encoding).score(feed, encoding)
+                return self._scoring(score.encoding).score(score)
         finally:
             self.load(before)

@@ -66,7 +66,9 @@ class FitKeywords(EncodingKeywords, total=False):
 
 @dataclass(frozen=True)
 class FitOptions:
-    batch_size: int | None = option(None, "Rows for each worker in each step. None chooses it.")
+    batch_size: int | None = option(
+        None, "The rows behind one update. None is 32 for arrays, and chosen for a table."
+    )
     epochs: int | Literal["auto"] | None = option(
         None, 'Passes over the data, or "auto". None is "auto" for a built-in model, and else 1.'
     )
@@ -78,7 +80,7 @@ class FitOptions:
     )
     validation_data: Any = option(None, "Data to evaluate the model on after each epoch.")
     validation_split: float = option(
-        0.0, "The share of the rows to hold out for validation, spread evenly over the data."
+        0.0, "The share to hold out for validation: the last rows of arrays, or any of a table."
     )
     validation_by: Name | None = option(
         None, "A column. Whole groups of it are held out or, if it holds dates, the latest rows."
@@ -99,11 +101,12 @@ class FitOptions:
     storage_options: Mapping[str, Any] | None = option(None, "fsspec's options for checkpoint_dir.")
     name: str | None = option(None, "The run's name in every view. The default is fit-1, fit-2, …")
     workers: int | None = option(
-        None, "Take just this many workers, and wait until they are free. The default is all."
+        None,
+        "Take just this many workers, and wait until they are free. The default is as many as pay.",
     )
     verbose: int | str = option("auto", "0 hides the progress bar.")
     steps_per_epoch: int | None = option(
-        None, "For a dataset or arrays: the batches of all workers that make an epoch."
+        None, "For a dataset or arrays: the batches that make an epoch."
     )
     validation_steps: int | None = option(None, "The batches to take from validation_data.")
     validation_batch_size: int | None = option(None, "Rows in each batch of validation.")

@@ -29,7 +29,10 @@ class Plan:
         members: How many networks are trained side by side and averaged.
         most_workers: How many workers the fit may take. None stands for all.
         workers: How many workers the plan is for, or 0 if an old checkpoint does not say.
-        batch_size: The rows in each worker's batch, or 0 if an old checkpoint does not say.
+        reason: Why the fit has this mode and no more workers, if that was not the user's choice.
+        batch_size: The rows behind one update, or 0 if an old checkpoint does not say.
+        batches_per_update: More than 1 for a checkpoint of a release in which each of so many
+            workers added a batch to an update. Its fit goes on with updates of that size.
         shards_tables: Whether a ShardedEmbedding keeps its rows on the ps nodes.
         uses_ps: Whether the fit needs the ps nodes.
         class_weight: The weight of each class number.
@@ -48,7 +51,10 @@ class Plan:
     most_workers: int | None = None
     workers: int = 0
     local_steps: int | None = None
+    reason: str = field(default="", compare=False)
+    warns: bool = field(default=False, compare=False)  # Whether the user must hear that reason.
     batch_size: int = 0
+    batches_per_update: int = 1
     validation_batch_size: int = 0
     steps_per_epoch: int | None = None
     validation_steps: int | None = None
@@ -63,10 +69,15 @@ class Plan:
         return self.model.facts(self.data)
 
     @property
-    def batches_per_update(self) -> int:
-        return 1 if self.mode == "ps" else self.workers
+    def divides(self) -> bool:
+        """Whether the workers each take a part of every batch."""
+        return self.mode == "sync" and not (self.data.is_dataset and self.batches_per_update > 1)
+
+    def described(self, workers: int) -> str:
+        said = f"{self.mode} mode on {workers} worker{'s' * (workers > 1)}"
+        return f"{said}: {self.reason}." if self.reason else f"{said}."
 
     @property
     def epoch_batches(self) -> int | None:
-        """The batches of all workers in an epoch, if that is known."""
+        """The batches in an epoch, if that is known."""
         return self.data.batches or -(-self.data.rows // self.batch_size) or None

@@ -18,13 +18,14 @@ from dtf_lab.data.feed.splits import Holdout
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.models.base import DataFacts, FitSize, Model, ModelFacts, Pace
 from dtf_lab.networks.state import WHOLE_BATCHES, StepFacts
+from dtf_lab.plan import workers as worker_choice
 from dtf_lab.plan.options import INHERITED, OF_EACH_FIT, FitOptions
 from dtf_lab.plan.plan import Plan
 from dtf_lab.plan.schedule import RateControl, Schedule
 
 _MOST_EPOCHS, _LIKELY_EPOCHS = 1000, 40  # Under epochs="auto".
-_USUAL_BATCH, _LEAST_BATCH, _ENOUGH_UPDATES = 256, 32, 200
-_FEW_ROWS, _FEW_BYTES = 12_000, 2**24
+KERAS_BATCH, _USUAL_BATCH, _LARGEST_BATCH = 32, 256, 4096
+_ENOUGH_UPDATES, _MANY_UPDATES = 200, 2000  # In an epoch.
 _XLA_PAYS_SECONDS = 20
 _UNHARMED_BY_LAG = 3  # In ps mode, more workers than this need a lower rate.
 _REGRESSION = re.compile(r"ms[el]e?|ma[ep]e?|mean_?(squared|absolute).*|huber|log_?cosh", re.I)
@@ -44,6 +45,7 @@ class Facts:
     step: StepFacts = field(default_factory=StepFacts)
     callback_sets_rate: bool = False
     is_trial: bool = False
+    seed: int | None = None  # For a fit whose call gives none.
     split_made: float | None = None  # A validation_split that has been cut from arrays already.
     previous: Plan | None = None  # That of the trained model which the fit continues.
     members: int = 1  # The networks of that model which go on.
@@ -73,19 +75,21 @@ def resolve(given: Mapping[str, Any], model: Model, facts: Facts) -> Plan:
     holdout = _holdout(options, own, facts)
     _refuse_conflicts(options, holdout, facts)
 
-    most_workers = _most_workers(options, pace, data, facts)
-    workers = min(most_workers or facts.workers, facts.workers)
-    mode = _mode(options, workers, facts)
-    sharing = 1 if mode == "ps" else workers  # The batches behind one update.
-    batch_size = _batch_size(options, pace, data, workers, sharing, resumed)
+    if options.mode == "ps" and not facts.has_ps:
+        raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
+    choice, batch_size, batches_per_update = _workers_and_batch(options, pace, data, facts)
+    mode, workers = choice.mode, min(choice.most_workers or facts.workers, facts.workers)
     batch_rows = (data.batch_rows or 1) if data.is_dataset else batch_size
-    schedule = _schedule(options, pace, max(data.rows / batch_rows / sharing, 1), facts)
+    side_by_side = workers if mode == "local" else 1  # The batches in one step of the optimizers.
+    schedule = _schedule(options, pace, max(data.rows / batch_rows / side_by_side, 1), facts)
     if mode == "ps":
         schedule = replace(schedule, peak_rate=min(_UNHARMED_BY_LAG / workers, 1))
-    steps = math.ceil(data.rows / batch_rows / workers)  # Of each worker, in an epoch.
-    updates = steps * schedule.epochs * (workers // sharing)
+    steps = math.ceil(
+        data.rows / batch_rows / (1 if mode == "sync" else workers)
+    )  # Of each worker.
+    updates = steps * schedule.epochs * (workers if mode == "ps" else 1)
     size = FitSize(
-        data, batch_rows * sharing, updates if schedule.rate_control == "optimizer" else None
+        data, batch_rows * side_by_side, updates if schedule.rate_control == "optimizer" else None
     )
     needs = own.needs
     if resumed and resumed.needs.literal:  # Its columns were read as their types said.
@@ -101,11 +105,16 @@ def resolve(given: Mapping[str, Any], model: Model, facts: Facts) -> Plan:
         order=_order(feed, facts),
         members=options.folds or facts.members,
         mode=mode,
-        most_workers=most_workers,
+        most_workers=choice.most_workers,
         workers=workers,
+        reason=choice.reason,
+        warns=choice.warns,
         local_steps=options.local_steps,
         batch_size=batch_size,
-        validation_batch_size=options.validation_batch_size or feed.batch_size,
+        batches_per_update=batches_per_update,
+        validation_batch_size=options.validation_batch_size
+        or options.batch_size
+        or (KERAS_BATCH if data.is_arrays and not pace else feed.batch_size),
         steps_per_epoch=options.steps_per_epoch,
         validation_steps=options.validation_steps,
         shards_tables=facts.has_ps and (resumed is None or resumed.shards_tables),
@@ -215,55 +224,66 @@ def _order(feed: FeedOptions, facts: Facts) -> RowOrder | None:
     )
 
 
-def _most_workers(
+def _workers_and_batch(
     options: FitOptions, pace: Pace | None, data: DataFacts, facts: Facts
-) -> int | None:
-    if facts.step.is_eager:
-        if (options.workers or 1) > 1 or options.mode == "ps":
-            raise ArgumentError("run_eagerly=True is for debugging on one worker. Pass workers=1.")
-        return 1
-    # On a small table, a step of a built-in model takes less time than sharing it would.
-    is_small = 0 < data.rows < _FEW_ROWS and data.rows * data.row_bytes < _FEW_BYTES
-    is_chosen = options.workers or options.mode or options.batch_size
-    return (
-        1 if pace and options.epochs == "auto" and is_small and not is_chosen else options.workers
-    )
+) -> tuple[worker_choice.Choice, int, int]:
+    """Return the choice of workers, the rows behind an update, and the plan's `batches_per_update`.
 
-
-def _mode(options: FitOptions, workers: int, facts: Facts) -> str:
-    if options.mode == "ps" and not facts.has_ps:
-        raise ArgumentError("mode='ps' needs ps nodes. Start some, or use mode='sync'.")
-    if not facts.step.applies_updates:
-        return options.mode or "sync"
-    if options.mode == "ps" or (options.mode == "sync" and workers > 1):
-        raise ArgumentError(
-            f"mode={options.mode!r} makes one update in a step, with one optimizer, and this "
-            "train_step makes more. Use mode='local'."
-        )
-    return "local"  # Updates that a step makes by itself can only be averaged afterwards.
-
-
-def _batch_size(
-    options: FitOptions,
-    pace: Pace | None,
-    data: DataFacts,
-    workers: int,
-    sharing: int,
-    resumed: Plan | None,
-) -> int:
-    """Return the rows of one worker's batch. `sharing` such batches make one update."""
+    The batch of the user's own model never depends on the workers, and a built-in model's workers
+    never depend on the batch.
+    """
+    workers = min(options.workers or facts.workers, facts.workers)
+    kept = _resumed_batch(options, pace, data, facts.resumed, workers)
+    size, batches = kept or (options.batch_size or _usual_batch(data), 1)
+    if batches > 1:  # Its updates were made by all of these workers.
+        options = replace(options, workers=options.workers or facts.workers)
+    rows = data.batch_rows if data.is_dataset else size
+    choice = worker_choice.choose(options, pace, facts.step, data, rows, facts.workers)
     if data.is_dataset:
-        return WHOLE_BATCHES
-    if options.batch_size:
-        return options.batch_size
+        return choice, WHOLE_BATCHES, batches if choice.mode == "sync" else 1
+    if pace and not (kept or options.batch_size):
+        size = _paced_batch(options, pace, data, min(choice.most_workers or workers, workers))
+    return choice, size, batches
+
+
+def _usual_batch(data: DataFacts) -> int:
+    """A small table gets Keras's batch, and a large one a batch that pays for many workers."""
+    if data.is_arrays:
+        return KERAS_BATCH
+    modest = min(data.rows // _ENOUGH_UPDATES, _USUAL_BATCH)
+    return max(KERAS_BATCH, modest, min(data.rows // _MANY_UPDATES, _LARGEST_BATCH))
+
+
+def _paced_batch(options: FitOptions, pace: Pace | None, data: DataFacts, workers: int) -> int:
+    """Return the batch of a built-in model that starts on so many workers."""
+    sharing = workers if options.mode in (None, "sync") else 1
     if pace and options.epochs == "auto":
-        return max(pace.batch_rows // (1 if pace.batch_per_worker else sharing), 1)
-    if resumed and resumed.batch_size:  # On other workers too, an update keeps its rows.
-        shared = resumed.batches_per_update if resumed.workers else sharing
-        return max(resumed.batch_size * shared // sharing, 1)
-    # A small table gets as many updates in an epoch as Keras would give it.
-    least = math.ceil(_LEAST_BATCH / workers)
-    return min(max(data.rows // _ENOUGH_UPDATES // workers, least), _USUAL_BATCH)
+        if pace.batch_per_worker:
+            return pace.batch_rows * sharing
+        return max(pace.batch_rows // (workers if options.mode == "local" else 1), 1)
+    least = math.ceil(KERAS_BATCH / workers)
+    return sharing * min(max(data.rows // _ENOUGH_UPDATES // workers, least), _USUAL_BATCH)
+
+
+def _resumed_batch(
+    options: FitOptions, pace: Pace | None, data: DataFacts, resumed: Plan | None, workers: int
+) -> tuple[int, int] | None:
+    """Return a checkpoint's batch and `batches_per_update`, unless the call names another."""
+    if resumed is None:
+        return None
+    if resumed.workers:
+        named = resumed.batch_size // resumed.batches_per_update
+        is_same = data.is_dataset or options.batch_size in (None, named)
+        return (resumed.batch_size, resumed.batches_per_update) if is_same else None
+    # Before format 7, a checkpoint knew at most the batch of each worker, and not their number.
+    sharing, is_paced = (
+        workers if options.mode in (None, "sync") else 1,
+        pace and options.epochs == "auto",
+    )
+    each = options.batch_size or (0 if is_paced else resumed.batch_size)
+    if is_paced and not each:
+        return None
+    return each * sharing or _paced_batch(options, pace, data, workers), sharing
 
 
 def _schedule(options: FitOptions, pace: Pace | None, updates: float, facts: Facts) -> Schedule:

@@ -122,6 +122,7 @@ class JobStatus:
         default_factory=dict
     )  # By worker, since the first epoch.
     pruned: bool = False  # Whether it is a trial that its search ended early.
+    plan: str = ""  # Which mode and how many workers were chosen, why, and what would use more.
 
     @property
     def kernel(self) -> str:

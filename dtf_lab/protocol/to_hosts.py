@@ -108,6 +108,14 @@ class Pause(ToNode[None]):
     attempt: Attempt
 
 
+class PutBatches(ToNode[None]):
+    """Queue a pipeline's next batches. The reply comes when there is room for more."""
+
+    attempt: Attempt
+    feed: str
+    pickled: Pickled
+
+
 class Listen(ToNode[int]):
     """Open or close a port that admits nobody, for others to `Reach`. The reply is the port."""
 

@@ -184,6 +184,7 @@ class UpdateJob(ToScheduler[bool]):
     kept_epoch: int = 0
     why: str = ""
     detail: str = ""  # It is shown after the `note`, which names the activity.
+    plan: str = ""
 
 
 class ReserveNewNodes(ToScheduler[Allocation | None]):
@@ -205,6 +206,13 @@ class RetryJob(ToScheduler[None]):
     loss: str | None  # What was lost, or None for a planned change of nodes.
     groups: tuple[str, ...] = ()  # Further job names whose nodes the job needs from now on.
     workers: int = 0  # If not 0, how many workers it is to have.
+
+
+class LoseAttempt(ToScheduler[None]):
+    """Interrupt an attempt whose driver cannot reach one of its nodes."""
+
+    attempt: Attempt
+    loss: str
 
 
 class AwaitEnd(ToScheduler[DtfError | None]):

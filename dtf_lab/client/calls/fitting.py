@@ -67,6 +67,7 @@ def request_for(
     facts = Facts(
         has_ps=PS in counts or not counts,
         xla=settings.flag("node.xla"),
+        seed=keras_inputs.usual_seed(model),
         step=StepFacts(is_eager=bool(getattr(model, "run_eagerly", False))),
     )
     previous = None
@@ -78,10 +79,16 @@ def request_for(
         kind, start = as_model(model)
         starts = [start]
     asked = FitOptions.parse(with_inherited(given, facts))
+    folder = asked.checkpoint_dir
+    checkpoints = None if folder is None else Checkpoints(folder, asked.storage_options)
+    resumed = checkpoints.latest_plan() if checkpoints and asked.validation_split else None
+    if not (
+        resumed and resumed.holdout.share
+    ):  # An old checkpoint keeps the rows that it held out.
+        data, changed = keras_inputs.with_last_rows_held_out(data, asked)
+        facts = replace(facts, split_made=asked.validation_split if changed else None)
+        given = {**given, **changed}
     batches, changed = keras_inputs.in_steps(data, asked)
-    facts = replace(
-        facts, split_made=asked.validation_split if "validation_split" in changed else None
-    )
     given = {**given, **changed}
     options = FitOptions.parse(with_inherited(given, facts))
     source: Source | None = keras_inputs.pipeline_of(
@@ -109,8 +116,6 @@ def request_for(
     if previous:
         prepared.require_same_columns(feed, previous.encoding)
     pickling.pack(options.feed.transform)
-    folder = options.checkpoint_dir
-    checkpoints = None if folder is None else Checkpoints(folder, options.storage_options)
     return FitRequest(
         given, kind, starts, facts, source, validation, previous, callbacks, checkpoints
     )

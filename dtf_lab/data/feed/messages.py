@@ -30,6 +30,9 @@ class Layout:
     split: Split = Split()  # noqa: RUF009 (it is frozen)
     dataset: str = ""  # The dataset that holds the kept rows.
     flexible: bool = False  # Whether any worker may take any row.
+    is_shared: bool = False  # Whether each worker gets all rows, and picks out its own.
+    is_divided: bool = False  # Whether a batch is made of a part from each worker.
+    workers: tuple[str, ...] = ()
 
 
 class NoTicket(enum.Enum):

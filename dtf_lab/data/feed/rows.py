@@ -38,8 +38,8 @@ def held_bytes(engine: engines.Engine) -> int:
     return min(_MOST_HELD_BYTES, engine.memory.task // 5)
 
 
-def new_order(options: FeedOptions) -> RowOrder:
-    seed = secrets.randbits(32) if options.seed is None else options.seed
+def new_order(options: FeedOptions, usual_seed: int | None = None) -> RowOrder:
+    seed = next(one for one in (options.seed, usual_seed, secrets.randbits(32)) if one is not None)
     return RowOrder(seed, fixed_shares=options.transform is None)
 
 

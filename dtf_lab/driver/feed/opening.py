@@ -39,6 +39,7 @@ def open_view(
     *,
     request: EncodingRequest = EncodingRequest(),  # noqa: B008 (it is frozen)
     order: RowOrder | None = None,
+    seed: int | None = None,
     shared: bool = False,
     progress: Progress = ignore_progress,
 ) -> View:
@@ -51,13 +52,15 @@ def open_view(
                 "them with the same model, as in prepare(data, model=tabular())."
             )
         if source.can_serve(options, request):
-            order = order or new_order(replace(options, transform=None))  # It has been applied.
+            order = order or new_order(
+                replace(options, transform=None), seed
+            )  # It has been applied.
             view = View.of(source.rows(engine), options, order, group_bytes)
             return replace(view, split=request.holdout.split(view.epoch_rows), prepared=True)
         options = replace(options, transform=options.transform or source.options.transform)
         request = replace(request, given=request.given or source.survey.encoding)
         source = source.required_origin().given.twin()
-    order = order or new_order(options)
+    order = order or new_order(options, seed)
     splits = bool(request.holdout.shares(1))
     can_keep = options.transform is None and order.fixed_shares
     can_keep &= not (splits and order.splits_first)

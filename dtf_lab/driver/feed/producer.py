@@ -25,9 +25,15 @@ from dtf_lab.protocol.messages import Attempt
 
 class Producer:
     def __init__(
-        self, link: Link, name: str, attempt: Attempt | None = None, broadcast: bool = False
+        self,
+        link: Link,
+        name: str,
+        attempt: Attempt | None = None,
+        broadcast: bool = False,
+        divided: bool = False,
     ) -> None:
         self._link, self.name, self._broadcast = link, name, broadcast
+        self._divided = divided
         opened = link.call(
             messages.OpenFeed(link.cluster, name, link.client.id, attempt, broadcast)
         )
@@ -92,7 +98,8 @@ class Producer:
         self._supply = Supply(view, self._homes, stop, self.feed)
         self._cutter = TicketCutter(view, self._slots, start)
         facts = view.encoding, view.batch_size, view.epoch_rows, view.split, rows.id, flexible
-        link.call(messages.LayOut(messages.Layout(self.feed, *facts)))
+        sharing = self._broadcast, self._divided, tuple(self._workers)
+        link.call(messages.LayOut(messages.Layout(self.feed, *facts, *sharing)))
         link.call(HoldRows(rows.id, self._job, link.client.id))
         if rows.kept and self._is_retry:
             rows.kept.check(partial(self._stored, rows.id))

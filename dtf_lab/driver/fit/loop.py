@@ -15,7 +15,7 @@ from dtf_lab.driver.fit import state_machine
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.resize import Resize
 from dtf_lab.driver.fit.setup import FitSetup
-from dtf_lab.driver.fit.training import Pruner, Training
+from dtf_lab.driver.fit.training import Pruner, Replanned, Training
 from dtf_lab.driver.inputs.opening import FitInputs
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.outcome import Outcome
@@ -89,7 +89,9 @@ class Fit:
             case state_machine.TrainRound(seconds, prepare_resize) if training:
                 if prepare_resize:
                     self._resize = Resize(self.remote, self._setup.trainer_setup)
-                return self._round_ended(training, training.round(seconds))
+                with contextlib.suppress(Replanned):
+                    return self._round_ended(training, training.round(seconds))
+                self.remote.retry(None)
             case state_machine.DrainNodes():
                 if training and training.tables:  # Their copies may all be on workers that leave.
                     training.write()
@@ -141,8 +143,6 @@ class Fit:
             epoch_rows=training.epoch_rows,
         )
         resize_wanted = self.remote.link.call(update)
-        if training.epoch_start:  # No other workers could go on from here.
-            return state_machine.RoundEnded()
         return state_machine.RoundEnded(
             progressed=progressed,
             resize_wanted=resize_wanted,

@@ -95,7 +95,7 @@ class FitRequest:
         plan = self.plan()
         tables = TrainingTables(self.source, self.validation, self.options.feed, plan.holdout)
         previous = self.previous.encoding if self.previous else None
-        return opener.for_fit(plan, tables, previous, resumed)
+        return opener.for_fit(plan, tables, previous, resumed, self.facts.seed)
 
     def run_facts(self) -> RunFacts:
         """Return what the views show of the run, with the options that differ from the defaults."""

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dtf_lab.common.logs import best_effort
+from dtf_lab.common.logs import best_effort, warn
 from dtf_lab.data.feed.row_order import Position
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.state import resuming
@@ -20,7 +20,7 @@ from dtf_lab.formats.checkpoints import Checkpoint, Identity
 from dtf_lab.models.base import Validator
 from dtf_lab.networks.copying.blueprint import Blueprint
 from dtf_lab.networks.copying.growing import Growth
-from dtf_lab.networks.state import TrainerSetup
+from dtf_lab.networks.state import Division, TrainerSetup
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.networks.training.messages import TraceStep
 from dtf_lab.protocol.records import Allocation
@@ -38,16 +38,17 @@ class OpenAttempt:
 
 
 class FitSetup:
-    """The plan may change with each `settle`. Once training has begun, only `reopen` is called."""
+    """The plan may change with each `settle`, and afterwards only in its mode and its workers."""
 
     def __init__(self, remote: RemoteJob, request: FitRequest, shared: FitInputs | None) -> None:
-        self._remote, self._inputs, self._owns_inputs = remote, shared, shared is None
+        self._remote, self._shared = remote, shared
+        self._inputs = shared.for_one_fit() if shared else None
         self._stored = stored = request.checkpoints.latest() if request.checkpoints else None
         if stored:
             request = replace(request, model=stored.model_for(request.model))
         self.request = request.knowing(resumed=stored and stored.plan)
         self.plan, self.validator = self.request.plan(), Validator()
-        self._has_statistics = False
+        self._has_statistics, self._warned = False, set[str]()
         self._network: Any = None
 
     @property
@@ -60,8 +61,8 @@ class FitSetup:
             self._inputs.forget()
 
     def close(self) -> None:
-        if self._inputs and self._owns_inputs:
-            self._inputs.close()
+        if self._inputs:
+            self._inputs.close(but=self._shared)
 
     def settle(self) -> OpenAttempt:
         """Finish the plan, take the nodes that it asks for, and open the first attempt."""
@@ -71,7 +72,7 @@ class FitSetup:
         self._resolve(workers=len(remote.allocation.workers))
         self._take_planned_nodes()
         start = self._stored.position if self._stored else Position()
-        feeds = self._open_feeds(start)
+        attempt, orders, feeds = remote.attempt, self._feed_orders(start), self._open_feeds(start)
         setup = self.trainer_setup(remote.allocation)
         with ThreadPoolExecutor(1, "dtf-nodes") as pool:
             traced = pool.submit(remote.perform, remote.allocation.workers, TraceStep(setup))
@@ -79,18 +80,49 @@ class FitSetup:
                 with best_effort("build the model in the driver", Exception):  # The nodes say why.
                     self.network()
             self._resolve(step=traced.result()[0])
-        if self._take_planned_nodes():
-            return self.reopen(start)
-        remote.link.call(UpdateJob(remote.attempt, mode=self.plan.mode))
+        if self._take_planned_nodes() or self._feed_orders(start) != orders:
+            return self.reopen(start, renews=remote.attempt == attempt)
+        self._announce()
         setup = self.trainer_setup(remote.allocation)
         setup = replace(setup, blueprint=setup.blueprint.without_weights())
         return OpenAttempt(NodeGroup(remote, setup), *feeds)
 
-    def reopen(self, start: Position) -> OpenAttempt:
-        """Open an attempt on the present nodes, whose number may differ from the plan's."""
+    def reopen(self, start: Position, renews: bool = False) -> OpenAttempt:
+        """Open an attempt on the nodes that the plan allows now. With `renews`, begin a new one."""
+        if not self._take_planned_nodes() and renews:
+            self._remote.retry(None)
+        self._announce()
         feeds = self._open_feeds(start)
         nodes = NodeGroup(self._remote, self.trainer_setup(self._remote.allocation))
         return OpenAttempt(nodes, *feeds)
+
+    @property
+    def needs_trial(self) -> bool:
+        """Whether workers are about to divide batches, though no trial has shown that they may."""
+        plan, step = self.plan, self.request.facts.step
+        is_exempt = plan.schedule.pace or step.has_sharded_tables or step.division != Division()
+        return plan.divides and len(self._remote.allocation.workers) > 1 and not is_exempt
+
+    def take_trial(self, division: Division) -> bool:
+        """Plan with what a trial has shown. Return whether the present attempt can go on."""
+        before, workers = self.plan, len(self._remote.allocation.workers)
+        self._resolve(step=replace(self.request.facts.step, division=division))
+        if (
+            goes_on := self.plan.mode == before.mode
+            and (self.plan.most_workers or workers) >= workers
+        ):
+            self._announce()
+        return goes_on
+
+    def _announce(self) -> None:
+        remote, plan = self._remote, self.plan
+        said = plan.described(len(remote.allocation.workers))
+        if plan.warns and plan.reason not in self._warned:
+            self._warned.add(plan.reason)
+            warn(f"The fit uses {said}")
+        assert remote.journal
+        remote.journal.about["plan"] = said
+        remote.link.call(UpdateJob(remote.attempt, mode=plan.mode, plan=said))
 
     def _read_data(self) -> None:
         remote, stored = self._remote, self._stored
@@ -120,20 +152,40 @@ class FitSetup:
     def _take_planned_nodes(self) -> bool:
         """Return whether the fit had to change its nodes, which begins a new attempt."""
         remote, plan = self._remote, self.plan
-        too_many = len(remote.allocation.workers) > plan.workers
+        too_many = len(remote.allocation.workers) > (plan.most_workers or math.inf)
         lacks_ps = plan.uses_ps and not remote.allocation.servers
         if too_many or lacks_ps:
-            remote.retry(None, (PS,) if lacks_ps else (), plan.workers if too_many else 0)
+            remote.retry(None, (PS,) if lacks_ps else (), (too_many and plan.most_workers) or 0)
         return too_many or lacks_ps
+
+    def _feed_orders(self, start: Position) -> tuple[FeedOrder, FeedOrder]:
+        plan, several = self.plan, len(self._remote.allocation.workers) > 1
+        # A built-in model has no Keras program to match, and an old checkpoint keeps its order.
+        is_exact = not plan.schedule.pace and plan.batches_per_update == 1
+        training = FeedOrder(
+            purpose="fit",
+            start=start,
+            epochs=plan.schedule.epochs,
+            batch_size=plan.batch_size,
+            flexible=plan.mode != "sync" and several,
+            is_divided=plan.divides and several,
+            as_one_worker=plan.divides and several and is_exact,
+            defers_maps=self.request.options.workers != 1,
+        )
+        return training, FeedOrder(
+            purpose="validation",
+            start=Position(start.epoch),
+            epochs=training.epochs,
+            batch_size=plan.validation_batch_size,
+            as_one_worker=is_exact,
+            defers_maps=training.defers_maps,
+        )
 
     def _open_feeds(self, start: Position) -> tuple[Feed, Feed | None]:
         remote, plan, validation = self._remote, self.plan, self.inputs.validation
-        epochs = plan.schedule.epochs
-        flexible = plan.mode != "sync" and len(remote.allocation.workers) > 1
-        order = FeedOrder("fit", start, epochs, plan.batch_size, flexible)
-        training = self.inputs.training.open_feed(remote, order)
-        order = FeedOrder("validation", Position(start.epoch), epochs, plan.validation_batch_size)
-        held_out = validation.open_feed(remote, order) if validation else None
+        epochs, orders = plan.schedule.epochs, self._feed_orders(start)
+        training = self.inputs.training.open_feed(remote, orders[0])
+        held_out = validation.open_feed(remote, orders[1]) if validation else None
         remote.link.call(
             UpdateJob(remote.attempt, "building the model", epochs=epochs, mode=plan.mode)
         )
@@ -158,27 +210,30 @@ class FitSetup:
         return self._network
 
     def epoch_steps(self, allocation: Allocation) -> int:
-        return math.ceil((self.plan.epoch_batches or 1) / len(allocation.workers))
+        sharing = 1 if self.plan.divides else len(allocation.workers)
+        return math.ceil((self.plan.epoch_batches or 1) / sharing)
 
     def trainer_setup(self, allocation: Allocation) -> TrainerSetup:
         plan, training = self.plan, self.inputs.training
-        is_paced = plan.schedule.pace is not None
+        encoding, rows = training.encoding, plan.data.rows
+        is_even = plan.data.is_arrays and not (rows % plan.batch_size or plan.schedule.pace)
         return TrainerSetup(
             blueprint=self.blueprint(),
-            encoding=training.encoding,
+            encoding=encoding,
             mode=plan.mode,
             seed=training.order.seed,
             class_weight=plan.class_weight,
             allocation=allocation,
             token=secrets.token_bytes(32),
             batch_size=plan.batch_size,
+            step_rows=math.ceil(plan.batch_size / (plan.workers if plan.divides else 1)),
             epoch_steps=self.epoch_steps(allocation),
             epochs=plan.schedule.epochs,
             local_steps=plan.local_steps,
             compiled_steps=plan.compiled_steps,
-            # The ps nodes count every worker's batch anyway, and a pace is counted in updates.
-            schedule_counts_batches=plan.mode != "ps" and not is_paced,
-            sums_sparse_gradients=is_paced or plan.model_facts.plain_loss,
+            schedule_stride=plan.batches_per_update if plan.divides else 0,
+            static_rows=encoding.batch_rows or (plan.batch_size if is_even else None),
+            is_built_in=bool(plan.schedule.pace or plan.model_facts.plain_loss),
         )
 
     def first_checkpoint(self, nodes: NodeGroup) -> Checkpoint:
@@ -190,7 +245,7 @@ class FitSetup:
             "class_weight": str(plan.class_weight),
         }
         if request.options.batch_size:
-            settings["batch_size"] = str(plan.batch_size)
+            settings["batch_size"] = str(plan.batch_size // plan.batches_per_update)
         network = None
         if facts.network_version and request.checkpoints:
             network = {"version": facts.network_version, "configs": nodes.network_configs()}

@@ -2,7 +2,7 @@
 
 Between rounds every worker stands still, so the weights, the optimizer and the position in the data
 agree. That checkpoint is kept here, outside every node, and after a loss training goes on from it.
-A dataset has no position within an epoch, so there it goes on from the epoch's start.
+A dataset's place within an epoch is known only to this process, so no file is written there.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ from dtf_lab.driver.fit.state.fit_state import FitState
 from dtf_lab.driver.fit.state.tables import ShardedTables
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.driver.remote import RemoteJob
+from dtf_lab.driver.scoring import ScoringPass
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.sharded_embedding import hold_tables
@@ -38,6 +40,7 @@ from dtf_lab.networks.state import (
     OF_EPOCH,
     STEP_COUNT,
     Patch,
+    Progress,
     Round,
     State,
     Tally,
@@ -51,6 +54,10 @@ from dtf_lab.protocol.runs import NoteEpochs, numbers_in
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
 Pruner = Callable[[int, dict[str, Any]], bool]  # From an epoch's number and logs: whether to stop.
+
+
+class Replanned(Exception):
+    """A trial of the step has changed the mode or the workers, so a new attempt must begin."""
 
 
 class Training:
@@ -79,7 +86,8 @@ class Training:
         if self.tables:
             first = resuming.with_tables(first, self.tables.first)
         self.state = FitState(first, attempt.nodes, self.tables)
-        self.epoch_start: Checkpoint | None = None  # To go back to, within a dataset's epoch.
+        self._is_within_epoch = False
+        self._scoring: ScoringPass | None = None  # A validation that has begun.
         self._counted_rows = 0  # Those of a dataset's last epoch.
         self._report = setup.inputs.training.report()
         self.hooks = Hooks(request, setup.network, self.state, caller, remote.stop)
@@ -118,9 +126,7 @@ class Training:
         if self.tables:
             self.tables.open(self._now.tables, nodes.token)
             self.state.now = self.tables.commit(self._now)
-        if self.epoch_start:
-            self.state.go_back_to(self.epoch_start)
-            self.epoch_start = None
+        self._progress: list[Progress] = []
         shows = nodes.info.prints and not self._request.detached
         self._output_relay = OutputRelay(remote.link, remote.allocation.workers) if shows else None
         self.hooks.begin_training()
@@ -129,19 +135,25 @@ class Training:
         """Train for a while and keep the outcome. Return whether any step was made."""
         attempt, position = self._attempt, self._now.position
         rates = self._lower_rate()
-        attempt.training.begin(position.epoch)
-        attempt.training.read_ahead(position.epoch + 1)
+        feed, is_paced = attempt.training, self.hooks.per_batch
+        self.hooks.begin_epoch(position.epoch)
+        self._is_within_epoch = True
+        feed.begin(position.epoch, attempt.nodes.info.steps_per_execution, is_paced)
+        feed.read_ahead(position.epoch + 1)
         if attempt.validation:
             attempt.validation.read_ahead(self._validations)
-        self.hooks.begin_round(position.epoch)
-        if self._now.plan.data.is_dataset:
-            self.epoch_start = self.epoch_start or self._now
-        steps = self._schedule.round_steps(self._setup.epoch_steps(self._remote.allocation))
+        steps = self._begin_step() if is_paced else self._round_steps()
+        self._try_dividing()
         round_ = Round(
-            feed=attempt.training.name,
+            feed=feed.name,
             epoch=position.epoch,
-            seconds=self._schedule.round_seconds(seconds, self._seconds_left),
-            steps=attempt.nodes.info.steps_per_execution if self.hooks.per_batch else steps,
+            seconds=math.inf
+            if is_paced
+            else self._schedule.round_seconds(seconds, self._seconds_left),
+            steps=steps,
+            tally=self._now.tally,
+            is_summed=self._setup.request.facts.step.division.is_summed,
+            looks_ahead=is_paced,
             step=int(self._now.state[STEP_COUNT]) if self.tables else 0,
             extra_batches=self._now.extra_batches,
             worker_state=self._now.workers if self._is_new_attempt else {},
@@ -152,22 +164,24 @@ class Training:
         finally:
             if self._output_relay:
                 self._output_relay.show()
-        made, batches = max(one.steps for one in results), sum(one.batches for one in results)
-        extra_batches = 0 if self._now.plan.mode == "ps" else batches - made
-        before = self._now
+        plan, made = self._now.plan, max(one.steps for one in results)
+        batches = made if plan.divides else sum(one.batches for one in results)
+        counted = batches * (plan.batches_per_update if plan.divides else 1)
+        self._progress = [one.progress for one in results]
+        before, has_ended = self._now, all(one.epoch_ended for one in results)
         self.state.commit(
-            extra_batches=self._now.extra_batches + extra_batches,
-            position=position.advanced(mark for result in results for mark in result.marks),
-            tally=sum((result.tally for result in results), self._now.tally),
+            extra_batches=before.extra_batches + (0 if plan.mode == "ps" else counted - made),
+            position=position.advanced(mark for one in self._progress for mark in one.marks),
+            tally=sum((result.tally for result in results), Tally()),
             workers={name: array for one in results for name, array in one.worker_state.items()},
         )
+        feed.commit(self._progress, has_ended)
         self._require_finite_weights(before)
         del before  # It is a whole copy of the state.
         if self.tables:
-            start = self.epoch_start or self._now
-            self.tables.keep_only(self._now.tables + self._now.best_tables + start.tables)
+            self.tables.keep_only(self._now.tables + self._now.best_tables)
         self.hooks.end_round(batches)
-        if self._now.stopped or all(one.epoch_ended for one in results):
+        if self._now.stopped or has_ended:
             self._end_epoch(position.epoch)
             self.write()
         elif self._seconds_left <= 0:
@@ -176,6 +190,33 @@ class Training:
         elif time.monotonic() - self._written_at >= self._interval:
             self.write()
         return made > 0
+
+    def _round_steps(self) -> int | None:
+        # Fetching the state should take little time beside the steps that lead to it.
+        state_bytes = sum(values.nbytes for values in self._now.state.values())
+        limits = (
+            self._schedule.round_steps(self._setup.epoch_steps(self._remote.allocation)),
+            self._attempt.training.most_steps(4 * state_bytes),
+        )
+        return min(filter(None, limits), default=None)
+
+    def _begin_step(self) -> int:
+        """Begin one execution for callbacks that watch batches, and return its steps."""
+        feed, steps = self._attempt.training, self._attempt.nodes.info.steps_per_execution
+        if feed.has_step(self._progress):
+            self.hooks.begin_batch()
+        feed.allow(steps * (1 if self._now.plan.divides else len(self._remote.allocation.workers)))
+        return steps
+
+    def _try_dividing(self) -> None:
+        setup, attempt = self._setup, self._attempt
+        if setup.needs_trial and (
+            found := attempt.nodes.try_dividing(attempt.training.name, self._now.position.epoch)
+        ):
+            goes_on = setup.take_trial(found)
+            self.state.update(plan=replace(setup.plan, schedule=self._schedule))
+            if not goes_on:
+                raise Replanned
 
     def _lower_rate(self) -> list[str]:
         """Set the learning rate for the next round, if that is the driver's. Return its name."""
@@ -205,12 +246,15 @@ class Training:
 
     def _end_epoch(self, epoch: int) -> None:
         state, schedule, began = self.state, self._schedule, time.monotonic()
-        if not self._now.tally.rows:
+        is_dealt = self._attempt.training.is_dealt
+        if not (
+            self._now.tally.rows or (is_dealt and epoch)
+        ):  # Keras goes on if a dataset runs dry.
             raise DataError(limits.no_rows("train on", self._setup.inputs.training.encoding))
         state.average_unseen()
         share = None if self.tables else schedule.share_in_average(epoch)
         average = state.averaged(share) if share else {}
-        if self.epoch_start:
+        if is_dealt:
             self._counted_rows = self._now.tally.rows
         is_last = epoch + 1 == schedule.epochs or self._now.stopped
         is_due = self._seconds_left <= 0 or schedule.validates(epoch, is_last)
@@ -227,7 +271,7 @@ class Training:
             average=average,
             workers={n: one for n, one in self._now.workers.items() if not n.startswith(OF_EPOCH)},
         )
-        self.epoch_start = None
+        self._is_within_epoch, self._scoring, self._progress = False, None, []
         self.hooks.end_epoch(epoch, logs)
         self._remote.link.call(UpdateJob(self._remote.attempt, metrics=numbers_in(logs)))
         self._show_epochs(epoch)
@@ -243,10 +287,19 @@ class Training:
         remote, nodes, feed = self._remote, self.state.nodes, self._attempt.validation
         assert feed and self._setup.inputs.validation
         remote.link.call(UpdateJob(remote.attempt, rows=self._now.tally.rows, note="validating"))
-        self.hooks.notify("on_test_begin", {})
-        feed.begin(self._validations)
-        self._validations += 1
-        scored = nodes.score(feed.name, self._setup.inputs.validation.encoding, average, self._now)
+        if self._scoring is None:
+            self._scoring = ScoringPass()
+            self.hooks.notify("on_test_begin", {})
+        number, self._validations = self._validations, self._validations + 1
+        self._scoring.run(
+            feed,
+            number,
+            self._setup.inputs.validation.encoding,
+            remote.allocation.workers,
+            partial(nodes.score, average, self._now),
+            self.hooks if self.hooks.per_test_batch else None,
+        )
+        scored = self._scoring.tally
         if not scored.rows:
             raise DataError("There are no rows to validate on.")
         logs, found = nodes.results(self._now.tally, scored)
@@ -270,7 +323,9 @@ class Training:
         if request.detached and self._written_at - self._shared_at >= self._interval:
             self._shared_at = self._written_at
             self._remote.keep(self.outcome())
-        if request.checkpoints is None or self.epoch_start:
+        if request.checkpoints is None or (
+            self._is_within_epoch and self._now.plan.data.is_dataset
+        ):
             return
         checksums = self._setup.inputs.training.checksums()
         self.state.update(callbacks=self.hooks.states(), checksums=checksums)
@@ -286,6 +341,7 @@ class Training:
         why = self._schedule.why_over(self._now.history, self._now.stopped)
         why = "" if remote.pruned else why
         epochs = self.state.take_best_epoch()
+        self.state.settle_step_counts()
         epochs = self.hooks.restored_epochs or epochs
         if found := setup.validator.calibrate(lambda: self._network_with(self._now.state)):
             names = {id(one): name for name, one in variables.weights_of(setup.network()).items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +14,7 @@ from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.models.base import DataFacts
 from dtf_lab.networks.report import Report
+from dtf_lab.networks.state import Progress
 
 
 @dataclass(frozen=True)
@@ -25,19 +26,44 @@ class FeedOrder:
     epochs: int
     batch_size: int
     flexible: bool = False  # Whether workers may take over each other's rows.
+    is_divided: bool = False  # Whether each worker takes a part of every batch.
+    as_one_worker: bool = (
+        False  # Whether to make the batches that one worker would, where that is cheap.
+    )
+    defers_maps: bool = True  # Whether the workers are to share a dataset's costly maps.
 
 
 class Feed:
     """An input as the workers of one attempt read it, by its `name`."""
 
     name: str
+    is_dealt = (
+        False  # Whether the driver deals its batches, and so only this process has its place.
+    )
 
     def read_ahead(self, epoch: int) -> None:
         """Allow data up to this epoch to be prepared before it is needed."""
 
-    def begin(self, epoch: int) -> None:
-        """Make this epoch ready to be read. It may be called again within the epoch."""
+    def begin(self, epoch: int, steps_per_execution: int = 1, is_paced: bool = False) -> None:
+        """Make this epoch ready to be read. It may be called again within the epoch.
+
+        If it `is_paced`, the user's code runs only for the batches that `allow` has asked for.
+        """
         self.read_ahead(epoch)
+
+    def has_step(self, progress: Sequence[Progress]) -> bool:
+        """Return whether a paced epoch has another step, given the workers' latest progress."""
+        return not progress or any(one.has_more for one in progress)
+
+    def allow(self, batches: int) -> None:
+        pass
+
+    def most_steps(self, least_bytes: int) -> int | None:
+        """Return the steps after which to `commit`, if batches are kept in memory until then."""
+        return None
+
+    def commit(self, progress: Sequence[Progress], has_ended: bool) -> None:
+        """Note that the results of what the workers have read are safe with the driver."""
 
 
 class Input:
@@ -92,6 +118,10 @@ class Input:
     def held_out(self) -> Input | None:
         """Return the rows that it sets aside, if there are any."""
         return None
+
+    def for_one_fit(self) -> Input:
+        """Return what one of several fits reads, which leaves the others' reading as it is."""
+        return self
 
     def for_fold(self, fold: int) -> Self:
         return self

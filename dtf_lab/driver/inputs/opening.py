@@ -39,9 +39,11 @@ class InputOpener:
         steps: int | None = None,
         order: RowOrder | None = None,
         progress: Progress = ignore_progress,
+        seed: int | None = None,
     ) -> Input:
+        """A new order takes its seed from the options, or else `seed`, or else by chance."""
         if isinstance(source, Pipeline):
-            return DatasetInput(source, order or new_order(options), steps)
+            return DatasetInput(source, order or new_order(options, seed), steps)
         link = self.remote.link
         view = open_view(
             link.client,
@@ -51,6 +53,7 @@ class InputOpener:
             self.remote.stop,
             request=request,
             order=order,
+            seed=seed,
             shared=self.shared,
             progress=progress,
         )
@@ -62,6 +65,7 @@ class InputOpener:
         tables: TrainingTables,
         previous: Encoding | None,
         resumed: Encoding | None,
+        seed: int | None,
     ) -> FitInputs:
         """Open a fit's data, given the encodings of a model that it continues and a checkpoint."""
         with self.remote.link.client.as_current():
@@ -76,7 +80,7 @@ class InputOpener:
         )
         progress = self.remote.show_reading
         training = self.open(
-            tables.training, plan.feed, request, plan.steps_per_epoch, plan.order, progress
+            tables.training, plan.feed, request, plan.steps_per_epoch, plan.order, progress, seed
         )
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(training.close)
@@ -108,6 +112,10 @@ class FitInputs:
     validation: Input | None
     tables: TrainingTables  # What they were opened from.
 
+    def for_one_fit(self) -> FitInputs:
+        validation = self.validation.for_one_fit() if self.validation else None
+        return replace(self, training=self.training.for_one_fit(), validation=validation)
+
     def for_fold(self, fold: int) -> FitInputs:
         training = self.training.for_fold(fold)
         return replace(self, training=training, validation=self.validation or training.held_out())
@@ -125,6 +133,9 @@ class FitInputs:
         for one in filter(None, (self.training, self.validation)):
             one.forget()
 
-    def close(self) -> None:
+    def close(self, but: FitInputs | None = None) -> None:
+        """Close the inputs, except those that `but` has too."""
+        shared = (but.training, but.validation) if but else ()
         for one in filter(None, (self.training, self.validation)):
-            one.close()
+            if not any(one is other for other in shared):
+                one.close()

@@ -20,6 +20,7 @@ from dtf_lab.models.base import DataFacts
 from dtf_lab.networks.report import Report
 
 _NO_PART_OF_THE_DATA = ("batch_size", "epochs", "seed", "transform")
+_MOST_SHARED_BYTES = 64 * 2**20  # Up to this, each worker may read all rows to pick out its own.
 
 
 def _without_columns(fingerprint: dict[str, Any]) -> dict[str, Any]:
@@ -29,7 +30,12 @@ def _without_columns(fingerprint: dict[str, Any]) -> dict[str, Any]:
 
 class _RowFeed(Feed):
     def __init__(self, remote: RemoteJob, view: View, order: FeedOrder) -> None:
-        self._producer, self._allowed = remote.producer(order.purpose), order.start.epoch
+        several = len(remote.allocation.workers) > 1
+        is_small = view.group_bytes <= _MOST_SHARED_BYTES and len(view.groups(0)) == 1
+        is_fixed = order.is_divided and not view.shuffle
+        is_shared = several and order.as_one_worker and (is_small or is_fixed)
+        self._producer = remote.producer(order.purpose, is_shared, several and order.is_divided)
+        self._allowed = order.start.epoch
         self.name = self._producer.name
         # Reading slows down a model that is being built, so only the first group is read by then.
         self._producer.allow(self._allowed, groups=1 if order.purpose == "fit" else 0)
@@ -57,6 +63,7 @@ class RowInput(Input):
         return DataFacts(
             rows=self.view.epoch_rows,
             row_bytes=self.encoding.row_bytes,
+            is_arrays=self.encoding.fields[0].nested,
             returning=self.view.rows.survey.returning,
         )
 

@@ -1,7 +1,7 @@
 """Count a learning-rate schedule in the batches of all workers.
 
-An optimizer counts its updates, and one update may take a batch from each worker. `extra_batches`
-is the number of batches so far, minus the number of updates.
+In local mode each worker's optimizer counts only its own updates, while every worker makes some.
+`extra_batches` is the number of batches so far, minus the optimizer's count.
 """
 
 from __future__ import annotations
@@ -49,12 +49,17 @@ class ScheduleScaler:
                 optimizer, _ScheduleInBatches(schedule, offset, self._stride)
             )
 
-    def begin(self, extra_batches: int, workers: int) -> None:
+    def begin(self, extra_batches: int, stride: int) -> None:
         if self._offsets:
-            self._stride.assign(workers)
+            self._stride.assign(stride)
         for optimizer, offset in self._offsets:
             updates = int(keras_internals.step_count(optimizer))
-            offset.assign(extra_batches - (workers - 1) * updates)
+            offset.assign(extra_batches - (stride - 1) * updates)
+
+
+def step_counts(model: Any) -> list[Any]:
+    """Return the variables from which the model's schedules read their place."""
+    return [keras_internals.step_count(optimizer) for optimizer, _ in _scheduled(model)]
 
 
 @contextlib.contextmanager

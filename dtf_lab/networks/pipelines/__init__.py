@@ -1,1 +1,1 @@
-"""Input that the workers make by themselves: `tf.data` pipelines and PyDatasets."""
+"""Input that comes as ready batches: `tf.data` datasets, PyDatasets and generators."""

@@ -1,9 +1,9 @@
-"""The interface that a fit uses for every kind of pipeline."""
+"""A pipeline is one stream of batches: the one that Keras would read from the user's object."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from dtf_lab.common.errors import ArgumentError
@@ -11,9 +11,53 @@ from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.spec import Encoding, array_field
 from dtf_lab.data.sources.base import Source
+from dtf_lab.networks.pipelines import data_internals
+from dtf_lab.networks.pipelines.deferred_maps import Stages
 
-# Takes a pass's number and the driver's changes to the pipeline, and yields a worker's batches.
-Passes = Callable[[int, dict[str, Any]], Iterator[Tensors]]
+
+class BatchStream:
+    """One job's reading of a pipeline. Keras's own iterator cuts it into epochs and calls hooks.
+
+    Args:
+        adapter: Keras's data adapter for the user's object.
+        open_pass: Begins a pass over the batches.
+        steps: The batches in an epoch, or None for a whole pass.
+        maps: What is left for the workers to do to each batch.
+        close: Interrupts the reading for good. Any thread may call it.
+    """
+
+    def __init__(
+        self,
+        adapter: Any,
+        open_pass: Callable[[], Iterator[Tensors]],
+        steps: int | None,
+        maps: Stages = (),
+        close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._epochs = data_internals.epoch_iterator(adapter, open_pass, steps)
+        self.maps, self.close = maps, close
+
+    def restart(self) -> None:
+        """Do what Keras does before a fit and before each validation."""
+        self._epochs.reset()
+
+    def epoch(self, steps_per_execution: int = 1) -> Iterator[Tensors | None]:
+        """Yield an epoch's batches, and None wherever Keras would call `on_batch_begin`."""
+        self._epochs.steps_per_execution = steps_per_execution
+        with self._epochs.catch_stop_iteration():
+            for batches in data_internals.executions(self._epochs):
+                yield None
+                yield next(batches)
+                yield from itertools.islice(batches, steps_per_execution - 1)
+
+    def skip_epoch(self, steps_per_execution: int, reads: bool) -> None:
+        """Pass over an epoch that an earlier process has trained on, with its hooks and seeds."""
+        self._epochs.steps_per_execution = steps_per_execution
+        if reads:
+            for _ in self.epoch(steps_per_execution):
+                pass
+        else:
+            data_internals.skip_epoch(self._epochs)
 
 
 class Pipeline(Source):
@@ -22,41 +66,16 @@ class Pipeline(Source):
     partitions, repeatable = 1, True
     encoding: Encoding
     batches = batch_rows = 0
-    endless = shuffles = False
+    endless = False
+    has_costly_maps = False  # Whether `open` can leave some of the work to the workers.
+    has_random_order = False  # Whether another process would read it in another order anyway.
 
-    def digests(self) -> dict[str, str]:
-        """Return a hash of each attribute that may change between epochs."""
-        return {}
+    def twin(self) -> Pipeline:
+        return self
 
-    def begin_epoch(self, known: dict[str, str]) -> dict[str, Any]:
-        """Start an epoch in the driver, and return the attributes that the workers must update.
-
-        `known` holds the digests of the values that the workers have. It is updated in place.
-        """
-        return {}
-
-    def end_epoch(self) -> None:
-        pass
-
-    def divided(self, rank: int, size: int, seed: int, first: int) -> Passes | None:
-        """Return the share of worker `rank` of `size`, or None if the pipeline cannot be sharded.
-
-        `first` is the epoch with which the worker starts.
-        """
+    def open_stream(self, steps: int | None, defers: bool) -> BatchStream:
+        """Begin a reading. With `defers`, costly maps are left to the workers where they can be."""
         raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class PipelineShare:
-    """How the workers of one attempt read a pipeline."""
-
-    pipeline: Pipeline
-    workers: list[str]
-    seed: int
-    first: int  # The attempt's first epoch.
-    steps: int | None  # The steps in an epoch. If set, a pass may go on into the next epoch.
-    restarts: bool  # Whether each epoch starts a new pass all the same, as validation does.
-    token: bytes
 
 
 def encoding_of(specs: Mapping[str, Any]) -> Encoding:

@@ -1,41 +1,26 @@
-"""A `tf.data.Dataset`, sent to the workers as its graph and the Python functions that it calls."""
+"""A `tf.data.Dataset` as a pipeline."""
 
 from __future__ import annotations
 
 import threading
-import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
-from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, type_name
 from dtf_lab.data import nesting
 from dtf_lab.data.blocks import Tensors
-from dtf_lab.networks import tf_internals
-from dtf_lab.networks.pipelines.base import Passes, Pipeline, encoding_of
-from dtf_lab.networks.pipelines.dividing import Graph
+from dtf_lab.networks.pipelines import data_internals, graphs, splitting
+from dtf_lab.networks.pipelines.base import BatchStream, Pipeline, encoding_of
 
 _RELEASE_SECONDS = 1.0
 
 
-class _Pickler(pickling.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type(threading.Lock())):  # `from_generator` has one.
-            return threading.Lock, ()
-        if isinstance(obj, types.ModuleType) and obj is tf_internals.autograph_module():
-            return tf_internals.autograph_module, ()
-        return super().reducer_override(obj)
-
-
-def _tokens(graph: Graph) -> list[Any]:
-    return [node.attr["token"] for node in graph.operations() if "PyFunc" in node.op]
-
-
 class DatasetPipeline(Pipeline):
-    """A dataset as a pipeline. If it cannot be serialised, one worker calls `function` for it."""
+    """If a detached fit cannot be sent the dataset, it calls the `function` that made it."""
 
     def __init__(self, dataset: Any, function: Callable[[], Any] | None = None) -> None:
         if not isinstance(dataset, tf.data.Dataset):
@@ -46,42 +31,43 @@ class DatasetPipeline(Pipeline):
         numbered = tf.nest.pack_sequence_as(dataset.element_spec, list(range(len(named))))
         order = sorted(named, key=nesting.named(numbered).__getitem__)
         self.encoding = encoding_of({name: named[name] for name in order})
-        self._specs = tuple(named[name] for name in order)
         count = int(dataset.cardinality())
         self.batches, self.endless = max(count, 0), count == tf.data.INFINITE_CARDINALITY
-        self._function, self._content, self._called = function, b"", None
-        try:
-            graph = Graph(content := tf_internals.graph_of(dataset))
-            called = {token.s: tf_internals.python_function(token.s) for token in _tokens(graph)}
-            self._called = pickling.pack(called, _Pickler)
-        except (tf.errors.OpError, ArgumentError, ValueError) as error:
-            if function is None:
-                cause = " ".join(str(error).split())[:200]
-                raise ArgumentError(
-                    f"The dataset cannot be sent to the workers: {cause} Pass a function that "
-                    "returns it, or pass its arrays themselves."
-                ) from error
-            return
-        graph.refuse_unseeded_splits()
-        self._function, self._content = None, content
-        self.shuffles, self.batch_rows = graph.shuffles, graph.batch_rows
+        self.batch_rows = self.encoding.batch_rows or graphs.batch_rows(dataset)
+        self.has_random_order = True in graphs.unseeded_shuffles(dataset)
+        self._function, self._split = function, splitting.split(dataset)
+        self._whole, self.has_costly_maps = splitting.Split(dataset), bool(self._split.maps)
 
-    def divided(self, rank: int, size: int, seed: int, first: int) -> Passes | None:
-        if self._called is None:
-            return _passes(self._function(), None) if self._function and size == 1 else None
-        graph = Graph(self._content)
-        graph.renew_state()
-        graph.seed(seed, first)
-        if size > 1 and not graph.shard(rank, size):
-            return None
-        called = pickling.unpack(self._called)
-        for token in _tokens(graph):
-            token.s = tf_internals.register_python_function(called[token.s])
-        dataset = tf_internals.dataset_of(graph.proto.SerializeToString(), self._specs)
-        if size > 1:
-            (options := tf.data.Options()).deterministic = True
-            dataset = dataset.with_options(options)
-        return _passes(dataset, called)
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            head = graphs.PackedDataset.of(self._split.head)
+        except ArgumentError:
+            if self._function is None:
+                raise
+            return _made_anew, (self._function,)
+        facts = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return _unpacked, (head, self._split.maps, facts)
+
+    def open_stream(self, steps: int | None, defers: bool) -> BatchStream:
+        dataset, maps = self._split if defers else self._whole
+        cancellation = data_internals.CancellationManager()
+        return BatchStream(
+            data_internals.data_adapter(x=dataset),
+            partial(_Pass, dataset, cancellation),
+            steps,
+            maps,
+            cancellation.start_cancel,
+        )
+
+
+def _made_anew(function: Callable[[], Any]) -> DatasetPipeline:
+    return DatasetPipeline(function(), function)
+
+
+def _unpacked(head: graphs.PackedDataset, maps: Any, facts: dict[str, Any]) -> DatasetPipeline:
+    pipeline, split = object.__new__(DatasetPipeline), splitting.Split(head.unpacked(), maps)
+    vars(pipeline).update(facts, _function=None, _split=split, _whole=split)
+    return pipeline
 
 
 class _Pass:
@@ -92,27 +78,22 @@ class _Pass:
     epoch, or whichever later fit happens to collect the garbage.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self._held = [dataset.as_numpy_iterator()]
+    def __init__(self, dataset: Any, cancellation: Any) -> None:
+        with tf.device("CPU:0"):
+            self._held = [data_internals.element_reader(iter(dataset), cancellation)]
         weakref.finalize(self, _release, self._held).atexit = False
 
     def __iter__(self) -> _Pass:
         return self
 
     def __next__(self) -> Tensors:
-        return tf.nest.flatten(next(self._held[0]))
+        try:
+            return self._held[0]()
+        except tf.errors.OutOfRangeError:
+            raise StopIteration from None
 
 
 def _release(held: list[Any]) -> None:
     thread = threading.Thread(target=held.clear, name="dtf-release", daemon=True)
     thread.start()
     thread.join(_RELEASE_SECONDS)  # An unfinished cache file must be gone before the next pass.
-
-
-def _passes(dataset: Any, called: Any) -> Passes:
-    """Return passes over the dataset. They keep `called` alive, which TensorFlow holds weakly."""
-
-    def one_pass(number: int, changes: dict[str, Any], called: Any = called) -> Iterator[Tensors]:
-        return _Pass(dataset)
-
-    return one_pass

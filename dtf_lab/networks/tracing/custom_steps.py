@@ -16,6 +16,7 @@ from dtf_lab.common.overrides import replaced
 from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.optimizing import optimizers
 from dtf_lab.networks.state import OPTIMIZER
+from dtf_lab.networks.tracing.logs import LogSources, flat, scalars
 
 
 class StepAppliesUpdates(BaseException):
@@ -49,15 +50,7 @@ def checked(model: Any, optimizer: Any) -> Callable[..., Any]:
     return checking
 
 
-def scalars(logs: Any) -> dict[str, Any]:
-    return {
-        name: tf.reduce_mean(tf.cast(value, tf.float64))
-        for name, value in (logs or {}).items()
-        if not isinstance(value, dict)
-    }
-
-
-def synthetic_batch(specs: Sequence[Any], rows: int) -> list[Any]:
+def _synthetic_batch(specs: Sequence[Any], rows: int) -> list[Any]:
     """Return a synthetic batch that most models can take."""
     random, batch = np.random.default_rng(0), []
     for spec in specs:
@@ -71,21 +64,25 @@ def synthetic_batch(specs: Sequence[Any], rows: int) -> list[Any]:
     return batch
 
 
-def eagerly(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> dict[str, Any]:
+def eagerly(
+    model: Any, step: Callable[..., Any], batch: Sequence[Any], sources: LogSources
+) -> dict[str, Any]:
     """Run the step as one `py_function` op, after a dry run that creates its variables."""
     with tf.init_scope(), contextlib.redirect_stdout(io.StringIO()):
-        names = _dry_run(model, step, synthetic_batch(batch, 2))
+        with sources.noting():
+            tried = _dry_run(model, step, _synthetic_batch(batch, 2))
+        names = list(sources.untracked(tried))
 
     def run(*tensors: Any) -> Any:
-        logs = scalars(step(*tensors))
-        return tf.stack([logs[name] for name in names])
+        logs = flat(step(*tensors))
+        return tf.convert_to_tensor([*scalars({n: logs[n] for n in names}).values()], tf.float64)
 
     values = tf.py_function(run, list(batch), tf.float64)
     return {name: values[place] for place, name in enumerate(names)}
 
 
-def _dry_run(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> list[str]:
-    """Run the step so that it builds its optimizers but changes nothing. Return its logs' names."""
+def _dry_run(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> Any:
+    """Run the step so that it builds its optimizers but changes nothing. Return its logs."""
     before = [
         (one, one.numpy()) for one in (*model.variables, *user_code.untracked_variables(model))
     ]
@@ -98,7 +95,7 @@ def _dry_run(model: Any, step: Callable[..., Any], batch: Sequence[Any]) -> list
         with contextlib.ExitStack() as patches:
             for optimizer in variables.optimizers_of(model).values():
                 patches.enter_context(replaced(optimizer, "apply", partial(only_build, optimizer)))
-            return list(scalars(step(*batch)))
+            return step(*batch)
     finally:
         for variable, value in before:
             variable.assign(value)

@@ -21,6 +21,8 @@ from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.sharded_embedding import ROWS, sharded_layers
 from dtf_lab.networks.tracing import custom_steps, embeddings, input_errors
 from dtf_lab.networks.tracing.embeddings import Lookup
+from dtf_lab.networks.tracing.logs import LogSources
+from dtf_lab.networks.tracing.reductions import Reductions
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
 
@@ -112,7 +114,7 @@ def _written_handles(function: Any) -> set[int]:
 
 
 class Trace:
-    """One step of a model as a graph function from a batch to (gradients, plain logs).
+    """One step of a model as a graph function from a batch to (gradients, plain logs, weight).
 
     Attributes:
         with_gradients: The variables that get a gradient.
@@ -120,6 +122,7 @@ class Trace:
         tables: The variables with gradients that only their Embedding reads, given a `lookup`.
         plain_logs: The names of the step's logs that no metric tracks.
         applies: Whether the step applies its own updates, and so returns no gradients.
+        reductions: What the step has shown of its loss, if it was traced `for_dividing`.
     """
 
     def __init__(
@@ -132,8 +135,9 @@ class Trace:
         lookup: Lookup | None = None,
         plain_loss: bool = False,
         applies: bool = False,
+        for_dividing: bool = False,
     ) -> None:
-        self.applies = applies
+        self.applies, self.reductions, self._sources = applies, Reductions(), LogSources(model)
         self.model, self.plain_loss = model, plain_loss
         self.with_gradients: list[Any] = []
         self._encoding, self._training, self._class_weight = encoding, training, class_weight
@@ -141,10 +145,12 @@ class Trace:
         jit = bool(model.jit_compile) and all(spec.dtype != tf.string for spec in self.specs)
         jit &= (lookup is None or lookup.fetch is None) and not hub.preprocesses(model)
         jit &= not (sharded_layers(model) or model.run_eagerly)
-        self.remote = lookup.remote if lookup else None
+        self._lookup, self.remote = lookup, lookup.remote if lookup else None
         step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as patches:
             patches.enter_context(without_cudnn_for_empty_lists(model, encoding))
+            if for_dividing and not (applies or model.run_eagerly):
+                patches.enter_context(self.reductions.watching())
             if plain_loss:
                 patches.enter_context(_reporting_no_penalties(model))
             if lookup:
@@ -160,35 +166,35 @@ class Trace:
         held = [*model.weights, *user_code.untracked_variables(model)]
         self.written = [v for v in held if changes(v) and (training or not model.run_eagerly)]
         self.metrics = [m for m in model.metrics if any(map(changes, m.variables))]
-        gradients, logs = self.function.structured_outputs
+        gradients, logs, _ = self.function.structured_outputs
         self.tables = (
             embeddings.tables_among(self.with_gradients, gradients, self.function) if lookup else []
         )
-        tracked = self.metric_results()
-        self.plain_logs = [name for name in logs if name not in tracked]
+        self.plain_logs = list(logs)
+
+    def again(self) -> Trace:
+        """Trace the training step anew, to try it for dividing."""
+        options: Any = {"class_weight": self._class_weight, "lookup": self._lookup}
+        return Trace(self.model, self._encoding, training=True, for_dividing=True, **options)
 
     def metric_results(self) -> dict[str, Any]:
-        results: dict[str, Any] = {}
-        for metric in self.metrics:
-            result = metric.result()
-            results.update(result if isinstance(result, dict) else {metric.name: result})
-        return results | _average_precisions(self.model, self._encoding)
+        return self._sources.results() | _average_precisions(self.model, self._encoding)
 
-    def weights_of(self, batch: list[Any]) -> Any:
+    def _weights_of(self, batch: list[Any]) -> Any:
         """Return the batch's sample weights times its class weights, or None."""
         given = batch[-1] if self._encoding.role("w") else None
         if not self._class_weight:
             return given
         y = batch[len(self._encoding.role("x"))]
         if y.shape.rank > 1:
-            y = y[:, 0] if y.shape[1] == 1 else tf.argmax(y, axis=1)
+            y = y[..., 0] if y.shape[-1] == 1 else tf.argmax(y, axis=-1)
         y = tf.cast(tf.round(tf.cast(y, tf.float32)), tf.int64)
         weights = tf.ones(tf.shape(y))
         for label, weight in self._class_weight.items():
             weights = tf.where(tf.equal(y, label), float(weight), weights)
         return weights if given is None else weights * given
 
-    def _served_step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    def _served_step(self, *batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
         serving = self.remote and self.remote(self.model, batch, self._training)
         # Without a server for sharded tables, the step only builds the model or scores it.
         with serving or overriding(
@@ -199,15 +205,21 @@ class Trace:
     def _data(self, batch: Sequence[Any]) -> Any:
         data = tensors.for_model(self.model, self._encoding, list(batch))
         if self._class_weight:
-            data = (*data[:2], self.weights_of(list(batch)))
+            data = (*data[:2], self._weights_of(list(batch)))
         return hub.preprocessed(self.model, data)
 
-    def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any]]:
+    def _step(self, *batch: Any) -> tuple[list[Any], dict[str, Any], Any]:
         model = self.model
         if model.run_eagerly:
             step = model.train_step if self._training else model.test_step
-            return [], custom_steps.eagerly(model, lambda *given: step(self._data(given)), batch)
-        data = self._data(batch)
+            run = partial(custom_steps.eagerly, model, lambda *given: step(self._data(given)))
+            return [], run(batch, self._sources), None
+        with self._sources.noting():
+            gradients, logs = self._graph_step(self._data(batch))
+        return gradients, self._sources.untracked(logs), self.reductions.weight()
+
+    def _graph_step(self, data: Any) -> tuple[list[Any], Any]:
+        model = self.model
         gradients: dict[int, Any] = {}
 
         def keep(grads: Any, trainable_variables: Any = None) -> None:
@@ -233,8 +245,7 @@ class Trace:
                 raise custom_steps.StepAppliesUpdates
         else:
             logs = model.test_step(data)
-        ordered = [gradients[id(variable)] for variable in self.with_gradients]
-        return ordered, custom_steps.scalars(logs)
+        return [gradients[id(variable)] for variable in self.with_gradients], logs
 
 
 def build(
@@ -246,6 +257,7 @@ def build(
     class_weight: dict[int, float] | None = None,
     lookup: Lookup | None = None,
     applies: bool = False,
+    for_dividing: bool = False,
     on_built: Callable[[], object] = lambda: None,
 ) -> Trace:
     """Make the model, with every variable created and, for training, its optimizer built."""
@@ -261,6 +273,7 @@ def build(
             blueprint.add_prior(model, blueprint.new_parts(model))
         lookup = None if applies else lookup
         options: Any = {"training": training, "class_weight": class_weight, "lookup": lookup}
+        options["for_dividing"] = for_dividing
         traced = partial(
             Trace, model, encoding, plain_loss=blueprint.plain_loss, applies=applies, **options
         )

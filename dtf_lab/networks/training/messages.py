@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.networks.state import (
+    Division,
     NodeInfo,
     Patch,
+    PipelineSetup,
     Round,
     RoundResult,
+    Scored,
     StepFacts,
     Tally,
     TrainerSetup,
@@ -22,7 +25,6 @@ from dtf_lab.protocol.messages import Step
 
 if TYPE_CHECKING:  # It imports TensorFlow, which a client that only sends these may not need yet.
     from dtf_lab.networks.copying.blueprint import Blueprint
-    from dtf_lab.networks.pipelines.base import PipelineShare
 
 
 class TraceStep(Step[StepFacts]):
@@ -75,6 +77,13 @@ class Load(Step[None]):
     patches: list[Patch]
 
 
+class TryDividing(Step[Division | None]):
+    """Try the step on the next batch and on its parts. The reply is None if no batch is left."""
+
+    feed: str
+    epoch: int
+
+
 class Train(Step[RoundResult]):
     """Load the patches, and train for one round."""
 
@@ -93,21 +102,28 @@ class Results(Step[tuple[dict[str, Any], dict[str, Any]]]):
     scored: Tally | None
 
 
-class Validate(Step[Tally]):
-    """Score one pass of a feed. The patches are loaded for this pass only."""
+class Score(Step[Scored]):
+    """Score a feed's batches up to the end of a pass, or else so many `steps`.
+
+    The worker `first` goes on from the `tally`, and all others from nothing.
+    """
 
     feed: str
     encoding: Encoding
+    tally: Tally
+    first: str
+    steps: int | None
+
+
+class Validate(Step[Scored]):
+    """Score within a fit. The patches are loaded for this call only."""
+
+    score: Score
     patches: list[Patch]
 
 
 class OpenScorer(Step[None]):
     blueprint: Blueprint
-    encoding: Encoding
-
-
-class Score(Step[Tally]):
-    feed: str
     encoding: Encoding
 
 
@@ -122,16 +138,12 @@ class ScoreResults(Step[dict[str, Any]]):
 
 
 class OpenPipeline(Step[NodeInfo]):
-    """Open a dataset. A worker that serves its batches to the others answers with its port."""
+    """Make a queue for a pipeline's batches. The reply has its port for their parts."""
 
     feed: str
-    share: PipelineShare
+    setup: PipelineSetup
 
 
-class BeginPass(Step[None]):
-    """Start an epoch of a pipeline, after applying the driver's `changes` to it."""
-
+class ConnectPipeline(Step[None]):
     feed: str
-    epoch: int
-    changes: dict[str, Any]
-    dealer: NodeInfo
+    places: dict[str, NodeInfo]

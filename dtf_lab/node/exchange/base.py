@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from dtf_lab.networks import tensors, tf_internals
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.optimizing import optimizers
-from dtf_lab.networks.state import OPTIMIZER, NodeInfo, Patch, State, TrainerSetup
+from dtf_lab.networks.state import OPTIMIZER, NodeInfo, Patch, Round, State, TrainerSetup
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.networks.tracing.embeddings import Lookup
 from dtf_lab.node.job_context import JobContext
@@ -70,7 +70,7 @@ class Exchange:
     def step_work(self) -> int:
         """About how many multiplications a step makes."""
         dense = (variable for variable in self.trace.with_gradients if not self.is_table(variable))
-        return self.plan.batch_size * sum(map(steps.size_of, dense))
+        return self.plan.step_rows * sum(map(steps.size_of, dense))
 
     def wants_xla(self) -> bool:
         return calls.xla_pays_off(self.plan.compiled_steps, self.step_work, self.trace.function)
@@ -87,7 +87,7 @@ class Exchange:
     def connect(self, places: dict[str, NodeInfo]) -> None:
         pass
 
-    def begin(self, new_epoch: bool) -> None:
+    def begin(self, round_: Round, new_epoch: bool) -> None:
         pass
 
     def advance(self, batches: Batches, most: float, time_is_up: bool) -> StepsMade:

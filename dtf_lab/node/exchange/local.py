@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from dtf_lab.networks import tf_internals
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.optimizing import optimizers
-from dtf_lab.networks.state import NodeInfo, State, TrainerSetup
+from dtf_lab.networks.state import NodeInfo, Round, State, TrainerSetup
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.node.exchange import outer
 from dtf_lab.node.exchange.base import Exchange, StepsMade
@@ -169,7 +169,7 @@ class LocalExchange(SingleWorkerExchange):
     def connect(self, places: dict[str, NodeInfo]) -> None:
         self.group.connect(places)
 
-    def begin(self, new_epoch: bool) -> None:
+    def begin(self, round_: Round, new_epoch: bool) -> None:
         self._merged, self._counted = self._read()
         if new_epoch:
             self._outer.begin_epoch()
@@ -185,7 +185,8 @@ class LocalExchange(SingleWorkerExchange):
         start[self._trained] = self._outer.extrapolate(start[self._trained])
         self._write(start, self._counted)
         start[self._whole] = 0
-        steps_now = outer.steps_by_worker(self._local_steps, np.min(self._costs, axis=0))
+        costs = np.min(self._costs, axis=0) * batches.can_help
+        steps_now = outer.steps_by_worker(self._local_steps, costs)
         batches.help_others(bool(np.ptp(steps_now)))
         rows, made, most = batches.rows, 0, min(most, int(steps_now[self.group.rank]))
         began = self.context.meter.seconds(COMPUTING)

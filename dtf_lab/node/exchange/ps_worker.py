@@ -18,7 +18,7 @@ from dtf_lab.common.errors import ArgumentError, NodeLost
 from dtf_lab.networks import keras_internals
 from dtf_lab.networks.inspecting.user_code import custom_objects
 from dtf_lab.networks.optimizing import optimizers
-from dtf_lab.networks.state import OPTIMIZER, NodeInfo, TrainerSetup
+from dtf_lab.networks.state import OPTIMIZER, NodeInfo, Round, TrainerSetup
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.networks.tracing.embeddings import Lookup
 from dtf_lab.networks.training import sharding
@@ -172,7 +172,7 @@ class PsExchange(Exchange):
     def _compute(self, vector: Any, *batch: Any) -> list[Any]:
         """Return the flat update, then the ids and gradient rows of each table."""
         self._take_weights(vector)
-        gradients, changes = self.tracker.step(batch)
+        gradients, changes, _ = self.tracker.step(batch)
         optimizer, ids = self.optimizer, {}
         for number, variable in enumerate(self.trace.with_gradients):
             gradient = gradients[number]
@@ -265,7 +265,7 @@ class PsExchange(Exchange):
         if self._lost:  # The rows that could not be fetched were zeros.
             raise self._lost
 
-    def begin(self, new_epoch: bool) -> None:
+    def begin(self, round_: Round, new_epoch: bool) -> None:
         self._fresh_at = 0.0
 
     def advance(self, batches: Batches, most: float, time_is_up: bool) -> StepsMade:

@@ -19,14 +19,14 @@ class SingleWorkerExchange(Exchange):
     def __init__(self, plan: TrainerSetup, trace: tracing.Trace) -> None:
         super().__init__(plan, trace)
         # dtf_lab's own models count on it, and a user's own learns as it does under Keras.
-        self._summed = plan.sums_sparse_gradients
+        self._summed = plan.is_built_in
         steps = plan.epoch_steps * plan.epochs
         xla, heavy = self.wants_xla(), calls.is_heavy(self.step_work)
         self.loop = StepLoop(self._step, trace.specs, plan.batch_size, steps, xla, heavy)
 
     def _step(self, *batch: Any) -> None:
         updates = []
-        gradients = self.tracker.run(batch)
+        gradients, _ = self.tracker.run(batch)
         for gradient, variable in zip(gradients, self.trace.with_gradients, strict=True):
             if self.is_table(variable):
                 self.touch(variable, gradient.indices)

@@ -1,30 +1,24 @@
 """Synchronous training: every step sums one flat vector over the workers.
 
-The vector holds the weighted gradients, the changes to weights such as moving means, and a tail of
-three numbers: the batch's weight, its rows, and a request to pause. A worker that is out of data
-adds zeros and runs no batch, and the epoch ends when no worker has rows. So uneven data can neither
-hang nor feed an empty batch to BatchNormalization. Large tables stay out of the vector, and their
+Each worker takes a part of the batch. The vector holds the weighted gradients, the changes to
+weights such as moving means, the metrics that get one number for a whole batch, and a tail: a count
+of the parts, their weight, their rows, and a request to pause. A worker whose part is empty adds
+zeros and runs no batch, and the epoch ends when no worker has rows. So uneven data can neither hang
+nor feed an empty batch to BatchNormalization. Large tables stay out of the vector, and their
 touched rows are gathered beside it. Large gradients are each summed as soon as they are known.
 """
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-import keras
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.common.errors import ArgumentError
-from dtf_lab.common.logs import best_effort
 from dtf_lab.data.blocks import Tensors
-from dtf_lab.networks import keras_internals
-from dtf_lab.networks.inspecting import user_code
 from dtf_lab.networks.optimizing import optimizers
-from dtf_lab.networks.sharded_embedding import sharded_layers
-from dtf_lab.networks.state import NodeInfo, TrainerSetup
-from dtf_lab.networks.tracing import custom_steps, tracing
+from dtf_lab.networks.state import NodeInfo, Round, TrainerSetup
+from dtf_lab.networks.tracing import tracing
 from dtf_lab.node.exchange.base import Exchange, StepsMade
 from dtf_lab.node.exchange.gradient_sender import GradientSender
 from dtf_lab.node.job_context import JobContext
@@ -32,46 +26,9 @@ from dtf_lab.node.sockets.peers import WorkerGroup
 from dtf_lab.node.training import calls, steps
 from dtf_lab.node.training.batches import Batches
 
-_WEIGHT, _ROWS, _PAUSE = -3, -2, -1
+_PARTS, _WEIGHT, _ROWS, _PAUSE = _TAIL = range(-4, 0)
 # A smaller table costs less to send whole than the two more messages that its rows would take.
 _LEAST_TABLE = 2**16
-
-
-def _is_summed(trace: tracing.Trace) -> bool | None:
-    """Test whether a custom loss is a sum over rows, whose gradients grow with the batch.
-
-    Return None where the step has no custom loss, or the test tells nothing.
-    """
-    model = trace.model
-    own = (getattr(type(model), name) for name in ("train_step", "compute_loss"))
-    if all(map(user_code.is_library, own)) or sharded_layers(model) or trace.specs[0].shape[0]:
-        return None
-    few, sizes = custom_steps.synthetic_batch(trace.specs, 8), []
-    seeds = [generator.state for generator in keras_internals.seed_generators(model)]
-    before = [(variable, variable.numpy()) for variable in (*trace.written, *seeds)]
-    with best_effort("try the step on a made-up batch", tf.errors.OpError):
-        for batch in (few, [tf.concat([part] * 4, 0) for part in few]):
-            gradients, _ = trace.function(*batch)
-            sizes.append(float(tf.linalg.global_norm([*map(tf.convert_to_tensor, gradients)])))
-            for variable, value in before:
-                variable.assign(value)
-    return sizes[1] > 2 * sizes[0] if len(sizes) == 2 and 0 < sizes[0] < math.inf else None
-
-
-def _reduction(trace: tracing.Trace) -> str:
-    """Return how the loss combines rows, which is how the workers' gradients must combine."""
-    model, summed = trace.model, _is_summed(trace)
-    losses = [x for x in tf.nest.flatten(model.loss) if x is not None]
-    kinds = {x.reduction if isinstance(x, keras.Loss) else "mean" for x in losses}
-    kinds = {{"sum_over_batch_size": "mean", "none": "sum", None: "sum"}.get(k, k) for k in kinds}
-    if summed is not None and summed != (kinds == {"sum"}):
-        kinds = {"sum" if summed else "mean"}
-    if len(kinds) > 1 or (kinds == {"sum"} and keras_internals.is_regularized(model)):
-        raise ArgumentError(
-            "Sync mode cannot split a loss that mixes reductions, or a summed loss with "
-            "regularizers, over workers. Use one reduction, or mode='local'."
-        )
-    return str(kinds.pop()) if kinds else "mean"
 
 
 class SyncExchange(Exchange):
@@ -82,13 +39,17 @@ class SyncExchange(Exchange):
 
     def __init__(self, plan: TrainerSetup, trace: tracing.Trace) -> None:
         super().__init__(plan, trace)
-        self._reduction = _reduction(trace)
+        self._is_summed = trace.reductions.is_summed
+        self._sums, self._is_first = tf.Variable(self._is_summed), tf.Variable(False)
+        # A built-in model's loss is a mean over the rows, whose parts add up by themselves.
+        self._batch_means = [] if plan.is_built_in else self.tracker.batch_means
         self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
         self._dtype = steps.wire_dtype([*trace.with_gradients, *trace.written])
         xla, dense = self.wants_xla(), [v for v in trace.with_gradients if not self.is_table(v)]
         self._gradient_sender = GradientSender([] if xla else dense, self._dtype, self._sum_early)
         self._dense = [variable for variable in dense if not self._gradient_sender.has(variable)]
-        length = sum(map(steps.size_of, [*self._dense, *trace.written])) + 3
+        length = sum(map(steps.size_of, [*self._dense, *trace.written]))
+        length += 2 * len(self._batch_means) + len(_TAIL)
         update = [tf.TensorSpec([length], self._dtype)]
         for table in self.tables:
             update += steps.row_specs(table.shape[1], self._dtype)
@@ -107,37 +68,45 @@ class SyncExchange(Exchange):
             tf.cond(applies, lambda: apply(*arrays[:1]), lambda: None)
             return tf.cond(computes, lambda: compute(*arrays[1:])[0], lambda: arrays[0])
 
-        flag, whole = tf.TensorSpec((), tf.bool), calls.with_rows(trace.specs, plan.batch_size)
+        flag = tf.TensorSpec((), tf.bool)
         self._apply = calls.Call(apply, update)
         self._compute = calls.Call(compute, trace.specs)
         self._step = calls.Call(step, [*update, *trace.specs])
         # XLA rounds in its own way. So it also makes the half steps before and after a pause,
         # which keeps the result the same with or without that pause.
-        self._compiled = calls.XlaCall(apply_or_compute, [flag, flag, *update, *whole], xla)
-        self._no_batch = calls.zeros(whole) if xla else []
+        self._compiled = calls.XlaCall(apply_or_compute, [flag, flag, *update, *trace.specs], xla)
+        self._uses_xla = xla
         self._pending: list[NDArray[Any]] | None = None
 
     @property
     def table_steps(self) -> tuple[int, float]:
-        return 1, 1.0 if self._reduction == "sum" else 1 / self.group.size
+        return 1, 1.0 if self._is_summed else 1 / self.group.size
 
     def _sum_early(self, variable: Any, gradient: NDArray[Any]) -> None:
         self.group.sum_in_background(gradient)
 
     def _compute_update(self, *batch: Any) -> list[Any]:
-        gradients, changes = self.tracker.step(batch)
-        rows = weight = tf.cast(tf.shape(batch[0])[0], self._dtype)
-        weights = self.trace.weights_of(list(batch))
-        if self._reduction == "mean_with_sample_weight" and weights is not None:
-            weight = tf.cast(tf.reduce_sum(weights), self._dtype)
-        factor = 1 if self._reduction == "sum" else weight
+        metrics = [metric for metric, _ in self._batch_means]
+        before = [(tf.identity(one.total.value), tf.identity(one.count.value)) for one in metrics]
+        for variable in (v.value for one in metrics for v in (one.total, one.count)):
+            variable.assign(tf.zeros_like(variable))
+        gradients, changes, weight = self.tracker.step(batch)
+        rows, weight = tf.cast(tf.shape(batch[0])[0], self._dtype), tf.cast(weight, self._dtype)
+        factor = tf.where(self._sums, tf.ones_like(weight), weight)
+        means = []
+        for metric, (total, count) in zip(metrics, before, strict=True):
+            own = [tf.cast(one.value, self._dtype) for one in (metric.total, metric.count)]
+            means += [tf.math.divide_no_nan(*own) * factor, own[1]]
+            metric.total.value.assign(total)  # It is updated once the batch's value is known.
+            metric.count.value.assign(count)
         by_id = dict(zip(map(id, self.trace.with_gradients), gradients, strict=True))
         self._gradient_sender.post(by_id, factor)
         pieces = [steps.flatten([by_id[id(v)] for v in self._dense], self._dtype) * factor]
         for variable, change in zip(self.trace.written, changes, strict=True):
             flat = steps.flatten([change], self._dtype)
             pieces.append(flat if steps.is_counter(variable) else flat * rows)
-        update = [tf.concat([*pieces, tf.stack([weight, rows, tf.zeros_like(rows)])], 0)]
+        tail = tf.stack([*means, tf.ones_like(rows), weight, rows, tf.zeros_like(rows)])
+        update = [tf.concat([*pieces, tail], 0)]
         for gradient in (by_id[id(table)] for table in self.tables):
             ids, values = optimizers.distinct_rows(gradient.indices, gradient.values)
             update += [ids, tf.cast(values, self._dtype) * factor]
@@ -146,12 +115,21 @@ class SyncExchange(Exchange):
     def _apply_update(self, summed: Any, *rest: Any) -> None:
         written = self.trace.written
         rows, large = rest[: 2 * len(self.tables)], rest[2 * len(self.tables) :]
-        sizes = [sum(map(steps.size_of, self._dense)), *map(steps.size_of, written), 3]
+        sizes = [sum(map(steps.size_of, self._dense)), *map(steps.size_of, written), -1]
         flat, *changes, tail = tf.split(summed, sizes)
         for variable, change in zip(written, changes, strict=True):
             change = change if steps.is_counter(variable) else change / tail[_ROWS]
             variable.value.assign_add(steps.unflatten(change, [variable])[0])
-        factor = 1 if self._reduction == "sum" else tf.math.reciprocal_no_nan(tail[_WEIGHT])
+        factor = tf.math.reciprocal_no_nan(tail[_WEIGHT])
+        factor = tf.where(self._sums, tf.ones_like(factor), factor)
+        for place, (metric, is_weighted) in enumerate(self._batch_means):
+            count = tail[2 * place + 1] / (1 if is_weighted else tail[_PARTS])
+            count *= tf.cast(self._is_first, self._dtype)  # The workers' tallies are added up.
+            for variable, more in (
+                (metric.total, tail[2 * place] * factor * count),
+                (metric.count, count),
+            ):
+                variable.value.assign_add(tf.cast(more, variable.dtype))
         dense = steps.unflatten(flat * factor, self._dense)
         by_id = dict(zip(map(id, self._dense), dense, strict=True))
         for table, ids, values in zip(self.tables, rows[::2], rows[1::2], strict=True):
@@ -166,28 +144,39 @@ class SyncExchange(Exchange):
         self._step.prepare()
 
     def warm_up(self) -> None:
-        for call in (self._compute, self._step, self._apply, self._compiled):
+        for call in (self._compute, self._step, self._apply):
             call.warm_up()
+        self._compiled.warm_up(*self._no_batch)
 
     def join(self, context: JobContext, plan: TrainerSetup) -> None:
         super().join(context, plan)
         self._gradient_sender.join(context)
         self.group = WorkerGroup(context, plan)
+        self._is_first.assign(not self.group.rank)
+        rows, odd = divmod(plan.batch_size, self.group.size)
+        self._usual_rows = {rows, rows + bool(odd)}  # XLA compiles the step for each size.
+        usual = calls.with_rows(self.trace.specs, max(self._usual_rows))
+        self._no_batch = calls.zeros(usual) if self._uses_xla else []
         # Old and new workers count alike, so that all turn to XLA at the same step.
         self.port, self._made = self.group.port, 0
 
     def connect(self, places: dict[str, NodeInfo]) -> None:
         self.group.connect(places)
 
+    def begin(self, round_: Round, new_epoch: bool) -> None:
+        if round_.is_summed not in (None, self._is_summed):
+            self._is_summed = bool(round_.is_summed)
+            self._sums.assign(self._is_summed)
+
     def _own_update(self, batch: Tensors | None) -> list[NDArray[Any]]:
         compiled = self._compiled.due(self._made)
-        if batch is None or (compiled and len(batch[0]) < self.plan.batch_size):
+        if batch is None or (compiled and len(batch[0]) not in self._usual_rows):
             self.end_round()
         if batch is None:
             self._gradient_sender.post_zeros()
             return calls.zeros(self._shapes)
         applies, update = self._pending is not None, self._pending or calls.zeros(self._shapes)
-        whole = compiled and len(batch[0]) == self.plan.batch_size
+        whole = compiled and len(batch[0]) in self._usual_rows
         result = self._compiled(applies, True, *update, *batch) if whole else None
         return result or (self._step(*update, *batch) if applies else self._compute(*batch))
 

@@ -28,21 +28,21 @@ _UNFIT_FOR_XLA = re.compile(
 _SLOW_ON_CPU = re.compile("Conv|Pool")
 
 
-def _operations(concrete: Any) -> list[Any]:
+def operations(concrete: Any) -> list[Any]:
     graph = concrete.graph.as_graph_def()
     return [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
 
 
 def may_print(concrete: Any) -> bool:
-    return any(op.op.startswith("Print") or "PyFunc" in op.op for op in _operations(concrete))
+    return any(op.op.startswith("Print") or "PyFunc" in op.op for op in operations(concrete))
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     return bool(tf.config.list_logical_devices("GPU"))
 
 
 def single_threaded() -> bool:
-    return tf.config.threading.get_intra_op_parallelism_threads() == 1 and not _has_gpu()
+    return tf.config.threading.get_intra_op_parallelism_threads() == 1 and not has_gpu()
 
 
 class Call:
@@ -57,7 +57,7 @@ class Call:
     def prepare(self) -> None:
         concrete = self._traced.get_concrete_function(*self._specs)
         # This executor saves a hand-over for each op, but can deadlock on a loop or a branch.
-        branches = any(op.op.endswith(("If", "While", "Case")) for op in _operations(concrete))
+        branches = any(op.op.endswith(("If", "While", "Case")) for op in operations(concrete))
         executor = "SINGLE_THREADED_EXECUTOR" if single_threaded() and not branches else ""
         self._call = tf_internals.caller(concrete, executor)
         self._optimise = partial(tf_internals.optimize_graph, concrete, executor)
@@ -87,15 +87,15 @@ def xla_pays_off(steps: int, work: int, concrete: Any = None) -> bool:
     """
     if steps < _LEAST_STEPS:
         return False
-    operations = _operations(concrete) if concrete else []
-    if not _has_gpu() and (is_heavy(work) or any(_SLOW_ON_CPU.search(op.op) for op in operations)):
+    ops = operations(concrete) if concrete else []
+    if not has_gpu() and (is_heavy(work) or any(_SLOW_ON_CPU.search(op.op) for op in ops)):
         return False
     # The gradient of a mean picks sizes out of a shape, which no data can make fail.
-    shapes = {op.name for op in operations if op.op == "Shape"}
+    shapes = {op.name for op in ops if op.op == "Shape"}
     return not any(
         _UNFIT_FOR_XLA.search(op.op)
         and not (op.op == "GatherV2" and op.input[0].split(":")[0] in shapes)
-        for op in operations
+        for op in ops
     )
 
 
@@ -106,10 +106,10 @@ class XlaCall:
         self._call = Call(function, specs, xla=True) if wanted else None
         self._specs, self._has_run = specs, False
 
-    def warm_up(self) -> None:
-        """Compile it now. The function must change nothing when all its arguments are zeros."""
+    def warm_up(self, *last: Any) -> None:
+        """Compile it now, for zeros and then the `last` arguments. These must change nothing."""
         if self._call:
-            self(*zeros(self._specs))
+            self(*zeros(self._specs[: len(self._specs) - len(last)]), *last)
 
     def due(self, steps_made: int) -> bool:
         """Whether to use it after so many steps."""

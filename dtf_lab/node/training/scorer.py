@@ -13,16 +13,16 @@ from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.networks.sharded_embedding import raising_lookup_errors, sharded_layers
-from dtf_lab.networks.state import Tally
+from dtf_lab.networks.state import Scored, Tally
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.networks.tracing.id_reads import IdRead
 from dtf_lab.networks.training.messages import Permute, Score, ScoreResults
 from dtf_lab.node.job_context import COMPUTING, JobContext
 from dtf_lab.node.tables.lookups import ShardedLookups
 from dtf_lab.node.training import calls, steps
-from dtf_lab.node.training.batches import batches_of
+from dtf_lab.node.training.batches import Batches, batches_of
 from dtf_lab.node.training.loops import StepLoop
-from dtf_lab.protocol.messages import handles
+from dtf_lab.protocol.messages import handles, receives
 
 _PERMUTATIONS = 5
 _PERMUTED_ROWS, _PERMUTED_BYTES = 10_000, 128 * 2**20
@@ -60,26 +60,37 @@ class Scorer:
         trace: tracing.Trace,
         reads: Sequence[IdRead],
         lookups: ShardedLookups | None = None,
+        keeps_writes: bool = True,
     ) -> None:
+        """Unless it `keeps_writes`, as to a stateful layer, each step's writes are undone."""
+        self._keeps_writes = keeps_writes
         self._reads, self._lookups = reads, lookups
         self._context, self._specs = context, trace.specs
         self._tracker = steps.MetricTracker(trace)
         self._sharded = sharded_layers(trace.model)
         self._loop: StepLoop | None = None
+        self._batches: Batches | None = None  # Those of a pass that has not ended.
 
     def _step(self, *batch: Any) -> None:
-        self._tracker.step(batch)
+        if self._keeps_writes:
+            self._tracker.run(batch)
+        else:
+            self._tracker.step(batch)
 
-    @handles(Score)
-    def score(self, feed: str, encoding: Encoding) -> Tally:
-        batches = batches_of(self._context, feed, self._reads, self._lookups)
+    @receives(Score)
+    def score(self, asked: Score) -> Scored:
+        context, made, most = self._context, 0, asked.steps or math.inf
+        batches = self._batches or batches_of(context, asked.feed, self._reads, self._lookups)
         self._loop = self._loop or StepLoop(self._step, self._specs, batches.size)
-        self._tracker.reset()
-        self._context.meter.enter(COMPUTING)
+        batches.begin_round()
+        self._tracker.begin(asked.tally if asked.first == context.spec.name else None)
+        context.meter.enter(COMPUTING)
         with raising_lookup_errors(self._sharded):
-            while self._loop.advance(batches, math.inf):
-                pass
-        return self._tracker.tally(batches.rows)
+            while made < most and (more := self._loop.advance(batches, most - made)):
+                made += more
+        self._batches = batches if made >= most else None
+        tally = self._tracker.tally(batches.rows, batches.last)
+        return Scored(batches.progress(looks_ahead=False), tally, made, has_ended=made < most)
 
     @handles(Permute)
     def permute(self, feed: str) -> tuple[int, dict[Name, list[float]]]:
@@ -96,12 +107,14 @@ class Scorer:
         self._context.meter.enter(COMPUTING)
 
         def loss(tensors: Tensors) -> float:
-            self._tracker.reset()
+            self._tracker.begin(None)
             for batch in blocks.batches([tensors], batches.size):
                 self._context.check()
                 with raising_lookup_errors(self._sharded):
                     step(*batch)
-            return float(self._tracker.results(batches.rows)["loss"])
+            return float(
+                self._tracker.results_of(self._tracker.tally(batches.rows, (0, 1)))["loss"]
+            )
 
         baseline, names = loss(rows), dict.fromkeys(c.name for c in encoding.only("x").columns)
         return batches.rows, {

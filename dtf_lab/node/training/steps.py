@@ -6,13 +6,14 @@ import functools
 import math
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from dtf_lab.networks import tf_internals
-from dtf_lab.networks.state import Patch, Tally
+from dtf_lab.networks.state import LastBatch, Patch, Tally
 from dtf_lab.networks.tracing.tracing import Trace
 
 _RECENT_REPORTS = 4
@@ -72,62 +73,80 @@ class MetricTracker:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
-        own = (variable.value for metric in trace.metrics for variable in metric.variables)
-        self._variables = [*own, self._plain]
+        self._variables = [variable.value for one in trace.metrics for variable in one.variables]
+        self._start = Tally()
+        own = {*map(id, self._variables)}
+        self.batch_means = [p for p in trace.reductions.batch_means if id(p[0].total.value) in own]
         self._earlier: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
         self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
 
-    def run(self, batch: Sequence[Any]) -> list[Any]:
-        """Trace the step, and return its gradients."""
-        trace = self.trace
-        gradients, logs = trace.function(*batch)
-        if trace.plain_logs:
-            rows = tf.cast(tf.shape(batch[0])[0], tf.float64)
-            self._plain.assign_add(tf.stack([logs[name] for name in trace.plain_logs]) * rows)
-        return list(gradients)
+    def place_of(self, variable: Any) -> int:
+        """Return where a tally has a metric's variable."""
+        return next(n for n, own in enumerate(self._variables) if own is variable.value)
 
-    def step(self, batch: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """Trace the step, undo its writes to weights, and return its gradients and the changes."""
+    def run(self, batch: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Trace the step, and return its gradients and the weight of its loss."""
+        trace = self.trace
+        gradients, logs, weight = trace.function(*batch)
+        if trace.plain_logs:
+            self._plain.assign(tf.stack([logs[name] for name in trace.plain_logs]))
+        return list(gradients), tf.shape(batch[0])[0] if weight is None else weight
+
+    def step(self, batch: Sequence[Any]) -> tuple[list[Any], list[Any], Any]:
+        """Trace the step and undo its writes to weights. Return gradients, changes and weight."""
         trace = self.trace
         before = [tf.identity(variable.value) for variable in trace.written]
-        gradients = self.run(batch)
+        gradients, weight = self.run(batch)
         changes = [v.value - old for v, old in zip(trace.written, before, strict=True)]
         for variable, old in zip(trace.written, before, strict=True):
             variable.value.assign(old)  # The change comes back once it is shared.
-        return gradients, changes
+        return gradients, changes, weight
 
     def _reset_now(self) -> None:
         for metric in self.trace.metrics:
             metric.reset_state()
-        self._plain.assign(tf.zeros_like(self._plain))
 
-    def reset(self) -> None:
-        self._reset()
+    def begin(self, start: Tally | None) -> None:
+        """Go on from a tally, or else from nothing.
+
+        One worker goes on from the totals, so that a lone worker's metrics need not be sums.
+        """
+        self._start = start or Tally()
         self._earlier.clear()
+        if self._start.values:
+            self._assign(self._start)
+            self._earlier.append(self._start)
+        else:
+            self._reset()
 
-    def tally(self, rows: int) -> Tally:
-        return Tally(rows, [np.array(tf_internals.read(variable)) for variable in self._variables])
-
-    def results(self, rows: int) -> dict[str, Any]:
-        """Return the metrics' values: floats, or lists where a metric has one per class."""
-        values = {name: value.numpy().tolist() for name, value in self._results().items()}
-        plain = (self._plain.numpy() / max(rows, 1)).tolist()
-        values.update(zip(self.trace.plain_logs, plain, strict=True))
-        return dict(sorted(values.items(), key=lambda item: item[0] != "loss"))
+    def tally(self, rows: int, last: tuple[int, int]) -> Tally:
+        """Return the totals after so many more rows. `last` has a batch's number and size."""
+        values = [np.array(tf_internals.read(variable)) for variable in self._variables]
+        latest = replace(self._start.last, number=-1)
+        if rows:
+            latest = LastBatch(*last, tuple(tf_internals.read(self._plain).tolist()))
+        return Tally(self._start.rows + rows, values, latest)
 
     def recent(self, rows: int) -> dict[str, Any]:
         """Return the metrics over the last few reports. An epoch's mean would lag, then jump."""
-        now = self.tally(rows)
-        full = len(self._earlier) == _RECENT_REPORTS and self._earlier[0].rows < rows
-        results = self.results_of(now - self._earlier[0] if full else now)
+        now = self.tally(rows, (0, 1))
+        is_later = self._earlier and self._earlier[0].rows < now.rows
+        is_due = len(self._earlier) == _RECENT_REPORTS or self._start.rows
+        results = self.results_of(now - self._earlier[0] if is_later and is_due else now)
         self._earlier.append(now)
         self._assign(now)
         return results
 
     def _assign(self, tally: Tally) -> None:
         for variable, value in zip(self._variables, tally.values, strict=True):
-            tf_internals.write(variable, value)
+            tf_internals.write(variable, np.asarray(value, variable.dtype.as_numpy_dtype))
 
     def results_of(self, tally: Tally) -> dict[str, Any]:
+        """Return the logs: floats, or lists where a metric has several values."""
         self._assign(tally)
-        return self.results(tally.rows)
+        arrays = {name: np.asarray(value, float) for name, value in self._results().items()}
+        values = {
+            name: one.item() if one.size == 1 else one.tolist() for name, one in arrays.items()
+        }
+        values.update(zip(self.trace.plain_logs, tally.last.logs, strict=False))
+        return dict(sorted(values.items(), key=lambda item: item[0] != "loss"))

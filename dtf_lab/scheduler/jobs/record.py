@@ -90,6 +90,7 @@ class JobRecord:
             epoch_rows=change.epoch_rows or old.epoch_rows,
             metrics=old.metrics if change.metrics is None else change.metrics,
             mode=change.mode or old.mode,
+            plan=change.plan or old.plan,
             read_share=change.read_share,
             kept_epoch=change.kept_epoch,
             why=change.why or old.why,

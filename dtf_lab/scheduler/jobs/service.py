@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Coroutine
 from dataclasses import replace
 from typing import Any
 
-from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled
+from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, NodeLost
 from dtf_lab.common.logs import best_effort
 from dtf_lab.protocol import to_scheduler
 from dtf_lab.protocol.messages import Attempt, Message, dispatch, handles, receives
@@ -197,6 +197,10 @@ class Jobs:
     ) -> None:
         self.open_record(attempt.job)
         self.handle(events.AttemptEnded(attempt, loss, groups, workers))
+
+    @handles(to_scheduler.LoseAttempt)
+    def lose_attempt(self, attempt: Attempt, loss: str) -> None:
+        self.handle(events.NodeFailed(attempt, NodeLost(loss)))
 
     @handles(to_scheduler.FinishJob)
     async def finish(

@@ -10,9 +10,11 @@ from functools import partial
 from typing import Any
 
 import keras
+import numpy as np
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.driver.caller_thread import CallerThread
+from dtf_lab.driver.fit.callbacks import watching
 from dtf_lab.driver.fit.callbacks.memory import CallbackMemory
 from dtf_lab.driver.fit.callbacks.model_copy import Callbacks, best_epochs
 from dtf_lab.driver.fit.request import FitRequest
@@ -22,7 +24,7 @@ from dtf_lab.networks import keras_internals
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.optimizing import schedules
 from dtf_lab.networks.sharded_embedding import hold_tables
-from dtf_lab.networks.state import patched
+from dtf_lab.networks.state import Tally, patched
 from dtf_lab.plan.plan import Plan
 
 
@@ -43,7 +45,8 @@ class Hooks:
         self._state, self._caller, self._stop = state, caller, stop
         self._memory: CallbackMemory | None = None
         self._callbacks: Callbacks | None = None
-        self._begun_epoch, self._batch = -1, 0
+        self._begun_epoch, self._batch, self._begun_batch = -1, 0, -1
+        self.per_test_batch = any(map(watching.watches_test_batches, self._given))
 
     @property
     def model(self) -> Any:
@@ -70,18 +73,36 @@ class Hooks:
     def states(self) -> tuple[CallbackState, ...]:
         return self._memory.states() if self._memory else ()
 
-    def begin_round(self, epoch: int) -> None:
+    def begin_epoch(self, epoch: int) -> None:
+        """It is called before each round, and passes on the first call in each epoch."""
         if epoch > self._begun_epoch:
-            self._begun_epoch, self._batch = epoch, 0
+            self._begun_epoch, self._batch, self._begun_batch = epoch, 0, -1
             self.notify("on_epoch_begin", self.first_epoch + epoch, {})
-        if self.per_batch:
+
+    def begin_batch(self) -> None:
+        if self._batch > self._begun_batch:  # A loss repeats the step, but not its hook.
+            self._begun_batch = self._batch
             self.notify("on_train_batch_begin", self._batch, {})
 
     def end_round(self, steps: int) -> None:
-        if self.per_batch and steps:
-            self._batch += steps
-            logs, _ = self._state.nodes.results(self._state.now.tally)
+        """As in Keras, a last execution that is short is numbered as a whole one."""
+        if not (steps and (self.per_batch or self.terminates_on_nan)):
+            return
+        nodes = self._state.nodes
+        self._batch += max(steps, nodes.info.steps_per_execution) if self.per_batch else steps
+        logs, _ = nodes.results(self._state.now.tally)
+        if self.per_batch or not np.isfinite(logs.get("loss", 0)).all():
             self.notify("on_train_batch_end", self._batch - 1, logs)
+
+    def begin_test_batch(self, number: int) -> None:
+        self.notify("on_test_batch_begin", number, {})
+
+    def end_test_batch(self, number: int, tally: Tally) -> bool:
+        self.model.stop_evaluating = False
+        self.notify(
+            "on_test_batch_end", number, self._state.nodes.results(self._state.now.tally, tally)[1]
+        )
+        return bool(self.model.stop_evaluating)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         """Callbacks may add to the `logs`."""
@@ -112,7 +133,7 @@ class Hooks:
             plan = self._state.now.plan
             params = {
                 "epochs": self.first_epoch + plan.schedule.epochs,
-                "steps": plan.epoch_batches,
+                "steps": plan.steps_per_epoch or plan.epoch_batches,
             }
             self._callbacks = Callbacks(
                 self._make_model(), self._given, self._callback_variables, params

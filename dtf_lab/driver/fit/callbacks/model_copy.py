@@ -9,48 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
+from dtf_lab.driver.fit.callbacks import watching
 from dtf_lab.networks import keras_internals, tensors
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.state import Patch, State, is_as_built
 
-_BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end")
 _REFUSED_CALLBACKS = {
     "BackupAndRestore": "Use checkpoint_dir=, which also restores the position in the data.",
     "ProgbarLogger": "fit shows its own progress bar.",
 }
-_TEST_HOOKS = ("on_test_batch_begin", "on_test_batch_end")
-
-
-def _overrides(callback: Any, base: type, hooks: tuple[str, ...]) -> bool:
-    return any(
-        hook in vars(callback) or getattr(type(callback), hook) is not getattr(base, hook)
-        for hook in hooks
-    )
-
-
-def _watches_batches(callback: Any) -> bool:
-    """Keras's own callbacks define batch hooks that do nothing unless asked to."""
-    own = keras.callbacks
-    if isinstance(callback, own.ModelCheckpoint):
-        return callback.save_freq != "epoch" or _overrides(
-            callback, own.ModelCheckpoint, _BATCH_HOOKS
-        )
-    if isinstance(callback, own.TensorBoard):
-        return callback.update_freq != "epoch" or _overrides(
-            callback, own.TensorBoard, _BATCH_HOOKS
-        )
-    return _overrides(callback, own.Callback, _BATCH_HOOKS)
-
-
-def _watches_validation_batches(callback: Any) -> bool:
-    built_in = type(callback).__module__.startswith("keras.") and not set(_TEST_HOOKS) & set(
-        vars(callback)
-    )
-    return not built_in and _overrides(callback, _nearest_built_in(type(callback)), _TEST_HOOKS)
-
-
-def _nearest_built_in(kind: type) -> type:
-    return next(base for base in kind.__mro__ if base.__module__.startswith("keras."))
 
 
 def checked(callbacks: Any) -> list[Any]:
@@ -63,11 +30,6 @@ def checked(callbacks: Any) -> list[Any]:
             raise ArgumentError(f"fit cannot use {type(callback).__name__}. {remedy}")
         if isinstance(callback, keras.callbacks.TensorBoard) and keras_internals.profiles(callback):
             raise ArgumentError("TensorBoard's profile_batch would profile the client, not a node.")
-        if _watches_validation_batches(callback):
-            raise ArgumentError(
-                f"{type(callback).__name__} watches validation batches, which stay on the nodes. "
-                "Use on_test_end or on_epoch_end."
-            )
     return list(flat)
 
 
@@ -92,7 +54,7 @@ class Callbacks:
     ) -> None:
         """`callback_variables` belong to the user's model, and a callback may set them there."""
         self.model = model
-        self.per_batch = any(map(_watches_batches, callbacks))
+        self.per_batch = any(map(watching.watches_batches, callbacks))
         self._variables = variables.state_of(model)
         self._callback_variables = {
             name: one for name, one in callback_variables.items() if name in self._variables

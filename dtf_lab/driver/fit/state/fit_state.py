@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Protocol
 
+import numpy as np
+
 from dtf_lab.driver.fit.state.node_group import NodeGroup
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.networks.state import Patch, State, patched, weights_in
@@ -96,6 +98,17 @@ class FitState:
             self.update(stopped=True)
         elif review.plateau:
             self.go_back_to(self._at_best())
+
+    def settle_step_counts(self) -> None:
+        """Let schedules stand where the workers have brought them, also under Keras's own `fit`."""
+        now = self.now
+        if (
+            now.extra_batches
+            and not now.plan.schedule.pace
+            and (names := self.nodes.info.step_counts)
+        ):
+            counts = {name: np.asarray(now.state[name] + now.extra_batches) for name in names}
+            self.update(state=now.state | counts, extra_batches=0)
 
     def take_best_epoch(self) -> int:
         """Take the state that the fit ends with, and return the epochs that led to it."""

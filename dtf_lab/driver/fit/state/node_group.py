@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint
 from dtf_lab.networks.state import (
+    Division,
     Patch,
     Round,
     RoundResult,
+    Scored,
     State,
     Tally,
     TrainerSetup,
@@ -32,8 +34,10 @@ from dtf_lab.networks.training.messages import (
     OpenTrainer,
     PlanShards,
     Results,
+    Score,
     ShareState,
     Train,
+    TryDividing,
     Validate,
 )
 
@@ -100,17 +104,20 @@ class NodeGroup:
         self._exported = results[0].changes
         return results
 
-    def score(self, feed: str, encoding: Encoding, weights: State, kept: Checkpoint) -> Tally:
-        """Score one pass of a feed, with these weights in place of the present ones."""
+    def try_dividing(self, feed: str, epoch: int) -> Division | None:
+        return self._remote.perform(self._first, TryDividing(feed, epoch))[0]
+
+    def score(
+        self, weights: State, kept: Checkpoint, names: Sequence[str], asked: Score
+    ) -> list[Scored]:
+        """Have some workers score, with these weights in place of the present ones."""
         patches = whole_patches(weights, but=kept.frozen)
         if not self._servers:
-            return sum(
-                self._remote.perform(self._workers, Validate(feed, encoding, patches)), Tally()
-            )
+            return self._remote.perform(names, Validate(asked, patches))
         self.load(patches)
-        tallies = self._remote.perform(self._workers, Validate(feed, encoding, []))
+        found = self._remote.perform(names, Validate(asked, []))
         self.load([Patch(one.name, 0, kept.state[one.name]) for one in patches])
-        return sum(tallies, Tally())
+        return found
 
     def restore(self, kept: Checkpoint) -> None:
         self.load(whole_patches(kept.state, but=kept.frozen))

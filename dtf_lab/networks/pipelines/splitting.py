@@ -1,0 +1,127 @@
+"""Split a dataset into the steps that fix its order and the costly maps that can come after them.
+
+A map of single elements commutes with every step that only orders, picks or groups elements without
+looking at them. So the driver can run those steps on the map's inputs, such as file names, and get
+the very batches that the whole dataset would have. A step that is on no list here ends the search,
+and it runs in the driver with all that comes before it.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from dtf_lab.networks.pipelines import data_internals, graphs
+from dtf_lab.networks.pipelines.deferred_maps import (
+    ForEachRow,
+    SeedState,
+    Stage,
+    Stages,
+    TracedMap,
+)
+
+# Ops with state that another process may run: they read files, draw numbers or call functions.
+_PORTABLE = re.compile(
+    r"ReadFile|Assert|PrintV2|.*Random.*|TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*"
+    r"|(Read|Assign)VariableOp|If|While|Case|StatefulPartitionedCall"
+)
+_COSTLY = re.compile(
+    r"ReadFile|Decode(?!CSV|Raw|Base64).*|Resize.*|ScaleAndTranslate|ImageProjectiveTransform.*"
+    r"|CropAndResize|Adjust.*|.*Conv.*|.*FFT.*|.*MatMul.*|Einsum|Matrix(Inverse|Solve)|Svd|.*While"
+    r"|AudioSpectrogram|Mfcc"
+)
+_MANY_OPS = 100
+
+
+class Split(NamedTuple):
+    head: Any  # The dataset that the driver reads.
+    maps: Stages = ()
+
+
+def _ops(graph: Any) -> Iterator[str]:
+    yield from (node.op for node in graph.node)
+    yield from (node.op for function in graph.library.function for node in function.node_def)
+
+
+def _is_portable(op: str) -> bool:
+    is_own = hasattr(tf.raw_ops, op) and not re.search("PyFunc|Dataset", op)
+    return is_own and (not data_internals.is_stateful(op) or bool(_PORTABLE.fullmatch(op)))
+
+
+def _specs(dataset: Any) -> list[Any]:
+    return tf.nest.flatten(dataset.element_spec)
+
+
+def _is_dense(dataset: Any) -> bool:
+    return all(isinstance(spec, tf.TensorSpec) for spec in _specs(dataset))
+
+
+def _traced(function: Any) -> TracedMap | None:
+    """Return a map's function as data, unless it reads something that only this process has."""
+    graph = function.graph.as_graph_def()
+    seeds = {id(v.handle): v for v in function.graph.variables if "seed_generator_state" in v.name}
+    captured: list[Any] = []
+    for tensor in function.captured_inputs:
+        if (variable := seeds.get(id(tensor))) is not None:
+            captured.append(SeedState(id(tensor), variable.numpy()))
+        elif tensor.dtype in (tf.resource, tf.variant):  # Such as a variable or a lookup table.
+            return None
+        else:
+            captured.append(np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype))
+    if not all(map(_is_portable, _ops(graph))):
+        return None
+    inputs, outputs = ([one.name for one in some] for some in (function.inputs, function.outputs))
+    return TracedMap(graph.SerializeToString(), inputs, outputs, captured)
+
+
+def _map(dataset: Any, source: Any, function: Any) -> Split:
+    if not (_is_dense(source) and _is_dense(dataset) and (traced := _traced(function))):
+        return Split(dataset)
+    before, ops = _split(source), list(_ops(function.graph.as_graph_def()))
+    is_costly = before.maps or len(ops) >= _MANY_OPS or any(map(_COSTLY.fullmatch, ops))
+    if not is_costly:
+        return Split(dataset)
+    return Split(before.head, (*before.maps, Stage(traced, 0, len(_specs(source)))))
+
+
+def _zip(dataset: Any, sources: list[Any]) -> Split:
+    parts = [*map(_split, sources)]
+    if not (_is_dense(dataset) and any(part.maps for part in parts)):
+        return Split(dataset)
+    maps: list[Stage] = []
+    start = 0
+    for part, source in zip(parts, sources, strict=True):
+        maps += [replace(stage, start=stage.start + start) for stage in part.maps]
+        start += len(_specs(source))
+    return Split(tf.data.Dataset.zip(tuple(part.head for part in parts)), tuple(maps))
+
+
+def _split(dataset: Any) -> Split:
+    kind, sources = data_internals.dataset_kind(dataset), data_internals.dataset_inputs(dataset)
+    if kind in ("Map", "ParallelMap"):
+        return _map(dataset, sources[0], data_internals.map_function(dataset))
+    if kind == "Zip":
+        return _zip(dataset, sources)
+    if kind not in data_internals.REPEATABLE_STEPS or not (before := _split(sources[0])).maps:
+        return Split(dataset)
+    head, maps = before.head, before.maps
+    if kind in ("Batch", "ParallelBatch"):
+        if not all(spec.shape.is_fully_defined() for spec in _specs(head)):
+            return Split(dataset)
+        rows = ForEachRow(maps, [spec.dtype.name for spec in _specs(dataset)])
+        maps = (Stage(rows, 0, len(_specs(head))),)
+    seeds = graphs.seed_generator(dataset) if kind == "Shuffle" else None
+    return Split(data_internals.REPEATABLE_STEPS[kind](dataset, head, seeds), maps)
+
+
+def split(dataset: Any) -> Split:
+    """Return the split, which has no `maps` if nothing costly can be left to the workers."""
+    try:
+        return _split(dataset)
+    except (tf.errors.OpError, ValueError):  # Such as a graph of over 2 GB.
+        return Split(dataset)
