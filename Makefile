@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/ready
 export PATH := $(BIN):$(PATH)
 
-.PHONY: setup demo lab test test-slow test-slurm-ssh test-deployments test-oldest lint bench bench-tables chaos
+.PHONY: setup demo lab test test-slow test-slurm-ssh test-deployments test-oldest lint bench bench-tables chaos compare
 
 setup: $(READY)
 
@@ -81,3 +81,10 @@ bench-tables: $(READY)
 
 chaos: $(READY)
 	$(BIN)/python -m benchmarks.chaos
+
+# Generated inputs and programs against plain Keras. tests/compare/survey.py lists the variables.
+COMPARE_PIPELINES ?= 5000
+COMPARE_PROGRAMS ?= 500
+compare: $(READY)
+	COMPARE_PIPELINES=$(COMPARE_PIPELINES) COMPARE_PROGRAMS=$(COMPARE_PROGRAMS) \
+		$(BIN)/pytest -q -s --timeout=0 --tb=short --disable-warnings $(or $(ONLY),tests/compare)
