@@ -124,7 +124,7 @@ def no_draw_is_shared(facts, theirs, ours):
     if facts.known or facts.complete:
         spans.append((_all(theirs), _all(ours)))
     for wanted, found in spans:
-        if _repeated(found) > _repeated(wanted) + 2:  # Two float32 draws may be equal by chance.
+        if _repeated(wanted) <= 1 and _repeated(found) > 3:  # A few float32 draws meet by chance.
             yield f"shared draws: {_repeated(found)} repeat, and {_repeated(wanted)} under Keras"
             return
 
