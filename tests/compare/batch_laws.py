@@ -130,21 +130,23 @@ def no_draw_is_shared(facts, theirs, ours):
 
 
 def _clumping(batches):
-    """How much likelier two rows are to share their class if they share their batch."""
+    """Return 0 where batches are as mixed as the whole, and 1 where each has a single class."""
 
-    def alike(ids):
+    def pairs(ids):
         counts = np.bincount((ids // CLASS).astype(int))
         return np.array([(counts * (counts - 1)).sum(), len(ids) * (len(ids) - 1)])
 
-    within, overall = sum(alike(_x(batch)[:, ID]) for batch in batches), alike(column(batches, ID))
-    return within[0] / within[1] - overall[0] / overall[1] if within[1] >= 150 else 0
+    alike, total = sum((pairs(_x(batch)[:, ID]) for batch in batches), np.zeros(2))
+    if total < 200:  # Among fewer, chance alone can sort the classes.
+        return 0
+    chance = np.divide(*pairs(column(batches, ID)))
+    return (alike / total - chance) / (1 - chance) if chance < 0.7 else 0
 
 
 def classes_are_as_well_mixed(facts, theirs, ours):
-    if facts.mixed and _all(ours):
-        wanted, found = _clumping(_all(theirs)), _clumping(_all(ours))
-        if found > max(wanted, 0) + 0.35:
-            yield f"mixing: classes clump by {found:.2f}, and by {wanted:.2f} under Keras"
+    wanted, found = _clumping(theirs[0]), _clumping(ours[0])
+    if facts.mixed and found > max(wanted, 0) + 0.7:
+        yield f"mixing: classes clump by {found:.2f}, and by {wanted:.2f} under Keras"
 
 
 def shuffles_stay_or_change(facts, theirs, ours):

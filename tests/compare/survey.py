@@ -14,6 +14,7 @@ import os
 from collections import Counter
 
 from hypothesis import Phase, given, seed, settings
+from hypothesis import strategies as st
 
 from dtf_lab import DtfError
 
@@ -31,7 +32,9 @@ def seeds(variable, default):
 
 
 def _explore(strategy, number, test, *phases):
-    # Hypothesis begins with the simplest example, so the second is the first random one.
+    # Hypothesis begins with the simplest example, so the second is the first random one. Its first
+    # choice must differ from the simplest, which a number of no meaning takes care of.
+    strategy = st.tuples(st.integers(), strategy).map(lambda pair: pair[1])
     limits = settings(max_examples=2, phases=[Phase.generate, *phases], report_multiple_bugs=False)
     seed(number)(limits(given(strategy)(test)))()
 

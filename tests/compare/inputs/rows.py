@@ -44,7 +44,7 @@ def ids_of(sizes):
 def numpy_rows(ids):
     x = np.zeros((len(ids), WIDTH), "float32")
     x[:, ID] = ids
-    return x, np.asarray(ids, "int64")
+    return x, np.array(ids, "int64")
 
 
 def tensor_row(number):

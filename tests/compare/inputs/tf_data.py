@@ -72,25 +72,29 @@ def _anywhere(facts):
     ]
 
 
-def _for_rows(facts):
-    many = facts.rows >= 20
+def _using_twice(facts):
+    """Return the steps that need every pass to have the same order."""
     reusable = facts.steady and not facts.cached
-    splits = reusable and many and facts.copies == 1 and not facts.split
-    # Using a dataset twice is most delicate where its order is random but fixed.
-    weight = 2 if facts.known and not facts.mixed else 12
+    splits = reusable and facts.rows >= 20 and facts.copies == 1 and not facts.split
     ways = st.sampled_from(["take", "enumerate", "random"])
     joins = ["zip"] if facts.endless or facts.rows > 130 else ["zip", "zip", "concatenate"]
     return [
+        (2 * reusable, _kinds(TwoViews, *joins)),
+        (2 * splits, st.builds(Split, ways, st.just(facts.rows // 4))),
+    ]
+
+
+def _for_rows(facts):
+    many = facts.rows >= 20
+    return [
         *_anywhere(facts),
-        (3 * (not facts.endless), st.builds(Shuffle, st.just(WHOLE), seeds, st.booleans())),
+        *_using_twice(facts),
         (many, st.builds(Cut, st.just("take"), st.integers(14, max(facts.rows, 14)))),
         (many, st.builds(Cut, st.sampled_from(["skip", "shard"]), st.integers(2, 3))),
         (many, st.builds(Filter, st.integers(3, 5))),
         (2 * many, maps.failing_maps),
         (1, st.builds(Regroup, st.sampled_from(["window", "unbatch"]), st.integers(2, 7))),
         (facts.rows < 60, st.just(Regroup("echo", 2))),
-        (weight * reusable, _kinds(TwoViews, *joins)),
-        (weight * splits, st.builds(Split, ways, st.just(facts.rows // 4))),
     ]
 
 
@@ -123,7 +127,11 @@ def tf_data(draw, seeded):
     if isinstance(pipeline.source, OneBatch):
         pipeline = extended(_kinds(Repeat, None, 7))
     else:
-        for _ in range(draw(st.sampled_from([0, 1, 1, 2, 2, 3, 3, 4]))):
+        if draw(st.sampled_from([False, False, True])):  # Most programs begin with a shuffle.
+            pipeline = extended(st.builds(Shuffle, st.just(WHOLE), seeds, st.booleans()))
+            if pipeline.facts(seeded).steady:  # A fixed order is there to be used twice.
+                pipeline = extended(one_of(_using_twice))
+        for _ in range(draw(st.sampled_from([0, 0, 1, 1, 2, 2, 3, 4]))):
             pipeline = extended(one_of(_for_rows))
         pipeline = extended(_batches)
     for _ in range(draw(st.sampled_from([0, 0, 1, 1, 2]))):

@@ -13,7 +13,7 @@ from tests.compare.survey import Invalid
 
 def _close(a, b):
     a, b = np.asarray(a, float), np.asarray(b, float)
-    return a.shape == b.shape and np.allclose(a, b, rtol=2e-3, atol=1e-4, equal_nan=True)
+    return a.shape == b.shape and np.allclose(a, b, rtol=2e-4, atol=3e-5, equal_nan=True)
 
 
 def _short(value):

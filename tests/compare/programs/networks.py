@@ -15,6 +15,7 @@ from tests.compare.records import Record
 
 UNITS = 4
 STATEFUL_BATCH = 4
+PENALTIES = {"regularized", "activity", "add_loss"}
 _NAMES = ("out", "aux")  # Not in sorted order, which is how Keras flattens a dict.
 _STEMS = {
     "dense": lambda: [layers.Dense(UNITS, "tanh")],
@@ -170,6 +171,8 @@ def networks(draw, on_arrays):
     several = branches and draw(st.booleans())
     chosen = draw(heads(several))
     middle = tuple(draw(st.lists(st.sampled_from(list(_MIDDLES)), max_size=3, unique=True)))
+    if chosen[0].reduction is None:  # Keras cannot add a penalty to a loss for each row.
+        middle = tuple(name for name in middle if name not in PENALTIES)
     step = draw(st.sampled_from([None] * 7 + list(own_code.STEPS)))
     if not all(head.trained for head in chosen) and step == "two optimizers":
         step = None  # Its second optimizer would get no gradient.

@@ -1,11 +1,14 @@
 """Whole Keras programs, and how closely a cluster must follow each."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 from tests.compare.inputs.python import Generator
 from tests.compare.inputs.readings import Reading, readings
+from tests.compare.inputs.tf_data import TfData
 from tests.compare.programs.callbacks import callbacks
-from tests.compare.programs.networks import STATEFUL_BATCH, Network, networks, one_in
+from tests.compare.programs.networks import PENALTIES, STATEFUL_BATCH, Network, networks, one_in
 from tests.compare.records import Record
 
 
@@ -58,9 +61,7 @@ class Program(Record):
         network = self.network
         losses = [head for head in network.heads if head.trained]
         summed = {head.reduction in ("sum", None) for head in losses}
-        if network.step == "compute_loss" or {"regularized", "activity", "add_loss"} & {
-            *network.middle
-        }:
+        if network.step == "compute_loss" or PENALTIES & set(network.middle):
             summed.add(False)
         by_weight = any(head.reduction == "mean_with_sample_weight" for head in losses)
         return self.on_several and (
@@ -100,7 +101,8 @@ def _tables(draw, network):
 def _validations(draw, network, on_arrays):
     if network.stem == "stateful":
         return Validation("arrays")
-    kinds = ["arrays", "weighted arrays", "dataset", *["split"] * 3 * on_arrays]
+    kinds = ["arrays", "dataset", *["split"] * 3 * on_arrays]
+    kinds += ["weighted arrays"] * _has_weights_by_row(network)
     kind = draw(st.sampled_from(kinds))
     return Validation(
         kind,
@@ -115,40 +117,52 @@ _readings = readings(_KINDS).filter(lambda one: one.facts.known or one.facts.siz
 _AFTERWARDS = [None, "fit", "fit", "evaluate", "evaluate a list", "predict", "predict"]
 
 
+def _has_weights_by_row(network):
+    return all(head.task != "one-hot sequence" for head in network.heads)
+
+
+def _weights(network, data):
+    first, *others = network.heads
+    by_row, source = _has_weights_by_row(network), getattr(data, "input", None)
+    has_classes = not others and first.task.startswith(("binary", "class", "one-hot"))
+    # Keras weighs no classes in a generator, and those of sequences only in a tf.data pipeline.
+    supported = not isinstance(source, Generator) and (by_row or isinstance(source, TfData))
+    return st.sampled_from(
+        [None, None] + ["sample"] * by_row + ["class"] * 3 * (has_classes and supported)
+    )
+
+
+def _workers(program):
+    """Prefer several workers where the values must be Keras's, since that compares the most."""
+    if program.network.stem == "stateful":  # It needs one worker, and a named number is obeyed.
+        return st.sampled_from([None, 1])
+    exact = replace(program, workers=2).has_keras_values
+    return st.sampled_from([None, 1] + [2, 3] * 4 if exact else [None, None, 1, 1, 2, 3])
+
+
+def _disturbances(workers, epochs):
+    moments = st.sampled_from(["first epoch", "second batch"] + ["second epoch"] * 2 * (epochs > 1))
+    kills = st.builds(Disturbance, st.just("kill"), st.integers(0, (workers or 1) - 1), moments)
+    return kills | st.builds(Disturbance, st.just("scale"), st.integers(1, 2), moments)
+
+
 @st.composite
 def programs(draw, disturbed=False):
     on_arrays = draw(one_in(3) if disturbed else st.booleans())
     network = draw(networks(on_arrays))
     data = draw(_tables(network) if on_arrays else _readings)
-    # A stateful layer needs one worker, so naming more is the user's mistake.
-    workers = draw(st.sampled_from([None, 1] + [2, 2, 3, 3] * (network.stem != "stateful")))
-    has_classes = len(network.heads) == 1 and network.heads[0].task.startswith(
-        ("binary", "class", "one-hot")
-    )
-    by_row = all(head.task != "one-hot sequence" for head in network.heads)
-    weights = [None, None, *["sample"] * by_row]
-    from_generator = not on_arrays and isinstance(data.input, Generator)
-    weights += ["class"] * 2 * (has_classes and not from_generator)
-    validation = draw(st.none() | _validations(network, on_arrays))
-    if validation and validation.kind == "weighted arrays" and not by_row:
-        validation = Validation("arrays")
     recompiles = not network.mirrored and network.step != "two optimizers"
-    disturbance = None
-    if disturbed:
-        action = draw(st.sampled_from(["kill", "kill", "scale"]))
-        number = st.integers(0, (workers or 1) - 1) if action == "kill" else st.integers(1, 2)
-        moment = draw(st.sampled_from(["first epoch", "second epoch", "second batch"]))
-        disturbance = Disturbance(action, draw(number), moment)
-    return Program(
+    program = Program(
         network,
         data,
-        workers,
-        draw(st.sampled_from(weights)),
-        validation,
-        draw(callbacks(network)),
-        draw(st.sampled_from([0, 0, 0, 1, 2])),
-        draw(one_in(4)),
-        draw(st.sampled_from([0, 0, 0, 0, 2])),
-        draw(st.sampled_from(_AFTERWARDS + ["fine-tune"] * recompiles)),
-        disturbance,
+        weights=draw(_weights(network, data)),
+        validation=draw(st.none() | _validations(network, on_arrays)),
+        callbacks=draw(callbacks(network)),
+        initial_epoch=draw(st.sampled_from([0, 0, 0, 1, 2])),
+        positional=draw(one_in(4)),
+        verbose=draw(st.sampled_from([0, 0, 0, 0, 2])),
+        then=draw(st.sampled_from(_AFTERWARDS + ["fine-tune"] * recompiles)),
     )
+    workers = draw(_workers(program))
+    disturbance = draw(_disturbances(workers, data.epochs)) if disturbed else None
+    return replace(program, workers=workers, disturbance=disturbance)

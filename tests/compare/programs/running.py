@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
-import numpy as np
 
 from tests.compare.inputs.readings import fresh_scene
 from tests.compare.programs.arguments import fit_arguments
