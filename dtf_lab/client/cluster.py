@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, Unpack, overload
 from distributed import Client
 
 from dtf_lab.client import shutdown
-from dtf_lab.client.calls import datasets, prepared
+from dtf_lab.client.calls import arguments, datasets, prepared
+from dtf_lab.client.calls.arguments import EvaluateKeywords, PredictKeywords
 from dtf_lab.client.calls.prepared import Prepared
 from dtf_lab.client.connection import addresses, discovery, keys
 from dtf_lab.client.connection.addresses import (
@@ -34,13 +35,11 @@ from dtf_lab.data.options import (
     EncodingKeywords,
     FeedKeywords,
     FeedOptions,
-    Name,
     ScoreKeywords,
     Transform,
 )
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.models.base import PredictOptions
 from dtf_lab.plan.options import OF_EACH_FIT, FitKeywords, FitOptions
 from dtf_lab.protocol.job_names import checked_counts, count_warnings
 from dtf_lab.protocol.messages import Step
@@ -290,7 +289,7 @@ class Cluster:
         model: Any,
         data: Any = ...,
         y: Any = ...,
-        *,
+        *in_order: Any,
         x: Any = ...,
         sample_weight: Any = ...,
         wait: Literal[True] = ...,
@@ -303,7 +302,7 @@ class Cluster:
         model: Any,
         data: Any = ...,
         y: Any = ...,
-        *,
+        *in_order: Any,
         x: Any = ...,
         sample_weight: Any = ...,
         wait: Literal[False],
@@ -316,20 +315,20 @@ class Cluster:
         model: Any,
         data: Any = ...,
         y: Any = ...,
-        *,
+        *in_order: Any,
         x: Any = ...,
         sample_weight: Any = ...,
         wait: bool = ...,
         detach: Literal[True],
         **options: Unpack[FitKeywords],
     ) -> Run[TrainedModel]: ...
-    @spelled_out(FeedOptions, FitOptions)
+    @spelled_out(FeedOptions, FitOptions, order=arguments.FIT_ORDER)
     def fit(
         self,
         model: Any,
         data: Any = None,
         y: Any = None,
-        *,
+        *in_order: Any,
         x: Any = None,
         sample_weight: Any = None,
         wait: bool = True,
@@ -350,12 +349,14 @@ class Cluster:
         import_tensorflow()
         from dtf_lab.client.calls import fitting, keras_inputs
 
-        data = keras_inputs.joined(x if data is None else data, y, sample_weight)
-        request = fitting.request_for(self._link, model, data, options, self.status().counts)
+        data = arguments.inputs(data, x)
+        given = arguments.of_fit(data, in_order, options, sample_weight)
+        data = keras_inputs.joined(data, y, given.pop("sample_weight", None))
+        request = fitting.request_for(self._link, model, data, given, self.status().counts)
         run = fitting.start_fit(self._link, replace(request, detached=bool(detach)), wait)
         if detach or not wait:
             return run
-        return fitting.wait_for(run, self.status, request.options.verbose != 0)
+        return fitting.wait_for(run, self.status, request)
 
     @overload
     def search(
@@ -426,31 +427,58 @@ class Cluster:
         request = replace(request, fit=replace(request.fit, detached=bool(detach)))
         return fitting.search(self._link, request, self.status)
 
-    @spelled_out(FeedOptions, only=ScoreKeywords.__optional_keys__, batch_size=1024)
+    @overload
     def evaluate(
         self,
         trained: Any,
-        data: Any,
-        y: Any = None,
+        data: Any = ...,
+        y: Any = ...,
         *,
-        sample_weight: Any = None,
-        steps: int | None = None,
-        **feed_options: Unpack[ScoreKeywords],
-    ) -> dict[str, Any]:
+        x: Any = ...,
+        return_dict: Literal[True] = ...,
+        **options: Unpack[EvaluateKeywords],
+    ) -> dict[str, Any]: ...
+    @overload
+    def evaluate(
+        self,
+        trained: Any,
+        data: Any = ...,
+        y: Any = ...,
+        *in_order: Any,
+        x: Any = ...,
+        return_dict: bool = ...,
+        **options: Unpack[EvaluateKeywords],
+    ) -> Any: ...
+    @spelled_out(
+        FeedOptions,
+        arguments.EvaluateArguments,
+        only=(*ScoreKeywords.__annotations__, *arguments.EVALUATE_ORDER),
+        order=arguments.EVALUATE_ORDER,
+    )
+    def evaluate(
+        self,
+        trained: Any,
+        data: Any = None,
+        y: Any = None,
+        *in_order: Any,
+        x: Any = None,
+        **options: Any,
+    ) -> Any:
         """The model's loss and metrics on `data`, computed on the workers.
 
         Args:
             trained: What `fit` or `load` returned, or any compiled Keras model.
             data: Anything that `fit` takes, with the same columns.
             y: The labels, where `data` is the inputs' arrays.
-            sample_weight: A weight for each row of those arrays.
-            steps: The batches to take from a dataset or from arrays. The default is all.
+            x: Keras's name for `data`.
         """
         import_tensorflow()
-        from dtf_lab.client.calls import keras_inputs, scoring
+        from dtf_lab.client.calls import keras_inputs, scores, scoring
 
-        data = keras_inputs.joined(data, y, sample_weight)
-        return scoring.evaluate(self._link, trained, data, steps, feed_options)
+        own, given = arguments.of_evaluate(in_order, options)
+        data = keras_inputs.joined(arguments.inputs(data, x), y, own.sample_weight)
+        logs = scoring.evaluate(self._link, trained, data, own.steps, given, own.callbacks)
+        return scores.as_asked(trained, logs, own)
 
     def explain(self, trained: TrainedModel, data: Any, transform: Transform = None) -> Importances:
         """By how much the loss rises when each raw column's values are shuffled among the rows.
@@ -478,27 +506,28 @@ class Cluster:
             raise ArgumentError("recommend needs what fit returns for a recommender.")
         return trained._recommend(users, k, exclude, DaskRunner(self._link, trained))
 
+    @spelled_out(arguments.PredictArguments, order=arguments.PREDICT_ORDER)
     def predict(
         self,
         trained: Any,
-        data: Any,
-        keep: Name | Sequence[Name] | None = None,
-        transform: Transform = None,
-        as_array: bool = False,
+        data: Any = None,
+        *in_order: Any,
+        x: Any = None,
+        **options: Unpack[PredictKeywords],
     ) -> Any:
         """A lazy Dask DataFrame with the index of `data` and a column per output unit.
 
+        A dataset, `steps`, `callbacks`, a stateful layer or outputs of varying shape make it run
+        at once and in this process. Column names in the place of `batch_size` stand for `keep`.
+
         Args:
             trained: What `fit` or `load` returned, or any Keras model.
-            data: A table, a path or arrays, with the same feature columns.
-            keep: Columns to copy beside the prediction. This is safer than a join, since a Dask
-                DataFrame's index often repeats.
-            transform: A function from partition to partition to apply first, as in `fit`.
-                False says that the transform of the training is not wanted.
-            as_array: True gives Dask arrays with the shapes and the structure of the outputs.
+            data: A table or a path with the same feature columns, arrays, a dataset or a generator.
+            x: Keras's name for `data`.
         """
         import_tensorflow()
-        from dtf_lab.client.calls import scoring
+        from dtf_lab.client.calls import predicting
 
-        options = PredictOptions(keep, transform, bool(as_array))
-        return scoring.predict(self._link, trained, data, options)
+        data = arguments.inputs(data, x)
+        given = arguments.of_predict(data, in_order, options)
+        return predicting.predict(self._link, trained, data, given)

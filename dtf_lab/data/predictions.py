@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from dtf_lab.data.options import FeedOptions, Name, column_list
 from dtf_lab.readers.images.loading import ImageLoader
 
 _IMAGE_BYTES = 2**25  # Images are opened so many bytes at a time.
+KERAS_BATCH = 32
 
 
 def transform_for(encoding: Encoding, given: Any, call: str) -> PackedFunction | None:
@@ -41,6 +42,19 @@ def ids_as_text(ids: Any) -> Any:
     with contextlib.suppress(pa.ArrowInvalid):
         return ids if ids.type == pa.int64() else ids.cast(pa.large_string())
     return ids
+
+
+def missing(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return an array of missing values. Whole numbers and truth values have a mask for that."""
+    kind = np.dtype(dtype).kind
+    if kind in "iub":
+        return np.ma.masked_array(np.zeros(shape, dtype), mask=True)
+    return np.full(shape, None, object) if kind in "OSU" else np.full(shape, np.nan, dtype)
+
+
+def _nullable(values: Any) -> Any:
+    kind = pd.arrays.BooleanArray if values.dtype == bool else pd.arrays.IntegerArray
+    return kind(values.data.copy(), np.ma.getmaskarray(values).copy())
 
 
 @dataclass(frozen=True)
@@ -61,6 +75,7 @@ class PartitionPredictor:
     keep: list[Name]
     transform: PackedFunction | None
     as_array: bool
+    batch_size: int = KERAS_BATCH
     opening: ImageLoader = field(default_factory=ImageLoader.current)
 
     @classmethod
@@ -75,29 +90,37 @@ class PartitionPredictor:
     ) -> PartitionPredictor:
         """Check the user's arguments. `template` is a partition, or None if none is known yet."""
         names, encoding = column_list("keep", keep), encoding.only("x")
-        for name in (name for name in names if any(name in one.columns for one in outputs)):
-            raise ArgumentError(
-                f"keep names {name!r}, and so is a prediction called. Rename it first."
-            )
         if names and isinstance(template, np.ndarray | tuple | dict):
             raise ArgumentError("keep needs a dataframe, since arrays have no column names.")
         if isinstance(template, pd.DataFrame):
             require_columns(names, template.columns)
-        if encoding.window or any(column.FORM == "image" for column in encoding.columns):
-            # A row without a whole window or image gets NaN, which whole numbers cannot hold.
-            outputs = [
-                o if o.dtype.kind in "fV" else replace(o, dtype=np.dtype(float)) for o in outputs
-            ]
-        return cls(
-            encoding, outputs, names, transform_for(encoding, transform, "predict"), as_array
-        )
+        transform = transform_for(encoding, transform, "predict")
+        return cls(encoding, outputs, names, transform, as_array).with_checked_names()
+
+    def with_checked_names(self) -> PartitionPredictor:
+        for name in (n for n in self.keep if any(n in one.columns for one in self.outputs)):
+            raise ArgumentError(
+                f"keep names {name!r}, and so is a prediction called. Rename it first."
+            )
+        return self
+
+    @property
+    def _pixels(self) -> int:
+        return sum(column.width for column in self.encoding.columns if column.FORM == "image")
+
+    @property
+    def _has_gaps(self) -> bool:
+        """Whether a row may lack a whole window or image, and so a prediction."""
+        return bool(self.encoding.window or self._pixels)
+
+    def blank(self, rows: int) -> list[Array]:
+        make: Any = missing if self._has_gaps else np.empty
+        return [make((rows, *one.shape), one.dtype) for one in self.outputs]
 
     def empty_frame(self, template: pd.DataFrame) -> pd.DataFrame:
-        return self._frame(
-            [np.empty((0, *one.shape), one.dtype) for one in self.outputs], template[:0]
-        )
+        return self.frame(self.blank(0), template[:0])
 
-    def _frame(self, arrays: list[Array], partition: Any) -> pd.DataFrame:
+    def frame(self, arrays: list[Array], partition: Any) -> pd.DataFrame:
         first = nesting.first(partition)
         index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
         parts = []
@@ -106,13 +129,41 @@ class PartitionPredictor:
                 values.dtype.kind in "fV" and values.itemsize < 4
             )  # pandas hardly takes those.
             values = values.astype(np.float32) if is_half else values
-            parts.append(
-                pd.DataFrame(values.reshape(-1, len(output.columns)), index, output.columns)
-            )
+            values = values.reshape(-1, len(output.columns))
+            if np.ma.isMaskedArray(values):
+                columns = dict(zip(output.columns, map(_nullable, values.T), strict=True))
+                parts.append(pd.DataFrame(columns, index))
+            else:
+                parts.append(pd.DataFrame(values, index, output.columns))
         frame = pd.concat(parts, axis=1) if len(parts) > 1 else parts[0]
         for place, name in enumerate(self.keep):
             frame.insert(place, name, partition[name].array)  # By place: the index may repeat.
         return frame
+
+    def _read(self, raw: Any, number: int) -> tuple[Any, Table]:
+        """Return the transformed partition with the columns to keep, and its table."""
+        partition, encoding = tasks.Recipe(self.transform).apply(raw, 0, number), self.encoding
+        table = readings.applied(as_table(partition), encoding.readings)
+        checks.refuse_disorder(windows.steps_in(table, encoding), encoding)
+        if self.transform and (dropped := [name for name in self.keep if name not in table]):
+            if row_count(table) != len(raw):
+                require_columns(dropped, table)
+            partition = partition.assign(**{str(name): raw[name].array for name in dropped})
+        return partition, table
+
+    def _warn(self, table: Table, skipped: list[str], warn: Callable[[str, str], None]) -> None:
+        if text := drift.warning([drift.measure(self.encoding, table)]):
+            warn(text, "drift")
+        if skipped:
+            warn(text := tasks.skipped_warning(skipped), text)
+
+    def encoded(self, raw: Any, warn: Callable[[str, str], None]) -> tuple[Any, Block, Any]:
+        """Return the partition, its rows as one block and, if it may lack some, which it has."""
+        partition, table = self._read(raw, 0)
+        encoded = tasks.to_block(table, self.encoding, [], opening=self.opening)
+        self._warn(table, list(encoded.skipped), warn)
+        whole = np.ones(row_count(table), bool) if encoded.whole is None else encoded.whole
+        return partition, encoded.block, whole if self._has_gaps else None
 
     def predict(
         self,
@@ -129,31 +180,20 @@ class PartitionPredictor:
             past: The rows before it, for windows.
             warn: Takes a warning and a key. Of the warnings with one key, one is enough.
         """
-        partition, encoding = tasks.Recipe(self.transform).apply(raw, 0, number), self.encoding
-        table = readings.applied(as_table(partition), encoding.readings)
-        checks.refuse_disorder(windows.steps_in(table, encoding), encoding)
-        rows, skipped = row_count(table), list[str]()
-        arrays = [np.empty((rows, *one.shape), one.dtype) for one in self.outputs]
-        pixels = sum(column.width for column in encoding.columns if column.FORM == "image")
-        step = max(_IMAGE_BYTES // pixels if pixels else rows, 1)
+        partition, table = self._read(raw, number)
+        rows, skipped, pixels = row_count(table), list[str](), self._pixels
+        arrays, size = self.blank(rows), self.batch_size
+        step = max(_IMAGE_BYTES // pixels // size, 1) * size if pixels else max(rows, 1)
         for start in range(0, rows, step):
             some = slice(start, start + step)
             part = rows_of(table, some) if pixels else table
-            encoded = tasks.to_block(part, encoding, past, opening=self.opening)
+            encoded = tasks.to_block(part, self.encoding, past, opening=self.opening)
             skipped += encoded.skipped
-            is_whole = encoded.whole is None or encoded.whole.all()
-            for array in () if is_whole else arrays:
-                array[some] = np.nan
+            whole = encoded.whole
+            places = some if whole is None or whole.all() else start + np.flatnonzero(whole)
             for array, values in zip(
                 arrays, network(encoded.block) if encoded.block.rows else (), strict=False
             ):
-                array[some][slice(None) if is_whole else encoded.whole] = values
-        if text := drift.warning([drift.measure(encoding, table)]):
-            warn(text, "drift")
-        if skipped:
-            warn(text := tasks.skipped_warning(skipped), text)
-        if self.transform and (dropped := [name for name in self.keep if name not in table]):
-            if rows != len(raw):
-                require_columns(dropped, table)
-            partition = partition.assign(**{str(name): raw[name].array for name in dropped})
-        return arrays if self.as_array else self._frame(arrays, partition)
+                array[places] = values
+        self._warn(table, skipped, warn)
+        return arrays if self.as_array else self.frame(arrays, partition)

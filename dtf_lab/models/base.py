@@ -133,6 +133,16 @@ class PredictOptions:
     as_array: bool = False
 
 
+@dataclass(frozen=True)
+class Batching:
+    """The arguments of Keras's `predict`. The runner obeys them, whatever the kind of model."""
+
+    batch_size: int | None = None
+    steps: int | None = None
+    callbacks: Sequence[Any] = ()
+    verbose: int = 0
+
+
 class Runner(Protocol):
     """Where predictions are computed: on pandas tables in this process, or lazily on Dask."""
 

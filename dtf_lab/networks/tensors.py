@@ -46,7 +46,9 @@ def _widened(model: Any, x: Any) -> Any:
     first = model.layers[0] if isinstance(model, keras.Sequential) and model.layers else None
     needs_matrix = isinstance(first, keras.layers.Dense | keras.layers.Flatten)
     if needs_matrix and tf.is_tensor(x) and x.dtype != tf.string:
-        x = x if x.dtype.is_floating else tf.cast(x, keras.config.floatx())
+        # An `Input` casts to its own type, and a detour through floats would round large ids.
+        if not (x.dtype.is_floating or getattr(model, "inputs", None)):
+            x = tf.cast(x, keras.config.floatx())
         return x[:, None] if x.shape.rank == 1 else x
     return x
 
@@ -54,7 +56,7 @@ def _widened(model: Any, x: Any) -> Any:
 def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
     """Pack a batch, in the structure that the model's inputs and outputs ask for."""
     batch = encoding.pack(tensors)
-    x, *rest = batch if isinstance(batch, tuple) else (batch,)
+    x, *rest = batch if any(field.role != "x" for field in encoding.fields) else (batch,)
     if encoding.fields[0].nested:
         x = _widened(model, x)
     inputs = keras_internals.input_structure(model)
@@ -69,7 +71,9 @@ def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
         if set(names) == set(x):
             x = tf.nest.pack_sequence_as(inputs, [x[name] for name in names])
     outputs = keras_internals.output_structure(model)
-    if rest and isinstance(outputs, list | tuple) and len(outputs) > 1:
+    # A table's columns are dealt out to the outputs. Arrays come as the user arranged them.
+    has_columns = any(not field.nested for field in encoding.role("y"))
+    if has_columns and isinstance(outputs, list | tuple) and len(outputs) > 1:
         y, labels = rest[0], encoding.role("y")[0]
         if isinstance(y, dict) and set(y) == set(model.output_names):
             rest[0] = type(outputs)(y[name] for name in model.output_names)

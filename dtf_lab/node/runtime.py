@@ -11,6 +11,7 @@ import threading
 import time
 import traceback
 from collections import OrderedDict
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
@@ -216,7 +217,12 @@ class Runtime:
 
     @handles(Predict)
     def predict(
-        self, model: str, pickled: Pickled | None, block: Block
+        self,
+        model: str,
+        pickled: Pickled | None,
+        block: Block,
+        batch_size: int | None = None,
+        seed: Sequence[int] = (),
     ) -> list[NDArray[Any]] | None:
         with self._loading:
             if model not in self._predictors:
@@ -227,7 +233,7 @@ class Runtime:
                 while len(self._predictors) > _MODELS_KEPT:
                     self._predictors.popitem(last=False)
             predictor = self._predictors[model]
-        result = predictor(block)
+        result = predictor(block, batch_size, seed)
         self._meter.rows += len(result[0])
         return result
 
@@ -236,7 +242,8 @@ def _predictor(blueprint: Any, encoding: Any) -> Predictor:
     model = blueprint.instantiate(encoding)
     Predictor(model, encoding)  # Tracing builds whatever layers the config could not.
     blueprint.fill(model)
-    return Predictor(model, encoding)
+    # Under the seed that a fit has left here, every copy would draw alike from tf.random.
+    return Predictor(model, encoding, graph_seed=random.SystemRandom().getrandbits(31))
 
 
 def main(descriptor: int) -> None:

@@ -13,7 +13,7 @@ from distributed import LocalCluster
 
 from dtf_lab.client.calls import keras_inputs, prepared
 from dtf_lab.client.jobs.job import Job
-from dtf_lab.client.jobs.progress import Progress
+from dtf_lab.client.jobs.progress import EpochLines, Progress
 from dtf_lab.client.jobs.runs import Run, Search, listed, with_model_location
 from dtf_lab.client.models.trained import TrainedModel, trained_from
 from dtf_lab.common import memory, pickling
@@ -172,11 +172,21 @@ def start_fit(link: Link, request: FitRequest, awaited: bool) -> Run[TrainedMode
 
 
 def wait_for(
-    run: Run[TrainedModel], status: Callable[[], ClusterStatus], shown: bool
+    run: Run[TrainedModel], status: Callable[[], ClusterStatus], request: FitRequest
 ) -> TrainedModel:
+    options, earlier = request.options, len(request.earlier_history)
+    shown = (
+        EpochLines(
+            run._status,
+            lambda: run.history.to_dict("records")[earlier:],
+            options.initial_epoch or earlier,
+        )
+        if options.verbose == 2
+        else Progress(status, run._known.job.id, options.verbose != 0)
+    )
     try:
-        with run._ending_on_interrupt(), Progress(status, run._known.job.id, shown) as bar:
-            return run._block(bar.update)
+        with run._ending_on_interrupt(), shown:
+            return run._block(shown.update)
     except KeyboardInterrupt as interrupt:
         raise (
             with_model_location(interrupt, run.name, run._link) if run._outcome() else interrupt

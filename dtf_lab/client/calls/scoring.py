@@ -1,4 +1,4 @@
-"""`predict`, `evaluate` and `explain` on the cluster. Importing this loads TensorFlow."""
+"""`evaluate` and `explain` on the cluster. Importing this loads TensorFlow."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ import keras
 from dtf_lab.client.calls import keras_inputs, prepared
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.models.importances import Importances
-from dtf_lab.client.models.runners import DaskRunner, as_inputs
 from dtf_lab.client.models.trained import TrainedModel, history_frame
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
@@ -26,7 +25,6 @@ from dtf_lab.data.options import (
     Name,
     ScoreKeywords,
     Transform,
-    column_list,
     names_in,
 )
 from dtf_lab.data.sources.engines import DaskEngine
@@ -34,11 +32,9 @@ from dtf_lab.driver.evaluation import Evaluation, permute
 from dtf_lab.driver.feed.opening import with_own_weights
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.models.base import PredictOptions
 from dtf_lab.networks import hub
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
-from dtf_lab.protocol.to_scheduler import Settled
 
 
 def _require_trained(trained: Any) -> TrainedModel:
@@ -72,25 +68,13 @@ def _encoding_for(
         return rows.encoding
 
 
-def predict(link: Link, trained: Any, data: Any, options: PredictOptions) -> Any:
-    if keras_inputs.is_pipeline(data):
-        raise ArgumentError(
-            "predict keeps the order of the rows, so it takes a table, a path or arrays. For a "
-            "dataset, use the Keras model's own predict."
-        )
-    if options.as_array and options.keep is not None:
-        raise ArgumentError("keep needs a dataframe as the result. Leave it or as_array out.")
-    link.long_call(Settled(link.cluster))
-    if isinstance(trained, keras.Model):
-        feed = FeedOptions.parse({"transform": options.transform})
-        kept = column_list("keep", options.keep)
-        encoding = _encoding_for(link, trained, as_inputs(trained, data), feed, kept)
-        trained = TrainedModel(trained, encoding, history_frame([]))
-    return _require_trained(trained)._predict(data, options, DaskRunner(link, trained))
-
-
 def evaluate(
-    link: Link, trained: Any, data: Any, steps: int | None, given: Mapping[str, Any]
+    link: Link,
+    trained: Any,
+    data: Any,
+    steps: int | None,
+    given: Mapping[str, Any],
+    callbacks: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
     given = {key: value for key, value in given.items() if value is not None}
     data = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")

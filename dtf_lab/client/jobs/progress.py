@@ -1,12 +1,58 @@
-"""The progress bar of a blocking `fit` or `search`: a widget in a notebook, text in a terminal."""
+"""The progress of a blocking `fit` or `search`: a widget, a bar of text, or a line an epoch."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from dtf_lab.common.options import settings
-from dtf_lab.protocol.status import ClusterStatus
+from dtf_lab.protocol.runs import RunStatus, numbers_in
+from dtf_lab.protocol.status import FOLDS, ClusterStatus
+
+
+def log_texts(logs: Mapping[str, Any]) -> list[str]:
+    """Format the logs that are single numbers, as Keras does."""
+    return [
+        f"{name}: {value:.4f}" if abs(value) > 1e-3 else f"{name}: {value:.4e}"
+        for name, value in numbers_in(logs).items()
+    ]
+
+
+class EpochLines:
+    """Prints a line for each epoch. It reads the run's history, so training never waits for it.
+
+    Args:
+        history: Gives the logs of all the run's epochs, at a higher cost than `status`.
+        initial_epoch: The number of the epoch before the first.
+    """
+
+    def __init__(
+        self, status: Callable[[], RunStatus], history: Callable[[], list[Any]], initial_epoch: int
+    ) -> None:
+        self._status, self._history, self._initial = status, history, initial_epoch
+        self._printed, self._since = 0, time.monotonic()
+
+    def __enter__(self) -> EpochLines:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.update()
+
+    def update(self) -> None:
+        status, now = self._status(), time.monotonic()
+        logs = status.history
+        if not (new := range(self._printed + 1, max(logs, default=0) + 1)):
+            return
+        if not all(epoch in logs for epoch in new):  # The scheduler thins out a long history.
+            logs = dict(enumerate(self._history(), 1)) | logs
+        # Epochs that ended between two looks share the time.
+        seconds, self._since, self._printed = (now - self._since) / len(new), now, new[-1]
+        is_open = status.facts.stops_early or status.job.mode == FOLDS or not status.job.epochs
+        total = "" if is_open else f"/{self._initial + status.job.epochs}"
+        for epoch in new:
+            title = f"Epoch {self._initial + epoch}{total}"
+            print(title, f"{seconds:.0f}s", *log_texts(logs.get(epoch, {})), sep=" - ", flush=True)
 
 
 class Progress:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
+import random
 import threading
 import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import dask
@@ -29,17 +32,20 @@ from dtf_lab.data import frames, nesting
 from dtf_lab.data.blocks import Block
 from dtf_lab.data.encoding.columns import Table
 from dtf_lab.data.encoding.infer import require_columns
+from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.messages import Predict
 from dtf_lab.data.feed.rows import Rows, new_order
 from dtf_lab.data.feed.survey import EncodingRequest
 from dtf_lab.data.feed.tasks import Recipe
 from dtf_lab.data.options import FeedOptions
-from dtf_lab.data.predictions import PartitionPredictor
+from dtf_lab.data.predictions import KERAS_BATCH, PartitionPredictor
 from dtf_lab.data.sources.base import Source
+from dtf_lab.data.sources.composite import joined
 from dtf_lab.data.sources.engines import DaskEngine
+from dtf_lab.data.sources.in_memory import MemorySource
 from dtf_lab.data.sources.kinds import arrays_in, as_source
 from dtf_lab.driver.link import Link
-from dtf_lab.models.base import PredictOptions
+from dtf_lab.models.base import Batching, PredictOptions
 from dtf_lab.protocol.messages import T, ToScheduler
 from dtf_lab.protocol.to_scheduler import CallWorker, WarnOnce
 from dtf_lab.readers import tables
@@ -53,11 +59,35 @@ _outlasting_losses = tenacity.retry(
 )
 
 
-def as_inputs(network: Any, data: Any) -> Any:
-    """Take as many arrays as the network has inputs for those, and not for `(x, y)` or parts."""
+def as_inputs(network: Any, encoding: Encoding | None, data: Any) -> Any:
+    """Take a tuple or list of arrays for the network's inputs, unless it is `(x, y)` or parts.
+
+    The `encoding` is None for a network that no fit has seen.
+    """
+    import keras
+
+    if isinstance(data, tuple) and len(data) > 1:
+        arrays = arrays_in(data)
+    elif isinstance(data, list) and data:
+        arrays = data
+    else:
+        return data
+    if not all(
+        hasattr(one, "dtype") or isinstance(data, tuple) for _, one in nesting.leaves(arrays)
+    ):
+        return data
+    leaves = [one for _, one in nesting.leaves(arrays)]
+    if not all(len(getattr(one, "shape", ())) for one in leaves):
+        return data
     count = len(getattr(network, "inputs", None) or ())
-    several = isinstance(data, list | tuple) and len(data) == count > 1
-    return (tuple(data),) if several and all(hasattr(one, "dtype") for one in data) else data
+    fields = encoding.role("x") if encoding else []
+    if fields and fields[0].nested and fields[0].path and isinstance(fields[0].path[0], int):
+        are_inputs = len(leaves) == len(fields)
+    elif count or encoding or isinstance(network, keras.Sequential):
+        are_inputs = len(leaves) == count > 1
+    else:
+        are_inputs = True  # A subclassed model does not say what it takes.
+    return (tuple(arrays),) if are_inputs else data
 
 
 def _partition_predictor(
@@ -79,13 +109,17 @@ class LocalRunner:
         return Recipe(FeedOptions(transform=transform).travelling).apply(data, 0, 0)
 
     def predict_rows(self, data: Any, options: PredictOptions) -> Any:
+        from dtf_lab.client.models import keras_predict
+
         data = data.compute() if hasattr(data, "dask") else data
         if (frame := tables.from_stream(data)) is not None:
             data = frame
         if not isinstance(data, pd.DataFrame):
-            data = arrays_in(as_inputs(self._trained.model, data))
+            data = arrays_in(as_inputs(self._trained.model, self._trained._encoding, data))
         if not isinstance(data, pd.DataFrame | np.ndarray | tuple | dict):
             raise ArgumentError(f"predict needs a DataFrame or an array, not {type_name(data)}.")
+        if keras_predict.is_needed(self._trained, Batching()):
+            return keras_predict.of_rows(self._trained, data, options, Batching())
         predictor = _partition_predictor(self._trained, options, data)
         return predictor.predict(
             data, 0, [], self._trained._predictor(), lambda text, _: warn(text)
@@ -98,9 +132,13 @@ class LocalRunner:
 class _RemoteModel:
     """A model in a Dask graph. Its tasks encode the rows, and a node runs the network."""
 
-    def __init__(self, link: Link, trained: Any, predictor: PartitionPredictor) -> None:
+    def __init__(
+        self, link: Link, trained: Any, predictor: PartitionPredictor, batch_size: int | None
+    ) -> None:
         self.id, self.predictor = uuid.uuid4().hex, predictor
-        self._cluster = link.cluster
+        self._cluster, self._batch_size = link.cluster, batch_size
+        # `keras.utils.set_random_seed` seeds Python's generator, so a seeded program repeats.
+        self._seed = random.getrandbits(63) if trained._predictor().draws else 0
         blueprint = trained._blueprint(trains=False)
         self._pickled = pickling.pack((blueprint, predictor.encoding.bare()))
 
@@ -124,9 +162,15 @@ class _RemoteModel:
             return self._ask(relayed, lambda agent: agent.call_any_worker(request, number))
 
         @_outlasting_losses
+        def outlasting(request: Predict) -> Any:
+            values = ask_node(request)
+            return ask_node(replace(request, pickled=self._pickled)) if values is None else values
+
+        blocks = itertools.count()
+
         def on_a_node(block: Block) -> Any:
-            values = ask_node(Predict(self.id, None, block))
-            return ask_node(Predict(self.id, self._pickled, block)) if values is None else values
+            seed = self._seed, number, next(blocks)
+            return outlasting(Predict(self.id, None, block, self._batch_size, seed))
 
         return self.predictor.predict(partition, number, past, on_a_node, warn_once)
 
@@ -144,7 +188,8 @@ def _rows(partition: Any) -> int:
 
 
 class DaskRunner:
-    def __init__(self, link: Link, trained: Any) -> None:
+    def __init__(self, link: Link, trained: Any, batching: Batching | None = None) -> None:
+        self._batching = batching or Batching()
         self._link, self._trained, self._engine = link, trained, DaskEngine(link.client)
         self.routed = embeddings.routed
 
@@ -152,9 +197,17 @@ class DaskRunner:
         return frames.as_frame(as_source(data), transform)
 
     def predict_rows(self, data: Any, options: PredictOptions) -> Any:
-        source = as_source(as_inputs(self._trained.model, data))
-        predictor = _partition_predictor(self._trained, options, source.meta)
-        remote = _RemoteModel(self._link, self._trained, predictor)
+        from dtf_lab.client.models import keras_predict
+
+        trained, batching = self._trained, self._batching
+        source = as_source(as_inputs(trained.model, trained._encoding, data))
+        if keras_predict.is_needed(trained, batching):
+            found = keras_predict.of_rows(trained, self._gathered(source), options, batching)
+            return keras_predict.on_dask(found)
+        size = batching.batch_size or KERAS_BATCH
+        source = source.in_batches(size)
+        predictor = replace(_partition_predictor(trained, options, source.meta), batch_size=size)
+        remote = _RemoteModel(self._link, trained, predictor, batching.batch_size)
         model = dask.delayed(remote, name=f"dtf-model-{remote.id}")
         encoding, template = predictor.encoding, pd.DataFrame(columns=predictor.keep)
         if isinstance(source.meta, pd.DataFrame):
@@ -166,6 +219,20 @@ class DaskRunner:
         used = list(dict.fromkeys([*encoding.column_names, *predictor.keep]))
         inputs = source.frame if predictor.transform else source.frame[used]
         return inputs.map_partitions(_predict_frame, model, meta=meta, enforce_metadata=False)
+
+    def _gathered(self, source: Source) -> Any:
+        """Return all of a source's rows in this process."""
+        if isinstance(source, MemorySource):
+            return source.data
+        with contextlib.closing(source):
+            source.open(self._engine)
+            parts = []
+            for index in range(source.partitions):
+                graph, (key,) = source.graph([index])
+                parts.append(Delayed(key, graph, layer=None))
+            rows = joined(*self._link.client.compute(parts, sync=True))
+        is_numbered = isinstance(rows, pd.DataFrame) and not source.has_index
+        return _numbered(rows, 0) if is_numbered else rows
 
     def _predict_partitions(
         self, source: Source, model: Any, predictor: PartitionPredictor, meta: Any
@@ -198,11 +265,11 @@ class DaskRunner:
         arrays = [
             da.concatenate(
                 [
-                    da.from_delayed(part[place], (rows, *output.shape), output.dtype)
+                    da.from_delayed(part[place], (rows, *blank.shape[1:]), meta=blank)
                     for part, rows in zip(parts, lengths, strict=True)
                 ]
             )
-            for place, output in enumerate(predictor.outputs)
+            for place, blank in enumerate(predictor.blank(0))
         ]
         return self._trained._predictor().as_outputs(arrays)
 

@@ -133,3 +133,5 @@ class Predict(ToNode[list[NDArray[Any]] | None]):
     model: str
     pickled: Pickled | None
     block: Block
+    batch_size: int | None = None
+    seed: Sequence[int] = ()  # For a model that draws random numbers as it predicts.

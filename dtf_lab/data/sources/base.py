@@ -24,6 +24,10 @@ class Source:
         """Return a source that need not read any other columns."""
         return self
 
+    def in_batches(self, rows: int) -> Source:
+        """Return a source whose partitions hold whole batches, if their lengths are known."""
+        return self
+
     def twin(self) -> Source:
         """Return a closed copy, for a reader that opens and closes it in its own time."""
         return copy.copy(self)

@@ -92,7 +92,7 @@ class ListSource(_Composite):
         return graph, [keys[index] for index in indices]
 
 
-def _joined(*partitions: Any) -> Any:
+def joined(*partitions: Any) -> Any:
     if isinstance(partitions[0], pd.DataFrame):
         return concat([one for one in partitions if len(one)] or [partitions[0]], ignore_order=True)
     return nesting.mapped(lambda *arrays: np.concatenate(arrays), *partitions)
@@ -131,7 +131,5 @@ class Regrouped(_Composite):
             part, own = source.graph(range(first, min(first + self._joined, source.partitions)))
             # As one task, since it is Dask's work for each that makes small partitions slow.
             inner = [part.pop(k) for k, node in list(part.items()) if isinstance(node, GraphNode)]
-            graph |= part | {
-                key: Task.fuse(*inner, Task(key, _joined, *map(TaskRef, own)), key=key)
-            }
+            graph |= part | {key: Task.fuse(*inner, Task(key, joined, *map(TaskRef, own)), key=key)}
         return graph, keys

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
@@ -32,6 +33,7 @@ class DaskSource(Source):
 
     def __init__(self, *collections: Any, paths: Sequence[nesting.Path] = ((),)) -> None:
         self.collections, self._pair = collections, partial(_nested, list(paths))
+        self._paths = paths
         self._is_frame = isinstance(collections[0], dd.DataFrame)
         if self._is_frame:
             self.frame, self.has_index = collections[0], True
@@ -43,6 +45,13 @@ class DaskSource(Source):
 
     def select(self, columns: list[Name]) -> Source:
         return DaskSource(self.collections[0][columns]) if self._is_frame else self
+
+    def in_batches(self, rows: int) -> Source:
+        if self._is_frame or not _known_chunks(first := self.collections[0]) or not len(first):
+            return self
+        ends = {min(math.ceil(end / rows) * rows, len(first)) for end in np.cumsum(first.chunks[0])}
+        sizes = tuple(np.diff(sorted({0, *ends})).tolist())
+        return DaskSource(*(one.rechunk({0: sizes}) for one in self.collections), paths=self._paths)
 
     def open(self, engine: Engine) -> None:
         with engine.planning():
@@ -73,6 +82,20 @@ def _known_chunks(array: Any) -> bool:
     return not any(math.isnan(size) for size in array.chunks[0])
 
 
+def _measured(arrays: list[Any]) -> list[Any]:
+    """Give each array the rows of its blocks. Columns of one table share one reading of it."""
+    lengths = [
+        a.chunks[0]
+        if _known_chunks(a)
+        else [dask.delayed(len)(block) for block in a.to_delayed(optimize_graph=False).ravel()]
+        for a in arrays
+    ]
+    return [
+        da.Array(a.dask, a.name, (tuple(rows), *a.chunks[1:]), a.dtype)
+        for a, rows in zip(arrays, dask.compute(*lengths), strict=True)
+    ]
+
+
 def aligned_arrays(given: Sequence[Any]) -> list[Any]:
     """Dask arrays of whole rows, with the same rows in each one's blocks."""
     arrays = [a.to_dask_array() if isinstance(a, dd.DataFrame | dd.Series) else a for a in given]
@@ -83,12 +106,10 @@ def aligned_arrays(given: Sequence[Any]) -> list[Any]:
         if any(len(chunks) > 1 for chunks in array.chunks[1:]):
             array = array.rechunk(dict.fromkeys(range(1, array.ndim), -1))
         arrays[number] = array
-    from_one_frame = not any(map(_known_chunks, arrays)) and (
-        len({array.numblocks[0] for array in arrays}) == 1
-    )
-    if len(arrays) == 1 or from_one_frame:
+    if len(arrays) == 1:
         return arrays
-    arrays = [a if _known_chunks(a) else a.copy().compute_chunk_sizes() for a in arrays]
+    # As many partitions need not mean the same rows in each, so they are counted.
+    arrays = arrays if all(map(_known_chunks, arrays)) else _measured(arrays)
     if len({len(array) for array in arrays}) > 1:
         lengths = " and ".join(str(len(array)) for array in arrays)
         raise DataError(f"The paired arrays differ in length: {lengths} rows.")

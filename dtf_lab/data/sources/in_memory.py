@@ -22,7 +22,7 @@ _PARTITION_BYTES = 16 * 1024 * 1024
 class MemorySource(Source):
     """A pandas DataFrame or NumPy arrays in tuples and dicts."""
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, batch_rows: int = 1) -> None:
         self.data = data
         table = as_table(data)
         self._rows = len(nesting.first(data))
@@ -32,6 +32,10 @@ class MemorySource(Source):
         else:
             row_bytes = sum(array[:1].nbytes for array in table.values())
         self.partitions = max(math.ceil(self._rows * row_bytes / _PARTITION_BYTES), 1)
+        self._size = math.ceil(self._rows / self.partitions / batch_rows) * batch_rows
+        if batch_rows > 1 and self._rows:
+            self.partitions = math.ceil(self._rows / self._size)
+        self._batch_rows = batch_rows
         self.meta = self._cut(0, 0)
         self.has_index = isinstance(data, pd.DataFrame)
         self._engine: Engine | None = None
@@ -55,11 +59,11 @@ class MemorySource(Source):
         return nesting.mapped(lambda array: array[start:stop], self.data)
 
     def select(self, columns: list[Name]) -> Source:
-        return MemorySource(self.data[columns]) if isinstance(self.data, pd.DataFrame) else self
+        is_table = isinstance(self.data, pd.DataFrame)
+        return MemorySource(self.data[columns], self._batch_rows) if is_table else self
 
-    @property
-    def _size(self) -> int:
-        return math.ceil(self._rows / self.partitions)
+    def in_batches(self, rows: int) -> Source:
+        return MemorySource(self.data, rows)
 
     def lengths(self) -> list[int]:
         size, rows = self._size, range(self._rows)

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Mapping
 from numbers import Number
-from typing import Any
+from typing import Any, NoReturn
 
 import dask.array as da
 import dask.dataframe as dd
@@ -79,9 +79,27 @@ def as_array(given: Any) -> Any:
     return given
 
 
+def _refuse_uneven(what: str) -> NoReturn:
+    raise ArgumentError(
+        f"Cannot feed {what}. Pad its rows to one length, as with to_tensor() or "
+        "keras.utils.pad_sequences, or make it a table's column of lists and give max_length."
+    )
+
+
 def _lists_as_arrays(given: Any) -> Any:
+    kind = type(given)
+    if kind.__name__ == "RaggedTensor":
+        _refuse_uneven("a ragged tensor")
+    if kind.__name__ == "SparseTensor" or kind.__module__.startswith("scipy.sparse"):
+        raise ArgumentError(
+            f"Cannot feed a sparse array ({kind.__name__}). Make it dense, with toarray() or "
+            "tf.sparse.to_dense. If it is too large for that, do so batch by batch in a PyDataset."
+        )
     if isinstance(given, list) and given and np.isscalar(nesting.first(given)):
-        return np.array(given, object if isinstance(given[0], str | bytes) else None)
+        try:
+            return np.array(given, object if isinstance(given[0], str | bytes) else None)
+        except ValueError:
+            _refuse_uneven("a ragged list")
     if isinstance(given, Mapping):
         return {key: _lists_as_arrays(part) for key, part in given.items()}
     return tuple(map(_lists_as_arrays, given)) if isinstance(given, tuple | list) else given
@@ -103,8 +121,8 @@ def _arrays(data: Any) -> Source:
         what = type_name(odd[0]) if odd else "an empty list"
         raise ArgumentError(
             f"Cannot feed {what}. Pass a Dask, pandas, Polars or Spark DataFrame, an Arrow, DuckDB "
-            "or Hugging Face table, arrays (alone or in tuples and dicts), or a path. fit and "
-            "evaluate also take a tf.data.Dataset or a PyDataset."
+            "or Hugging Face table, arrays (alone or in tuples and dicts), or a path. fit, "
+            "evaluate and predict also take a tf.data.Dataset or a PyDataset."
         )
     if all(isinstance(one, np.ndarray) for one in placed.values()):
         return MemorySource(nested)
