@@ -116,10 +116,11 @@ class Predictor:
         written = _written(self._function)
         states = (one.state for one in keras_internals.seed_generators(model))
         self._seeds = [state for state in states if id(state.value.handle) in written]
-        # A BatchNormalization that is told to train writes statistics which it does not read.
+        # Metrics, and a BatchNormalization that is told to train, write what no output reads.
         layers = keras_internals.all_layers(model)
         norms = (one for one in layers if isinstance(one, keras.layers.BatchNormalization))
         harmless = [*self._seeds, *(weight for one in norms for weight in one.weights)]
+        harmless += [variable for metric in model.metrics for variable in metric.variables]
         self.keeps_state = bool(written - {id(one.value.handle) for one in harmless})
         self.draws = bool(self._seeds)
         self._drawing = threading.Lock()

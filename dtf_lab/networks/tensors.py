@@ -55,8 +55,10 @@ def _widened(model: Any, x: Any) -> Any:
 
 def for_model(model: Any, encoding: Encoding, tensors: list[Any]) -> Any:
     """Pack a batch, in the structure that the model's inputs and outputs ask for."""
-    batch = encoding.pack(tensors)
-    x, *rest = batch if any(field.role != "x" for field in encoding.fields) else (batch,)
+    batch: Any = encoding.pack(tensors)
+    if all(field.role == "x" for field in encoding.fields):
+        batch = (batch,)  # A tuple of inputs is no (x, y).
+    x, *rest = list(batch)
     if encoding.fields[0].nested:
         x = _widened(model, x)
     inputs = keras_internals.input_structure(model)
