@@ -235,6 +235,17 @@ def servers_in_reach(node):
         return len({device.name.rsplit("/", 1)[0] for device in session.list_devices()})
 
 
+def copy_of(model):
+    """A compiled model's equal, for a fit that must leave the model itself as it is."""
+    from dtf_lab.networks.copying.blueprint import Blueprint
+
+    blueprint = Blueprint.of(model).with_own_variables()
+    copy = blueprint.instantiate(None)
+    if model.optimizer.built:
+        blueprint.build_optimizer(copy)
+    return copy
+
+
 def assert_same_weights(first, second, tolerance=2e-5):
     for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance)

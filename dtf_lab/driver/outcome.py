@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
@@ -46,7 +46,14 @@ class Outcome:
         if self.members:
             with self.blueprint.defaults.in_force():
                 return ensemble.averaged([one.network() for one in self.members], self.encoding)
-        network = tracing.built_network(self.blueprint, self.encoding)
+        blueprint = self.blueprint.with_own_variables()
+        if self.state and not (blueprint.is_built or blueprint.builder or blueprint.random_state):
+            # The model came built, so only several optimizers can call for a trace of its step.
+            network = tracing.built_network(replace(blueprint, is_built=True), self.encoding)
+            if (held := variables.state_of(network)).keys() == self.state.keys():
+                assign(held, self.state)
+                return network
+        network = tracing.built_network(blueprint, self.encoding)
         if self.state:
             assign(variables.state_of(network), self.state)
         return network

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from keras.src.backend.common import global_state
@@ -118,6 +119,34 @@ def undo_automatic_xla(model: Any) -> None:
         model.jit_compile = False
         if arguments := compile_arguments(model):
             arguments["jit_compile"] = False
+
+
+@contextlib.contextmanager
+def keeping_xla(model: Any) -> Iterator[None]:
+    """Reverse an `undo_automatic_xla` in the block, for a model that goes back to its user."""
+    arguments = compile_arguments(model) or {}
+    before = [(vars(model), "_jit_compile"), (arguments, "jit_compile")]
+    kept = [(held, name, held[name]) for held, name in before if name in held]
+    try:
+        yield
+    finally:
+        for held, name, value in kept:
+            held[name] = value
+
+
+def rematerializes(layer: Any) -> bool:
+    """Whether it was made under a `RematScope`."""
+    return bool(layer._remat_mode)
+
+
+def has_strategy(model: Any) -> bool:
+    """Whether it was made in the scope of a `tf.distribute` strategy."""
+    return model._distribute_strategy is not None
+
+
+def build_symbolically(model: Any, batch: Any) -> None:
+    """Build the layers, the metrics, the loss and the optimizer, as `fit` does under a strategy."""
+    model._symbolic_build(data_batch=batch)
 
 
 def asks_for_xla(model: Any) -> bool:

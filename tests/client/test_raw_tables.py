@@ -159,7 +159,7 @@ def test_no_window_is_in_both_parts_and_predictions_keep_their_rows(cluster, tmp
     data = partitioned(frame.assign(v=0.0), [100, 2, 498])
     options = {"window": 3, "window_by": "site", "validation_split": 0.25, "mode": "sync"}
     trained = cluster.fit(model, data, **COUNTED, **options)
-    assert visits(trained) == {0, 1} and trained.history.val_mae[1] == 0
+    assert visits(trained) == {0, 1} and trained.history.val_mae.loc[1] == 0
     counts = trained.model.get_weights()[0].ravel()
     assert counts.sum() == pytest.approx(0.75 * 594, abs=4)
     for found in (

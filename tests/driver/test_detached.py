@@ -138,7 +138,7 @@ def test_a_search_outlives_its_driver(dtf):
     found = run.result(120)
     states = [trial.state.name for trial in found.study.trials]
     assert run._status().job.restarts == 1 and 7 == len(states) - states.count("FAIL") < len(states)
-    assert found.best.history.loss[2] == found.study.best_value
+    assert found.best.history.loss.loc[2] == found.study.best_value
 
 
 def test_a_search_is_detached_and_a_run_is_cancelled(dtf):
@@ -147,7 +147,7 @@ def test_a_search_is_detached_and_a_run_is_cancelled(dtf):
         lambda trial: small_model(), learnable(), trials=3, metric="loss", name="s", **options
     )
     found = dtf.runs["s"].result(90)
-    assert len(found.runs) == 3 and found.best.history.loss[1] == found.study.best_value
+    assert len(found.runs) == 3 and found.best.history.loss.loc[1] == found.study.best_value
     run = dtf.fit(small_model(), learnable(), epochs=10**6, **options)
     until(lambda: len(run.history), 60)
     assert run.cancel() and run.state == "cancelled" and len(run.trained.history)

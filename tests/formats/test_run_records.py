@@ -28,7 +28,7 @@ def test_a_run_is_on_disk_as_it_goes_and_its_model_knows_it(cluster, tmp_path):
     assert (day["state"], day["saved"], day["loss"]) == (
         "finished",
         str(tmp_path / "model"),
-        trained.history.loss[2],
+        trained.history.loss.loc[2],
     )
     assert str(data) in day["source"] and day["versions"]["Keras"] == keras.__version__
     assert failed["state"] == "failed" and "No column 'z'" in failed["error"]

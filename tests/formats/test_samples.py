@@ -111,4 +111,4 @@ def test_the_records_of_a_fit_a_save_and_a_trial_open(sample, monkeypatch):
     assert (day["name"], day["state"], day["saved"]) == ("day", "finished", "saved-model")
     assert runs["day"].trained.history.loss.tolist() == runs["day"].history.loss.tolist()
     assert (trial["state"], trial["units"], trial["epoch"]) == ("finished", 3, 2)
-    assert trial["val_loss"] == runs[1].history.val_loss[2]
+    assert trial["val_loss"] == runs[1].history.val_loss.loc[2]

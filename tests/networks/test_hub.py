@@ -9,7 +9,7 @@ from PIL import Image
 
 import dtf_lab
 from tests.pictures import class_folders
-from tests.support import assert_same_weights
+from tests.support import assert_same_weights, copy_of
 
 pytestmark = pytest.mark.slow
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "film", "a"]
@@ -69,9 +69,9 @@ def test_a_head_on_a_frozen_resnet_is_keras_own_and_its_checkpoints_are_small(cl
     rows = dtf_lab.read(class_folders(tmp_path / "pictures", 6)).compute()
     options = {"label": "label", "images": {"path": (32, 32)}, "mode": "sync", "workers": 2}
     options["checkpoint_dir"] = tmp_path / "run"
-    cluster.fit(model, rows, epochs=1, **options)
+    cluster.fit(copy_of(model), rows, epochs=1, **options)
     with pytest.warns(UserWarning, match="Resuming"):
-        trained = cluster.fit(model, rows, epochs=2, **options)
+        trained = cluster.fit(copy_of(model), rows, epochs=2, **options)
     assert max(path.stat().st_size for path in (tmp_path / "run").iterdir()) < 2**19
     sized = [Image.open(path).convert("RGB").resize((32, 32), Image.BILINEAR) for path in rows.path]
     pixels = np.array(sized, "float32")
@@ -111,6 +111,6 @@ def test_lora_trains_as_in_keras(cluster):
     tokens = np.random.default_rng(0).integers(9, size=(16, 4), dtype="int32")
     x = {"token_ids": tokens, "padding_mask": np.ones_like(tokens)}
     options = {"batch_size": 8, "shuffle": False}
-    trained = cluster.fit(model, x, tokens % 3, workers=1, **options)
+    trained = cluster.fit(copy_of(model), x, tokens % 3, workers=1, **options)
     model.fit(x, tokens % 3, verbose=0, **options)
     assert_same_weights(trained.model, model, 1e-4)

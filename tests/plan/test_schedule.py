@@ -57,12 +57,15 @@ def test_an_auto_fit_that_is_resumed_ends_as_an_unbroken_one(cluster, tmp_path, 
                 raise KeyError("broken")
 
     options = {"label": "y", "epochs": "auto", "mode": "sync", "seed": 0, "batch_size": 2}
-    model = small_model(optimizer=keras.optimizers.Adam(0.05))
-    model = dtf_lab.tabular(width=4) if averages else model
-    whole = cluster.fit(model, noisy(120), **options)
+
+    def model():
+        own = small_model(optimizer=keras.optimizers.Adam(0.05))
+        return dtf_lab.tabular(width=4) if averages else own
+
+    whole = cluster.fit(model(), noisy(120), **options)
     with pytest.raises(Exception, match="broken"):
-        cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, callbacks=[Breaks()], **options)
-    resumed = cluster.fit(model, noisy(120), checkpoint_dir=tmp_path, **options)
+        cluster.fit(model(), noisy(120), checkpoint_dir=tmp_path, callbacks=[Breaks()], **options)
+    resumed = cluster.fit(model(), noisy(120), checkpoint_dir=tmp_path, **options)
     assert resumed.history.val_loss.tolist() == pytest.approx(whole.history.val_loss.tolist())
     np.testing.assert_allclose(resumed.predict(noisy(9)), whole.predict(noisy(9)), atol=1e-5)
 

@@ -15,7 +15,9 @@ from dtf_lab.client.calls import keras_inputs, prepared
 from dtf_lab.client.jobs.job import Job
 from dtf_lab.client.jobs.progress import Progress
 from dtf_lab.client.jobs.runs import Run, Search, listed, with_model_location
-from dtf_lab.client.models.trained import TrainedModel, trained_from
+from dtf_lab.client.models import encodings
+from dtf_lab.client.models.given_model import GivenModel
+from dtf_lab.client.models.trained import TrainedModel, keep_results_apart_from, trained_from
 from dtf_lab.common import memory, pickling
 from dtf_lab.common.errors import ArgumentError, JobCancelled, TrainingFailed
 from dtf_lab.common.logs import warn
@@ -48,6 +50,13 @@ def _continued(trained: TrainedModel) -> tuple[Continuation, PreviousFit]:
     going_on = trained._plan.model.continued(trained._network)
     embeddings = id_reads.paths_by_column(going_on.network, encoding)
     return going_on, PreviousFit(encoding, history, trained._report.extra_batches, embeddings)
+
+
+def _earlier_fit(model: Any, source: Source) -> PreviousFit | None:
+    """A Keras model keeps its encoding. As in Keras, its history and its options start anew."""
+    if (encoding := encodings.encoding_for(model, source)) is None:
+        return None
+    return PreviousFit(encoding, [], 0, id_reads.paths_by_column(model, encoding))
 
 
 def _validation(link: Link, data: Any, options: FitOptions) -> Source | None:
@@ -88,9 +97,11 @@ def request_for(
         batches, options.feed.shuffle, options.steps_per_epoch, "steps_per_epoch"
     )
     facts = replace(facts, data=DataFacts(is_dataset=source is not None))
-    if source is None and previous:
-        source = prepared.source_for(link, data, previous.encoding, given.get("transform"), "fit")
     source = source or prepared.source_of(link, data)
+    if (given_model := model if isinstance(model, keras.Model) else None) is not None:
+        previous = _earlier_fit(model, source)
+    if previous and not facts.data.is_dataset:
+        prepared.require_transform(source, previous.encoding, given.get("transform"), "fit")
     if features := prepared.text_input(model, source, options.feed):
         given["features"] = features
     validation, callbacks = _validation(link, data, options), model_copy.checked(options.callbacks)
@@ -111,9 +122,10 @@ def request_for(
     pickling.pack(options.feed.transform)
     folder = options.checkpoint_dir
     checkpoints = None if folder is None else Checkpoints(folder, options.storage_options)
-    return FitRequest(
+    request = FitRequest(
         given, kind, starts, facts, source, validation, previous, callbacks, checkpoints
     )
+    return replace(request, given_model=given_model)
 
 
 def _unstarted(remote: RemoteJob, kind: JobKind) -> RunStatus:
@@ -137,6 +149,17 @@ def _detached(
 
 def start_fit(link: Link, request: FitRequest, awaited: bool) -> Run[TrainedModel]:
     """Start a run. If it is `awaited`, its callbacks run in the thread that calls `wait_for`."""
+    model = request.given_model if request.plan().members == 1 else None
+    if model is None:
+        return _started(link, replace(request, given_model=None), awaited)
+    keep_results_apart_from(model)
+    live = request.callbacks if awaited and not request.detached else []
+    run = _started(link, replace(request, given_model=model if live else None), awaited)
+    run._given_model = GivenModel(model, live)
+    return run
+
+
+def _started(link: Link, request: FitRequest, awaited: bool) -> Run[TrainedModel]:
     driver = Folds if request.plan().members > 1 else Fit
     if request.detached:
         return _detached(link, "fit", request, partial(driver, request=request))
@@ -175,7 +198,11 @@ def wait_for(
     run: Run[TrainedModel], status: Callable[[], ClusterStatus], shown: bool
 ) -> TrainedModel:
     try:
-        with run._ending_on_interrupt(), Progress(status, run._known.job.id, shown) as bar:
+        with (
+            run._updating_given_model(),
+            run._ending_on_interrupt(),
+            Progress(status, run._known.job.id, shown) as bar,
+        ):
             return run._block(bar.update)
     except KeyboardInterrupt as interrupt:
         raise (

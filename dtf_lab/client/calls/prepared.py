@@ -116,11 +116,14 @@ def source_of(link: Link, data: Any) -> Source:
 
 
 def source_for(link: Link, data: Any, trained: Encoding, transform: Any, call: str) -> Source:
-    """Return rows for a trained model. They must go through its transform, or need none."""
-    source = source_of(link, data)
+    require_transform(source := source_of(link, data), trained, transform, call)
+    return source
+
+
+def require_transform(source: Source, trained: Encoding, transform: Any, call: str) -> None:
+    """Rows for a trained model must go through its transform, or need none."""
     if not isinstance(source, PreparedRows) or source.options.transform is None:
         transform_for(trained, transform, call)
-    return source
 
 
 def text_input(model: Any, source: Source, options: FeedOptions) -> dict[str, Any] | None:

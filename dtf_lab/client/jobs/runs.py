@@ -7,15 +7,16 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import pandas as pd
 
 from dtf_lab.client.jobs.job import CANCEL_SECONDS, Job
-from dtf_lab.client.models.trained import TrainedModel, history_frame, load, trained_from
+from dtf_lab.client.models.history import history_frame
+from dtf_lab.client.models.trained import TrainedModel, load, trained_from
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ClusterError, DtfError, JobCancelled, TrainingFailed, suggestion
 from dtf_lab.common.logs import best_effort, import_tensorflow
@@ -27,6 +28,9 @@ from dtf_lab.formats import run_records
 from dtf_lab.protocol.runs import GetModel, ListRuns, RunStatus
 from dtf_lab.protocol.to_scheduler import CancelJob
 from dtf_lab.views import curves, run_tables, time_bars
+
+if TYPE_CHECKING:
+    from dtf_lab.client.models.given_model import GivenModel
 
 T = TypeVar("T")
 _POLL_SECONDS = 0.1
@@ -47,6 +51,7 @@ class Run(Job[T]):
         self._outcome: Callable[[], Outcome | None] = self._fetch
         self._trained: TrainedModel | None = None
         self._starting = threading.Lock()
+        self._given_model: GivenModel | None = None
 
     def _status(self) -> RunStatus:
         if not self._known.over:
@@ -79,7 +84,7 @@ class Run(Job[T]):
         if self._driven_here and (outcome := self._outcome()):
             return history_frame(outcome.history)
         epochs = self._status().history
-        return pd.DataFrame(list(epochs.values()), index=pd.Index(list(epochs), name="epoch"))
+        return history_frame(list(epochs.values()), list(epochs))
 
     @property
     def seconds_left(self) -> float | None:
@@ -121,6 +126,8 @@ class Run(Job[T]):
             self._known = found[0]
             time.sleep(0 if found[0].over else _POLL_SECONDS)
         job, outcome = status.job, self._fetch()
+        if self._given_model:  # It needs the outcome too, which is too large to fetch twice.
+            self._outcome = lambda: outcome
         if job.state != "finished":
             error = (JobCancelled if job.state == "cancelled" else TrainingFailed)(job.error)
             raise with_model_location(error, job.name, self._link) if outcome else error
@@ -130,6 +137,7 @@ class Run(Job[T]):
                 "scheduler as many as fit the setting dtf.runs.kept-bytes."
             )
         self._trained = self._model_of(outcome)
+        outcome = replace(outcome, state={}, members=())  # The model has it now.
         if job.kind != "search":
             return self._trained
         return Search(self._trained, outcome.study, listed(self._link, job.id))
@@ -144,9 +152,31 @@ class Run(Job[T]):
         return super().done() or (not self._driven_here and self._status().over)
 
     def result(self, timeout: float | None = None) -> T:
-        """Wait for the model, or raise the run's error. A timeout leaves the run going."""
+        """Wait for the model, or raise the run's error. A timeout leaves the run going.
+
+        Once the run has ended, the Keras model that was passed to `fit` takes its last kept state.
+        """
         self._start_following()
-        return super().result(timeout)
+        with self._updating_given_model():
+            return super().result(timeout)
+
+    @contextlib.contextmanager
+    def _updating_given_model(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if self._future.done():
+                with best_effort("give a model the state that its run has kept", DtfError):
+                    self._update_given_model()
+            raise
+        self._update_given_model()
+
+    def _update_given_model(self) -> None:
+        if (given := self._given_model) is None:
+            return
+        if (outcome := self._outcome()) and (trained := self.trained):
+            given.receive(trained, outcome)
+        self._given_model = None
 
     def cancel(self) -> bool:
         """End the run and free its nodes. Return False if it had ended already."""
@@ -160,7 +190,8 @@ class Run(Job[T]):
 
     async def _awaited(self) -> T:
         self._start_following()
-        return await super()._awaited()
+        with self._updating_given_model():
+            return await super()._awaited()
 
 
 def _variable_for(link: Link) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal
@@ -9,7 +11,8 @@ from typing import Any, Literal
 import dask.dataframe as dd
 import pandas as pd
 
-from dtf_lab.client.models import embeddings
+from dtf_lab.client.models import embeddings, encodings
+from dtf_lab.client.models.history import history_frame
 from dtf_lab.client.models.runners import LocalRunner
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError, listing
@@ -27,15 +30,18 @@ from dtf_lab.networks.report import Report
 from dtf_lab.plan.plan import Plan
 from dtf_lab.views.model_summary import model_summary
 
+__all__ = ["TrainedModel", "history_frame", "keep_results_apart_from", "load", "trained_from"]
 
-def history_frame(epochs: list[dict[str, Any]]) -> pd.DataFrame:
-    return pd.DataFrame(epochs, index=pd.RangeIndex(1, len(epochs) + 1, name="epoch"))
+
+_RESULTS: weakref.WeakSet[TrainedModel] = weakref.WeakSet()
+_RESULTS_LOCK = threading.Lock()  # Runs add to the set from their own threads.
 
 
 class TrainedModel:
     """What `fit` and `load` return.
 
-    `model` is a plain Keras model, and `history` a DataFrame with a row per epoch.
+    `model` is a plain Keras model, which no later fit changes. `history` is a DataFrame with a row
+    per epoch, whose columns count by position, as in `history["loss"][-1]`.
     """
 
     def __init__(
@@ -57,6 +63,16 @@ class TrainedModel:
     @property
     def _network(self) -> TrainedNetwork:
         return TrainedNetwork(self.model, self._encoding, self._builder)
+
+    @property
+    def epoch(self) -> list[int]:
+        """The number of each epoch in `history` as Keras counts it, from 0 or `initial_epoch`."""
+        count = len(self.history)
+        # The first rows may be those of a model that this one continues.
+        own = self._plan.members == 1 and self._report.run.get("epoch")
+        earlier = max(count - (own or count), 0)
+        first = self._plan.schedule.initial_epoch or earlier
+        return [*range(earlier), *range(first, first + count - earlier)]
 
     @property
     def classes(self) -> Any:
@@ -114,10 +130,12 @@ class TrainedModel:
         blueprint = Blueprint.of(self.model, self._builder, trains)
         return replace(blueprint, plain_loss=self._plan.model_facts.plain_loss)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _as_outcome(self) -> Outcome:
         history = self.history.to_dict("records")
-        outcome = Outcome(self._blueprint(), self._encoding, {}, history, self._plan, self._report)
-        return _unpickled, (pickling.pack(outcome), self._within)
+        return Outcome(self._blueprint(), self._encoding, {}, history, self._plan, self._report)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (pickling.pack(self._as_outcome()), self._within)
 
     def _predict(self, data: Any, options: PredictOptions, runner: Runner) -> Any:
         return self._plan.model.predict(self._network, data, options, runner)
@@ -221,10 +239,32 @@ class TrainedModel:
         return embeddings.frame(self.model, self._encoding, column)
 
 
+def _registered(trained: TrainedModel) -> TrainedModel:
+    encodings.remember(trained.model, trained._encoding)
+    with _RESULTS_LOCK:
+        _RESULTS.add(trained)
+    return trained
+
+
+def keep_results_apart_from(model: Any) -> None:
+    """Before a fit changes `model`, give a copy to each result that shares a layer with it."""
+    from dtf_lab.networks.keras_internals import all_layers
+
+    layers = {*map(id, all_layers(model))}
+    with _RESULTS_LOCK:
+        results = list(_RESULTS)
+    for trained in results:
+        if not layers.isdisjoint(map(id, all_layers(trained.model))):
+            trained.model = trained._as_outcome().network()
+            encodings.remember(trained.model, trained._encoding)
+
+
 def _trained(outcome: Outcome, network: Any) -> TrainedModel:
     encoding, history = _for_later_rows(outcome.encoding, network), history_frame(outcome.history)
     builder = outcome.blueprint.builder
-    return TrainedModel(network, encoding, history, outcome.plan, outcome.report, builder)
+    return _registered(
+        TrainedModel(network, encoding, history, outcome.plan, outcome.report, builder)
+    )
 
 
 def _unpickled(pickled: pickling.Pickled, within: dict[float, dict[str, float]]) -> TrainedModel:
@@ -270,4 +310,6 @@ def load(
 
     saved = saved_models.load(path, storage_options, custom_objects)
     history = history_frame(saved.history)
-    return TrainedModel(saved.network, saved.encoding, history, saved.plan, saved.report)
+    return _registered(
+        TrainedModel(saved.network, saved.encoding, history, saved.plan, saved.report)
+    )

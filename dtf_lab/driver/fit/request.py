@@ -47,6 +47,7 @@ class FitRequest:
         given: The options. True stands for validation data, and the callbacks are left out.
         starts: What training starts from. A continued ensemble has one for each member.
         facts: What is known before the fit begins.
+        given_model: The user's Keras model. If it reaches the driver, callbacks get it for theirs.
     """
 
     given: Mapping[str, Any]
@@ -59,6 +60,7 @@ class FitRequest:
     callbacks: list[Any]
     checkpoints: Checkpoints | None
     detached: bool = False
+    given_model: Any = None
 
     @property
     def options(self) -> FitOptions:

@@ -18,6 +18,7 @@ from dtf_lab.driver.inputs.opening import FitInputs, InputOpener
 from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.formats.checkpoints import Checkpoint, Identity
 from dtf_lab.models.base import Validator
+from dtf_lab.networks import in_place
 from dtf_lab.networks.copying.blueprint import Blueprint
 from dtf_lab.networks.copying.growing import Growth
 from dtf_lab.networks.state import TrainerSetup
@@ -147,14 +148,17 @@ class FitSetup:
             encoding, widens = self.inputs.training.encoding, blueprint.is_built
             growth = Growth.between(previous.encoding, encoding, previous.embeddings, widens)
             blueprint = replace(blueprint, growth=growth)
-        return replace(blueprint, defaults=defaults)
+        return replace(blueprint, defaults=defaults, callback_variables={})
 
     def network(self) -> Any:
-        """Return the driver's own copy of what the nodes build."""
+        """Return what the nodes build: the user's own model, or else the driver's copy."""
         if self._network is None:
-            training = self.inputs.training
-            seed = training.order.seed
-            self._network = tracing.built_network(self.blueprint(), training.encoding, seed)
+            blueprint, training = self.blueprint(), self.inputs.training
+            if (given := self.request.given_model) is not None:
+                self._network = in_place.for_callbacks(given, blueprint, training.encoding)
+            else:
+                own, seed = blueprint.with_own_variables(), training.order.seed
+                self._network = tracing.built_network(own, training.encoding, seed)
         return self._network
 
     def epoch_steps(self, allocation: Allocation) -> int:

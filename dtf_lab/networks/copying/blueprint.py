@@ -11,6 +11,7 @@ import copy
 import inspect
 import json
 import pickle
+import random
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -39,6 +40,7 @@ from dtf_lab.networks.sharded_embedding import (
     hold_tables,
     tables_of,
 )
+from dtf_lab.networks.state import UNTRACKED
 
 _USE_A_FUNCTION = "Pass a function that builds and compiles the model instead of the model itself."
 _PICKLING_ERRORS = TypeError, ValueError, RuntimeError, pickle.PickleError, tf.errors.OpError
@@ -148,7 +150,10 @@ class Blueprint:
         plain_loss: Whether the reported loss leaves out the regularization.
         is_built: Whether the network has all its weights before a step is traced.
         add_prior: Adds regularizers for this fit alone, given the network and `new_parts`.
-        callback_variables: The original's scalar variables, which a callback may hold and set.
+        callback_variables: The original's scalar and untracked variables, which a callback may
+            hold and set.
+        random_state: That of the caller's `random` module, if some layers are not built yet.
+            Initializers that are made in `build` draw their seeds from it.
     """
 
     builder: Callable[[Encoding], Any] | None = None
@@ -166,6 +171,7 @@ class Blueprint:
     add_prior: Callable[[Any, Callable[[Any], Any]], None] | None = None
     callback_variables: dict[str, Any] = field(default_factory=dict)
     growth: Growth = field(default_factory=Growth)
+    random_state: tuple[Any, ...] | None = None
 
     @classmethod
     def weights_of(cls, network: Any, optimizer: Any) -> Blueprint:
@@ -193,16 +199,13 @@ class Blueprint:
             require_trainable(model)
         layers = {path: _LayerState.of(layer) for path, layer in layers_by_path(model)}
         slots = [v.numpy() for v in variables.slots_of(model)] if trains else []
-        state = variables.state_of(model).items() if trains else ()
-        scalars = {
-            name: v for name, v in state if not (len(v.shape) or v.trainable) and "float" in v.dtype
-        }
+        settable = _settable_variables(model) if trains else {}
         if is_described_by_config(model):
             with contextlib.suppress(NotImplementedError, TypeError, ValueError):
                 values = slots if trains and model.optimizer.built else []
                 described = cls.described(model)
                 return replace(
-                    described, layers=layers, optimizer_values=values, callback_variables=scalars
+                    described, layers=layers, optimizer_values=values, callback_variables=settable
                 )
         try:
             whole = ObjectCopy.of(model)
@@ -214,7 +217,13 @@ class Blueprint:
             raise ArgumentError(
                 f"This model cannot be copied: {cause}. {_USE_A_FUNCTION}"
             ) from error
-        return cls(whole=whole, layers=layers, optimizer_values=slots, callback_variables=scalars)
+        return cls(
+            whole=whole,
+            layers=layers,
+            optimizer_values=slots,
+            callback_variables=settable,
+            random_state=_random_state_for(model) if trains else None,
+        )
 
     @classmethod
     def described(cls, model: Any) -> Blueprint:
@@ -226,10 +235,7 @@ class Blueprint:
                 compile_config["optimizer"] = keras.saving.serialize_keras_object(model.optimizer)
             if "jit_compile" in compile_config:
                 compile_config["jit_compile"] = keras_internals.asks_for_xla(model)
-        undecayed = [
-            keras_internals.decay_exclusions(leaf, model.weights)
-            for leaf in optimizers.leaves(getattr(model, "optimizer", None))
-        ]
+        undecayed = optimizers.decay_exclusions(model)
         return cls(
             config=config, compile_config=compile_config, objects=objects, undecayed=undecayed
         )
@@ -248,6 +254,10 @@ class Blueprint:
         """Drop the weights, for a process that has built its model already."""
         return replace(self, layers={}, optimizer_values=[], callback_variables={})
 
+    def with_own_variables(self) -> Blueprint:
+        """Return the recipe for a copy in the original's process, where no pickle parts the two."""
+        return replace(self, whole=self.whole and self.whole.with_own_variables())
+
     def instantiate(self, encoding: Encoding | None) -> Any:
         """Return a compiled model. If it is not built yet, call `fill` again once it is."""
         if self.builder is not None:
@@ -265,6 +275,8 @@ class Blueprint:
         keras_internals.undo_automatic_xla(model)
         self.growth.enlarge(model)
         self.fill(model)
+        if self.random_state:
+            random.setstate(self.random_state)
         return model
 
     def _from_configs(self) -> Any:
@@ -334,18 +346,11 @@ class Blueprint:
             old |= {id(variable): value.shape for variable, (*_, value) in pairs}
         return lambda weight: self.growth.added(old[id(weight)], tuple(weight.shape))
 
-    def _exclude_from_decay(self, model: Any) -> None:
-        leaves = optimizers.leaves(model.optimizer)
-        for leaf, (places, pattern) in zip(leaves, self.undecayed, strict=False):
-            if places or pattern:
-                names = [pattern] if pattern else None
-                leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
-
     def build_optimizer(self, model: Any) -> None:
         optimizer = getattr(model, "optimizer", None)
         if optimizer is None or optimizer.built:
             return
-        self._exclude_from_decay(model)
+        optimizers.exclude_from_decay(model, self.undecayed)
         optimizer.build(model.trainable_variables)
         held = optimizer.variables
         if all(map(np.ndim, self.optimizer_values)):
@@ -359,6 +364,25 @@ class Blueprint:
             # A table that has moved to or from the ps nodes starts with a fresh optimizer state.
             elif variable.shape[1:] == np.shape(value)[1:] and 1 < len(value) < variable.shape[0]:
                 variable.assign(np.concatenate([value, variable[len(value) :]]))  # It has grown.
+
+
+def _settable_variables(model: Any) -> dict[str, Any]:
+    return {
+        name: one
+        for name, one in variables.state_of(model).items()
+        if name.startswith(UNTRACKED)
+        or (not (len(one.shape) or one.trainable) and "float" in one.dtype)
+        # A strategy's variables cannot be pickled for a detached run.
+        if not isinstance(one.value, tf.distribute.DistributedValues)
+    }
+
+
+def _random_state_for(model: Any) -> tuple[Any, ...] | None:
+    if all(layer.built for layer in keras_internals.all_layers(model)):
+        return None
+    state = random.getstate()
+    random.seed(random.getrandbits(64))  # Or the next unbuilt model would start from equal weights.
+    return state
 
 
 def require_tensorflow() -> None:

@@ -15,6 +15,7 @@ from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
 from dtf_lab.networks import keras_internals
 from dtf_lab.networks.inspecting.variables import Path, layers_by_path
+from dtf_lab.networks.optimizing import optimizers
 
 
 def _unused_places(encoding: Encoding) -> dict[Name, int]:
@@ -69,8 +70,8 @@ class Growth:
             keras_internals.unbuild(layer := layers[path])
             layer.input_dim = rows
             layer.build(None)
-        if small and (optimizer := getattr(model, "optimizer", None)) and optimizer.built:
-            model.optimizer = type(optimizer).from_config(optimizer.get_config())
+        if small:
+            optimizers.start_afresh(model)
 
     def fitted(self, layer: Any, shape: tuple[int, ...], value: Any) -> Any:
         """Return a weight's values grown to `shape`. New parts start as the unseen value's part."""

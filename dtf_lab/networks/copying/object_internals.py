@@ -11,7 +11,8 @@ import io
 import pickle
 import threading
 import types
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cloudpickle
@@ -21,9 +22,12 @@ import tensorflow as tf
 from keras.src.models.model import inject_functional_model_class
 from keras.src.ops.node import Node
 from keras.src.utils import tracking
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from dtf_lab.networks import hub
+from dtf_lab.networks import hub, keras_internals
+from dtf_lab.networks.copying import outside_variables
 from dtf_lab.networks.inspecting import user_code, variables
+from dtf_lab.networks.optimizing import optimizers
 from dtf_lab.networks.sharded_embedding import ShardedEmbedding
 
 # Objects of these types, the parts, are created empty and then filled. That avoids deep recursion.
@@ -113,7 +117,10 @@ class _Writer(cloudpickle.Pickler):
     def _uses_a_part(self, function: Any) -> bool:
         used = (getattr(one, "__self__", one) for one in user_code.used_by(function))
         return any(
-            id(one) in self._part_ids or self._numbers.get(id(one), (False,))[0] for one in used
+            isinstance(one, keras.Optimizer)
+            or id(one) in self._part_ids
+            or self._numbers.get(id(one), (False,))[0]
+            for one in used
         )
 
     def persistent_id(self, thing: Any) -> Any:
@@ -158,7 +165,7 @@ def _state_of(part: Any, large: set[int]) -> dict[str, Any]:
         state |= {name: None for name in _NOT_COPIED if name in state}
     if isinstance(part, keras.Variable):
         state = {name: value for name, value in state.items() if name not in ("numpy", "assign")}
-        value = None if id(part) in large else np.asarray(part.value)
+        value = None if id(part) in large else np.asarray(part.value.numpy())
         state["_value"] = value, part.value._unique_id
     return state
 
@@ -172,6 +179,7 @@ class ObjectCopy:
     ids: list[int]  # The parts' ids in the original.
     referred: list[Any]  # The classes, functions and outside variables, kept by reference.
     functional: list[type]  # Keras changes the bases of these when it first makes one.
+    keys: tuple[str | None, ...] = ()  # The unique ids of the variables among the referred.
 
     @classmethod
     def of(cls, model: Any) -> ObjectCopy:
@@ -192,7 +200,15 @@ class ObjectCopy:
         functional = [
             k for k in kinds if issubclass(k, keras.Model) and issubclass(k, keras.Function)
         ]
-        return cls(file.getvalue(), kinds, [*map(id, parts)], writer.referred, functional)
+        referred = writer.referred
+        keys = tuple(map(_key_of, referred))
+        copy = cls(file.getvalue(), kinds, [*map(id, parts)], referred, functional, keys)
+        # A strategy's variables cannot be pickled.
+        return copy.with_own_variables() if keras_internals.has_strategy(model) else copy
+
+    def with_own_variables(self) -> ObjectCopy:
+        """Return a recipe whose models do not share the outside variables with the original."""
+        return replace(self, referred=outside_variables.unshared(self.referred, self.kinds, _clone))
 
     def make(self, slots: list[Any]) -> Any:
         """Return a copy with zero weights. Without the optimizers' `slots`, it cannot train."""
@@ -214,13 +230,32 @@ class ObjectCopy:
             held = variables.slots_of(model)
             given = dict(zip(map(id, held), slots or [np.zeros(0)] * len(held), strict=True))
             keys = dict(_initialized(p, given) for p in parts if isinstance(p, keras.Variable))
+        pairs = zip(self.keys, map(_key_of, referred), strict=False)
+        keys |= {old: new for old, new in pairs if old and new}
         ids = {str(old): id(part) for old, part in zip(self.ids, parts, strict=True)}
         for part in parts:
             _renumber(part, ids, keys)
         moved = [part.settle() for part in parts if isinstance(part, ShardedEmbedding)]
-        if any(moved) and model.optimizer.built:
-            model.optimizer = type(model.optimizer).from_config(model.optimizer.get_config())
+        if any(moved):
+            optimizers.start_afresh(model)
         return model
+
+
+def _key_of(thing: Any) -> str | None:
+    value = thing.value if isinstance(thing, keras.Variable) else thing
+    return value._unique_id if isinstance(value, tf.Variable) else None
+
+
+def _clone(variable: Any, copied: Callable[[Any], Any]) -> Any:
+    """Return an equal variable. It is a plain one, also in the scope of a strategy."""
+    if isinstance(variable, tf.Variable):
+        name = variable.name.partition(":")[0]
+        with tf.init_scope():
+            return ResourceVariable(variable.numpy(), variable.trainable, name=name)
+    made = object.__new__(type(variable))
+    state = {k: v for k, v in vars(variable).items() if not k.startswith(_TRACKING)}
+    vars(made).update(state, _value=copied(variable.value))
+    return made
 
 
 def _initialized(variable: Any, given: dict[int, Any]) -> tuple[str, str]:

@@ -26,11 +26,14 @@ def _is_as_configured(layer: Any) -> bool:
     applied = {id(rule) for one in weights for rule in (one.regularizer, one.constraint) if rule}
     rules_agree = not weights or applied == configured
     changed = patched or from_file or getattr(layer, "lora_enabled", False)
-    return built_in and rules_agree and not changed
+    return built_in and rules_agree and not (changed or keras_internals.rematerializes(layer))
 
 
 def is_described_by_config(model: Any) -> bool:
-    """Whether a model has only library layers, none of them changed since it was constructed."""
+    """Whether a model has only library layers, none of them changed since it was constructed.
+
+    It must be built too, since a config leaves out the seeds that its initializers have drawn.
+    """
     layers = [layer for _, layer in layers_by_path(model)]
     shared = len({*map(id, layers)}) < len(layers) and not hub.is_from_hub(type(model))
     functions = [f for f in user_code.custom_objects(model) if isinstance(f, types.FunctionType)]
@@ -39,7 +42,8 @@ def is_described_by_config(model: Any) -> bool:
     held = isinstance(model, keras.Function | keras.Sequential) and not hub.is_from_hub(type(model))
     optimizers = variables.optimizers_of(model).values()
     return (
-        all(user_code.is_library(type(keras_internals.schedule_of(one))) for one in optimizers)
+        model.built
+        and all(user_code.is_library(type(keras_internals.schedule_of(one))) for one in optimizers)
         and all(map(_is_as_configured, layers))
         and not (
             shared
@@ -48,4 +52,7 @@ def is_described_by_config(model: Any) -> bool:
         )
         and not (held and keras_internals.own_variables(model))
         and len(optimizers) < 2
+        and not any(
+            hasattr(getattr(one, "inner_optimizer", one), "optimizers") for one in optimizers
+        )
     )

@@ -71,7 +71,8 @@ def _reachable(model: Any) -> Iterator[Any]:
         if isinstance(item, types.FunctionType) and not is_library(item):
             pending += used_by(item)
         elif isinstance(item, dict | list | tuple):
-            pending += item.values() if isinstance(item, dict) else item
+            # With `+=`, TensorFlow's wrapper of a container would make a new list, or raise.
+            pending.extend(item.values() if isinstance(item, dict) else item)
         elif isinstance(item, type) and not is_library(item) and hasattr(item, "get_config"):
             pending += [vars(item)[name] for name in sorted(vars(item)) if name[:2] != "__"]
         elif id(item) in layer_ids or isinstance(

@@ -53,6 +53,8 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     """Return the optimizers by name: the compiled one first, then those held as attributes."""
     found = {} if getattr(model, "optimizer", None) is None else {OPTIMIZER: model.optimizer}
     for attribute, value in sorted(vars(model).items()):
+        if attribute.startswith("_self_unconditional_"):  # TensorFlow's lists, which a copy lacks.
+            continue
         held = list(value.values()) if isinstance(value, dict) else value
         held = held if isinstance(held, list | tuple) else [held]
         for number, one in enumerate(held):

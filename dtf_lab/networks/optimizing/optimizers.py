@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dtf_lab.common.overrides import replaced
 from dtf_lab.networks import keras_internals
+from dtf_lab.networks.inspecting import variables
 
 _ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax Nadam Ftrl Lion"
 
@@ -19,6 +20,30 @@ def leaves(optimizer: Any) -> list[Any]:
     """Return the optimizers that update weights, unwrapping any that only wrap others."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     return list(getattr(optimizer, "optimizers", [optimizer] if optimizer else []))
+
+
+def decay_exclusions(model: Any) -> list[tuple[list[int], str]]:
+    """Return for each leaf of the compiled optimizer what its weight decay leaves out."""
+    every = leaves(getattr(model, "optimizer", None))
+    return [keras_internals.decay_exclusions(leaf, model.weights) for leaf in every]
+
+
+def exclude_from_decay(model: Any, exclusions: Sequence[tuple[list[int], str]]) -> None:
+    every = leaves(getattr(model, "optimizer", None))
+    for leaf, (places, pattern) in zip(every, exclusions, strict=False):
+        if places or pattern:
+            names = [pattern] if pattern else None
+            leaf.exclude_from_weight_decay([model.weights[i] for i in places], names)
+
+
+def start_afresh(model: Any, exclusions: Sequence[tuple[list[int], str]] = ()) -> None:
+    """Make the model's optimizers unbuilt. They stay the same objects, which the user may hold."""
+    for optimizer in variables.optimizers_of(model).values():
+        if optimizer.built:
+            fresh = type(optimizer).from_config(optimizer.get_config())
+            vars(optimizer).clear()
+            vars(optimizer).update(vars(fresh))
+    exclude_from_decay(model, exclusions)
 
 
 def is_elementwise(optimizer: Any) -> bool:

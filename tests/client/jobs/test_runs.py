@@ -41,7 +41,11 @@ def test_a_fit_is_found_again_by_another_client(cluster):
             run.result().predict(learnable(9)), trained.predict(learnable(9))
         )
         row = runs.to_frame().iloc[-1]
-        assert (row["name"], row.epoch, row.val_loss) == ("<first>", 2, trained.history.val_loss[2])
+        assert (row["name"], row.epoch, row.val_loss) == (
+            "<first>",
+            2,
+            trained.history.val_loss.loc[2],
+        )
         assert "&lt;first&gt;" in runs._repr_html_() and "<first>" not in runs._repr_html_()
         with pytest.raises(KeyError, match="Did you mean"):
             runs["first"]

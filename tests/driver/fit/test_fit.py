@@ -17,6 +17,7 @@ from tests.support import (
     COUNTED,
     assert_same_weights,
     blocks_held,
+    copy_of,
     global_batches,
     learnable,
     numbered,
@@ -45,7 +46,7 @@ def test_sync_equals_one_process_on_the_same_global_batches(cluster, reduction):
         optimizer=optimizers.SGD(0.02, momentum=0.9, global_clipnorm=20.0),
         loss=keras.losses.BinaryCrossentropy(reduction=reduction),
     )
-    trained = cluster.fit(model, data, mode="sync", **options)
+    trained = cluster.fit(copy_of(model), data, mode="sync", **options)
     batches = list(global_batches(cluster, data, **options))
     assert len(batches[-1][0]) == 1
     for batch in batches:
@@ -73,7 +74,7 @@ def test_a_sharded_embedding_trains_as_in_keras(cluster, optimizer, monkeypatch)
     )
     model.add(keras.layers.Dense(1))
     model.compile(optimizer, "mse")
-    trained = cluster.fit(model, (ids, np.ones(1)), epochs=3, mode="ps")
+    trained = cluster.fit(copy_of(model), (ids, np.ones(1)), epochs=3, mode="ps")
     for _ in range(3):
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean((model(ids) - 1) ** 2)
@@ -166,14 +167,14 @@ def test_notebook_layers_losses_metrics_and_lambdas_work(cluster, mode):
     model = Net()
     model(np.zeros((1, 3), "float32"))
     model.frozen.trainable = False
-    before = model.get_weights()
+    frozen = model.frozen.kernel.numpy()
     model.compile("adam", lambda y, p: tf.abs(y - p) * factor, metrics=[largest])
     trained = cluster.fit(model, learnable(), label="y", epochs=2, batch_size=16, mode=mode)
     assert isinstance(trained.model, Net)
-    assert trained.history.loss[2] < trained.history.loss[1]
+    assert trained.history.loss.loc[2] < trained.history.loss.loc[1]
     assert trained.history.largest.tolist() == [3, 3]
-    assert (trained.model.frozen.kernel.numpy() == model.frozen.kernel.numpy()).all()
-    assert all((a == b).all() for a, b in zip(before, model.get_weights(), strict=True))
+    assert (trained.model.frozen.kernel.numpy() == frozen).all()
+    assert_same_weights(trained.model, model, 0)
 
 
 @pytest.mark.slow
@@ -202,7 +203,7 @@ def test_a_model_with_its_own_train_step_works(cluster, mode):
 
     data = learnable()[list("abc")]
     trained = cluster.fit(make, data, epochs=3, batch_size=16, mode=mode)
-    assert list(trained.history) == ["error"] and trained.history.error[3] < 0.1
+    assert list(trained.history) == ["error"] and trained.history.error.loc[3] < 0.1
     assert trained.model.seen.numpy() == 6000
     assert np.abs(cluster.predict(trained, data).compute().to_numpy() - data).mean().max() < 0.3
 
@@ -237,7 +238,7 @@ def test_several_inputs_and_outputs(cluster, mode):
 def test_class_weight_acts_as_in_keras(cluster, mode):
     frame = one_row().assign(y=pd.Categorical(["yes"], ["no", "yes"]))
     model = small_model(optimizer="sgd")
-    trained = cluster.fit(model, frame, label="y", class_weight={"yes": 7}, mode=mode)
+    trained = cluster.fit(copy_of(model), frame, label="y", class_weight={"yes": 7}, mode=mode)
     model.fit(frame[list("abc")].to_numpy(), np.ones(1), class_weight={0: 1, 1: 7}, verbose=0)
     assert_same_weights(trained.model, model)
 
@@ -246,7 +247,7 @@ def test_class_weight_acts_as_in_keras(cluster, mode):
 def test_fit_continues_from_a_trained_model(cluster):
     options = {"label": "y", "shuffle": False, "mode": "sync", "normalize": True}
     model = small_model()
-    whole = cluster.fit(model, learnable(), epochs=2, **options)
+    whole = cluster.fit(small_model(), learnable(), epochs=2, **options)
     continued = cluster.fit(cluster.fit(model, learnable(), **options), learnable(), **options)
     assert_same_weights(continued.model, whole.model, 1e-6)
     assert continued.history.index.tolist() == [1, 2]

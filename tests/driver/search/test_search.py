@@ -56,7 +56,7 @@ def test_the_best_trial_is_a_whole_model_and_failures_are_marked(cluster, tuned)
     study = study_of(1e-4, 1e-5, 0.05, 0.1, 2e-4, 3e-4, 4e-4)
     found = cluster.search(tuned, learnable(), trials=7, epochs=2, study=study, **OPTIONS)
     assert found.study.best_trial.number == 2 and len(found.runs) == 7
-    assert found.best.history.val_loss[2] == study.best_value
+    assert found.best.history.val_loss.loc[2] == study.best_value
     assert found.best.model.layers[0].units == study.best_params["units"]
     assert "too slow" in study.trials[1].user_attrs["error"]
     assert "NaN" in study.trials[3].user_attrs["error"]
@@ -125,7 +125,7 @@ def test_a_stored_study_goes_on_and_its_best_model_comes_back(cluster, tuned, tm
             study = study_of(rate, **stored)
             found = cluster.search(tuned, learnable(), trials=1, study=study, **OPTIONS)
     assert any("trained again" in str(one.message) for one in said) and len(study.trials) == 2
-    assert found.best.history.val_loss[1] == pytest.approx(study.best_value)
+    assert found.best.history.val_loss.loc[1] == pytest.approx(study.best_value)
 
 
 def test_a_cancelled_search_keeps_what_had_finished(cluster):

@@ -14,8 +14,11 @@ import tensorflow as tf
 import dtf_lab
 from dtf_lab import DtfError
 from dtf_lab.common import pickling
+from dtf_lab.networks import in_place, keras_internals
 from dtf_lab.networks.copying.blueprint import Blueprint
+from dtf_lab.networks.inspecting import variables
 from tests.programs.catalogue import X, Y, compiled, gan_with_a_gradient_penalty, mlp
+from tests.support import copy_of
 
 
 class Scaled(keras.Model):
@@ -142,7 +145,7 @@ def test_an_eager_step_runs_as_python_and_its_prints_arrive(cluster, capsys):
         return (y - said[:, 0]) ** 2
 
     model, options = compiled(mlp(6), loss, run_eagerly=True), {"batch_size": 100, "shuffle": False}
-    trained = cluster.fit(model, X, Y, validation_data=(X, Y), **options)
+    trained = cluster.fit(copy_of(model), X, Y, validation_data=(X, Y), **options)
     assert capsys.readouterr().out.startswith("rows: 100\nrows: 100\nrows: 56\n")
     plain = model.fit(X, Y, validation_data=(X, Y), verbose=0, **options).history
     np.testing.assert_allclose(trained.history.val_loss, plain["val_loss"], 1e-4)
@@ -190,3 +193,35 @@ def test_any_model_predicts_and_is_evaluated_with_no_fit(cluster):
     assert cluster.evaluate(model, X, Y, sample_weight=Y**2)["loss"] == pytest.approx(
         expected, 1e-4
     )
+
+
+def test_a_copy_made_under_a_remat_scope_still_rematerializes():
+    with keras.RematScope("full"):
+        model = compiled(mlp(6))
+    assert keras_internals.rematerializes(Blueprint.of(model).instantiate(None).layers[-1])
+
+
+def scaling_the_loss():
+    return keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+
+
+def chosen_by_a_function():
+    plain, adaptive = keras.optimizers.SGD(), keras.optimizers.Adam()
+    return keras.optimizers.MultiOptimizer(lambda one: plain if "bias" in one.path else adaptive)
+
+
+@pytest.mark.parametrize("optimizer", [scaling_the_loss, chosen_by_a_function])
+def test_the_state_of_an_optimizer_that_wraps_others_is_copied_there_and_back(optimizer):
+    def values(model):
+        return {name: one.numpy().tolist() for name, one in variables.state_of(model).items()}
+
+    (model := mlp(6)).compile(optimizer(), "mse", run_eagerly=True)
+    for _ in range(2):  # The optimizer is not built yet, and then it is.
+        before, blueprint = values(model), Blueprint.of(model)
+        blueprint.build_optimizer(copy := blueprint.instantiate(None))
+        assert before.items() <= values(copy).items()
+        copy.train_on_batch(X, Y)
+        assert values(model) == before
+        in_place.copy_into(model, copy, blueprint, None)
+        assert values(model) == values(copy)
+        model.train_on_batch(X, Y)

@@ -204,7 +204,7 @@ def test_a_killed_node_shows_as_lost_and_a_choice_ends_with_its_cluster(page):
             until(lambda: "lost" in page.evaluate(states))
             assert dtf.logs().count("SIGKILL") == 1
         with dtf_lab.start(client, worker=1) as dtf:
-            last = dtf.fit(small_model(), learnable(50), label="y", epochs=3).history.loss[3]
+            last = dtf.fit(small_model(), learnable(50), label="y", epochs=3).history.loss.loc[3]
             until(lambda: page.evaluate(LAST, "loss").get("loss") == pytest.approx(last))
 
 
@@ -227,7 +227,7 @@ def test_chosen_runs_are_overlaid_and_can_be_cancelled(cluster, page, tmp_path):
         page.locator("input.choices__input").press_sequentially(name[-4:])
         page.locator(".choices__item--choice").get_by_text(name, exact=True).click()
     until(lambda: {"<b>short val_loss", "slow loss"} <= set(page.evaluate(LAST, "loss")))
-    last = cluster.runs["<b>short"].history.val_loss[5]
+    last = cluster.runs["<b>short"].history.val_loss.loc[5]
     assert page.evaluate(LAST, "loss")["<b>short val_loss"] == pytest.approx(last)
     page.screenshot(path=tmp_path / "runs.png")
     assert not page.get_by_role("button", name="Cancel").count()  # Anyone can open this page.
@@ -249,7 +249,7 @@ def test_the_page_says_when_it_is_stale_and_comes_back(page):
 
 
 def test_one_epoch_is_drawn_and_a_busy_browser_gets_only_the_newest_update(cluster, page):
-    loss = cluster.fit(small_model(), learnable(), label="y").history.loss[1]
+    loss = cluster.fit(small_model(), learnable(), label="y").history.loss.loc[1]
     visit(page, cluster.dashboard_link)
     ends = page.evaluate("[...Bokeh.documents[0].get_model_by_name('loss-ends').data.y]")
     assert ends == pytest.approx([loss])

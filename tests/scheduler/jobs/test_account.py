@@ -71,7 +71,7 @@ def test_the_scores_are_those_of_the_weights_that_a_callback_put_back(cluster):
     stop = keras.callbacks.EarlyStopping("loss", mode="max", patience=2, restore_best_weights=True)
     trained = cluster.fit(small_model(), learnable(), label="y", epochs=50, callbacks=[stop])
     assert "epoch 3 · a callback stopped it, kept epoch 1" in repr(cluster.runs[-1])
-    assert cluster.runs.to_frame().loss.iloc[-1] == trained.history.loss[1]
+    assert cluster.runs.to_frame().loss.iloc[-1] == trained.history.loss.loc[1]
 
 
 @pytest.mark.slow
@@ -86,6 +86,6 @@ def test_folds_that_train_side_by_side_show_their_progress(cluster):
 def test_a_curve_has_no_point_from_the_epoch_before(cluster):
     model = small_model(sleeper(0.03), optimizer=keras.optimizers.Adam(0.02))
     run = cluster.fit(model, learnable(1200), epochs=2, workers=1, **SLOW)
-    first, points = run.result().history.loss[1], run._status().within
+    first, points = run.result().history.loss.loc[1], run._status().within
     later = [row["loss"] for at, row in points.items() if at > 1]
     assert len(later) > 2 and max(later) < first and len(set(later)) == len(later)

@@ -38,7 +38,8 @@ class Hooks:
         stop: threading.Event,
     ) -> None:
         self._given, self._make_model = request.callbacks, make_model
-        self._callback_variables = request.starts[0].callback_variables
+        self._on_copy = request.given_model is None
+        self._callback_variables = request.starts[0].callback_variables if self._on_copy else {}
         self.first_epoch = state.now.plan.schedule.initial_epoch or len(request.earlier_history)
         self._state, self._caller, self._stop = state, caller, stop
         self._memory: CallbackMemory | None = None
@@ -47,7 +48,8 @@ class Hooks:
 
     @property
     def model(self) -> Any:
-        return self._callbacks.model if self._callbacks else None
+        """The driver's copy that the callbacks have, if any."""
+        return self._callbacks.model if self._callbacks and self._on_copy else None
 
     @property
     def per_batch(self) -> bool:
@@ -107,7 +109,7 @@ class Hooks:
         self._state.patch(callbacks.changes())
 
     def _shown(self) -> Callbacks:
-        """Return the callbacks, with the present state in their copy of the model."""
+        """Return the callbacks, with the present state in their model."""
         if self._callbacks is None:
             plan = self._state.now.plan
             params = {

@@ -1,4 +1,4 @@
-"""Keras callbacks, run once, in the client, on a copy of the model that is kept up to date."""
+"""Keras callbacks, run once, in the client, on a model that is kept up to date."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
@@ -82,6 +83,11 @@ def _same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return np.array_equal(first.reshape(-1).view(bits), second.reshape(-1).view(bits))
 
 
+def _current(variable: Any) -> NDArray[Any]:
+    is_distributed = isinstance(variable.value, tf.distribute.DistributedValues)
+    return np.asarray(variable.numpy()) if is_distributed else tensors.current(variable)
+
+
 class Callbacks:
     def __init__(
         self,
@@ -90,7 +96,7 @@ class Callbacks:
         callback_variables: dict[str, Any],
         params: dict[str, Any],
     ) -> None:
-        """`callback_variables` belong to the user's model, and a callback may set them there."""
+        """If `model` is a copy, a callback may still set the original's `callback_variables`."""
         self.model = model
         self.per_batch = any(map(_watches_batches, callbacks))
         self._variables = variables.state_of(model)
@@ -98,8 +104,10 @@ class Callbacks:
             name: one for name, one in callback_variables.items() if name in self._variables
         }
         self._shown: State = {}
-        self._callbacks = callbacks
-        for callback in callbacks:
+        histories = [one for one in callbacks if isinstance(one, keras.callbacks.History)]
+        model.history = histories[-1] if histories else keras.callbacks.History()
+        self._callbacks = callbacks if histories else [*callbacks, model.history]
+        for callback in self._callbacks:
             callback.set_model(model)
             callback.set_params(params | {"verbose": 0})
         model.stop_training = False
@@ -107,9 +115,11 @@ class Callbacks:
     def show(self, state: State) -> None:
         """Put a snapshot into the client's model."""
         shown = dict(state)
+        # The user's optimizer may have slots for weights that this fit leaves alone.
+        self._variables = {name: one for name, one in self._variables.items() if name in state}
         for name, variable in self._variables.items():
             if is_as_built(state[name]):
-                shown[name] = self._shown[name] if self._shown else tensors.current(variable)
+                shown[name] = self._shown[name] if self._shown else _current(variable)
             elif self._shown.get(name) is not state[name]:
                 variable.assign(state[name])
         self._shown = shown
@@ -120,12 +130,12 @@ class Callbacks:
         for callback in self._callbacks:
             getattr(callback, hook)(*args)
         for name, one in self._callback_variables.items():
-            if one.numpy() != before[name]:
+            if not np.array_equal(one.numpy(), before[name]):
                 self._variables[name].assign(one.numpy())
 
     def changes(self) -> list[Patch]:
         """Return what the callbacks have changed since `show`, such as the learning rate."""
-        now = {name: tensors.current(variable) for name, variable in self._variables.items()}
+        now = {name: _current(variable) for name, variable in self._variables.items()}
         return [Patch(n, 0, new) for n, new in now.items() if not _same_bits(new, self._shown[n])]
 
 

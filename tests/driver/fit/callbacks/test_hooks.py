@@ -22,7 +22,7 @@ def test_validation_equals_a_one_process_evaluation(cluster, mode):
     trained = cluster.fit(model, learnable(), label="y", validation_data=validation, mode=mode)
     expected = trained.model.evaluate(*xy(held_out), return_dict=True, verbose=0)
     assert cluster.evaluate(trained, held_out) == pytest.approx(expected, abs=1e-5)
-    validated = {name: trained.history[f"val_{name}"][1] for name in expected}
+    validated = {name: trained.history[f"val_{name}"].loc[1] for name in expected}
     assert validated == pytest.approx(expected, abs=1e-5)
 
 
@@ -35,7 +35,7 @@ def test_early_stopping_restores_the_best_weights(cluster, mode):
     trained = cluster.fit(model, learnable(), label="y", epochs=50, mode=mode, **options)
     assert len(trained.history) == 3 and stopper.stopped_epoch == 2
     loss = trained.model.evaluate(*xy(contrary), verbose=0)
-    assert loss == pytest.approx(trained.history.val_loss[1], abs=1e-5)
+    assert loss == pytest.approx(trained.history.val_loss.loc[1], abs=1e-5)
 
 
 @pytest.mark.slow

@@ -187,6 +187,7 @@ def test_tables_outlive_losses_and_changes_of_size_and_resume_on_other_ps_nodes(
         unsaved = run.result(120)
         assert counts(unsaved) == {8} and stored(dtf)[1] > 0
 
+        model = visit_counter(3000, 0.01, ShardedEmbedding)
         run = dtf.fit(model, data, epochs=2, checkpoint_dir=tmp_path, **options)
         until(lambda: len(run.history) and dtf.status().job.rows > 800, 60)
         run.cancel()
