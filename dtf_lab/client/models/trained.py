@@ -130,12 +130,10 @@ class TrainedModel:
         blueprint = Blueprint.of(self.model, self._builder, trains)
         return replace(blueprint, plain_loss=self._plan.model_facts.plain_loss)
 
-    def _as_outcome(self) -> Outcome:
-        history = self.history.to_dict("records")
-        return Outcome(self._blueprint(), self._encoding, {}, history, self._plan, self._report)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (pickling.pack(self._as_outcome()), self._within)
+        history = self.history.to_dict("records")
+        outcome = Outcome(self._blueprint(), self._encoding, {}, history, self._plan, self._report)
+        return _unpickled, (pickling.pack(outcome), self._within)
 
     def _predict(self, data: Any, options: PredictOptions, runner: Runner) -> Any:
         return self._plan.model.predict(self._network, data, options, runner)
@@ -249,13 +247,16 @@ def _registered(trained: TrainedModel) -> TrainedModel:
 def keep_results_apart_from(model: Any) -> None:
     """Before a fit changes `model`, give a copy to each result that shares a layer with it."""
     from dtf_lab.networks.keras_internals import all_layers
+    from dtf_lab.networks.tracing.tracing import built_network
 
     layers = {*map(id, all_layers(model))}
     with _RESULTS_LOCK:
         results = list(_RESULTS)
     for trained in results:
         if not layers.isdisjoint(map(id, all_layers(trained.model))):
-            trained.model = trained._as_outcome().network()
+            blueprint = trained._blueprint().with_own_variables()
+            blueprint = replace(blueprint, is_built=not blueprint.builder)
+            trained.model = built_network(blueprint, trained._encoding)
             encodings.remember(trained.model, trained._encoding)
 
 

@@ -378,11 +378,13 @@ def _settable_variables(model: Any) -> dict[str, Any]:
 
 
 def _random_state_for(model: Any) -> tuple[Any, ...] | None:
-    if all(layer.built for layer in keras_internals.all_layers(model)):
-        return None
+    unbuilt = [layer for layer in keras_internals.all_layers(model) if not layer.built]
     state = random.getstate()
-    random.seed(random.getrandbits(64))  # Or the next unbuilt model would start from equal weights.
-    return state
+    # Keras's layers draw their seeds when they are made. The user's may draw them in `build`, and
+    # the next model must not get the same ones.
+    if not all(user_code.is_library(type(layer)) for layer in unbuilt):
+        random.seed(random.getrandbits(64))
+    return state if unbuilt else None
 
 
 def require_tensorflow() -> None:

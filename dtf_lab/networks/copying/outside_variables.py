@@ -80,7 +80,7 @@ def unshared(
         elif isinstance(thing, tf.types.experimental.PolymorphicFunction):
             made = tf.function(copied(thing.python_function), thing.input_signature)
         elif isinstance(thing, types.FunctionType):
-            made = function(thing)
+            made = copied_function(thing)
         elif isinstance(thing, tuple):
             items = map(copied, thing)
             made = thing.__class__(*items) if hasattr(thing, "_fields") else tuple(items)
@@ -91,7 +91,7 @@ def unshared(
                 held[key] = copied(held[key])
         return copies.setdefault(id(thing), made)
 
-    def function(old: types.FunctionType) -> types.FunctionType:
+    def copied_function(old: types.FunctionType) -> types.FunctionType:
         names = _names_in(old.__code__) | {"__builtins__", "__name__", "__package__"}
         cells = tuple(types.CellType() for _ in old.__closure__ or ())
         scope = {name: old.__globals__[name] for name in names & old.__globals__.keys()}
