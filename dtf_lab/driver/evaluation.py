@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from dtf_lab.data.sources.base import Source
 from dtf_lab.driver.inputs.base import Feed, FeedOrder
 from dtf_lab.driver.inputs.opening import InputOpener
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.driver.scoring import BatchWatcher, ScoringPass
-from dtf_lab.networks.state import Tally
+from dtf_lab.driver.scoring import ScoringPass
+from dtf_lab.networks.state import Patch, Tally
 from dtf_lab.networks.training.messages import OpenScorer, Permute, ScoreResults
 from dtf_lab.protocol.to_scheduler import UpdateJob
 
@@ -28,17 +28,35 @@ if TYPE_CHECKING:
     from dtf_lab.networks.copying.blueprint import Blueprint
 
 
-def score(
-    remote: RemoteJob, feed: Feed, encoding: Encoding, watcher: BatchWatcher | None = None
-) -> dict[str, Any] | None:
-    """Return the metrics over one pass of a feed, or None if it has no rows."""
-    scoring = ScoringPass()
-    scoring.run(feed, 0, encoding, remote.allocation.workers, remote.perform, watcher)
-    return results_of(remote, scoring.tally) if scoring.tally.rows else None
+@dataclass
+class Scoring:
+    """Measures the metrics over one pass of a feed. It can tell a function of each batch.
 
+    Attributes:
+        notify: Takes a hook's name and arguments, and returns whether the scoring is to stop.
+        changes: What the steps have written to the model.
+    """
 
-def results_of(remote: RemoteJob, tally: Tally) -> dict[str, Any]:
-    return remote.perform(remote.allocation.workers[:1], ScoreResults(tally))[0]
+    notify: Callable[..., bool] | None = None
+    changes: Sequence[Patch] = ()
+
+    def __call__(self, remote: RemoteJob, feed: Feed, encoding: Encoding) -> dict[str, Any] | None:
+        self._remote, done = remote, ScoringPass()
+        watcher = self if self.notify else None
+        done.run(feed, 0, encoding, remote.allocation.workers, remote.perform, watcher)
+        self.changes = done.changes
+        return self._results(done.tally) if done.tally.rows else None
+
+    def _results(self, tally: Tally) -> dict[str, Any]:
+        return self._remote.perform(self._remote.allocation.workers[:1], ScoreResults(tally))[0]
+
+    def begin_test_batch(self, number: int) -> None:
+        assert self.notify
+        self.notify("on_test_batch_begin", number, {})
+
+    def end_test_batch(self, number: int, tally: Tally) -> bool:
+        assert self.notify
+        return self.notify("on_test_batch_end", number, self._results(tally))
 
 
 def permute(remote: RemoteJob, feed: Feed, encoding: Encoding) -> dict[Any, Any] | None:
@@ -57,7 +75,9 @@ class Evaluation:
     source: Source
     options: FeedOptions
     steps: int | None = None
-    measure: Callable[[RemoteJob, Feed, Encoding], dict[Any, Any] | None] = score
+    measure: Callable[[RemoteJob, Feed, Encoding], dict[Any, Any] | None] = field(
+        default_factory=Scoring
+    )
     as_one_worker: bool = False  # As in `FeedOrder`.
 
     def run(self, remote: RemoteJob) -> dict[Any, Any]:
@@ -76,7 +96,9 @@ class Evaluation:
                 )
                 feed, encoding = data.open_feed(remote, order), data.encoding
                 feed.read_ahead(0)
-                remote.perform(remote.allocation.workers, OpenScorer(self.blueprint, encoding))
+                workers = remote.allocation.workers
+                keeps_writes = len(workers) == 1 and self.measure is not permute
+                remote.perform(workers, OpenScorer(self.blueprint, encoding, keeps_writes))
                 rows = data.facts().rows
                 remote.link.call(
                     UpdateJob(remote.attempt, epoch=1, epochs=1, rows=0, epoch_rows=rows)

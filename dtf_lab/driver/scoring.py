@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.driver.inputs.base import Feed
-from dtf_lab.networks.state import Scored, Tally
+from dtf_lab.networks.state import Patch, Scored, Tally
 from dtf_lab.networks.training.messages import Score
 
 Perform = Callable[[Sequence[str], Score], list[Scored]]
@@ -31,6 +31,7 @@ class ScoringPass:
     tally: Tally = Tally()  # noqa: RUF009 (it is frozen)
     steps: int = 0
     has_ended: bool = False
+    changes: Sequence[Patch] = ()  # What a lone worker's steps have written to the model.
 
     def run(
         self,
@@ -55,6 +56,7 @@ class ScoringPass:
             busy[:] = [n for n in busy if n not in names or not found[names.index(n)].has_ended]
             feed.commit([one.progress for one in found], has_ended=not busy)
             self.tally = sum((one.tally for one in found), Tally())
+            self.changes = found[0].changes
             return found
 
         kept = self._watch(feed, workers, score, watcher) if watcher else None

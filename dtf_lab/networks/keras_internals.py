@@ -67,6 +67,10 @@ def learns_vocabulary(layer: Any) -> bool:
     return hasattr(layer, "lookup_table") and not layer._has_input_vocabulary
 
 
+def own_seed_generators(layer: Any) -> list[Any]:
+    return list(layer._seed_generators)
+
+
 def seed_generators(model: Any) -> list[Any]:
     """Return the layers' seed generators, and this thread's global one if it exists."""
     shared = global_state.get_global_attribute("global_seed_generator")

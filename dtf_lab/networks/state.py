@@ -32,6 +32,7 @@ def assign(variables: Mapping[str, Any], state: Mapping[str, NDArray[Any]]) -> N
 # A state holds all that training changes, by names that begin with one of these.
 State = dict[str, NDArray[Any]]
 WEIGHTS, OPTIMIZER, UNTRACKED = "model", "optimizer", "loose"
+SEEDS = f"{UNTRACKED}/seeds"  # The states from which layers such as Dropout draw.
 STEP_COUNT = f"{OPTIMIZER}/iteration"
 OF_EPOCH = "epoch/"  # It begins the names in a worker's state that end with the epoch.
 WHOLE_BATCHES = 2**30  # The batch size that leaves a dataset's batches as they come.
@@ -243,6 +244,7 @@ class Scored:
     tally: Tally
     steps: int
     has_ended: bool
+    changes: list[Patch]  # What the steps have written, as to the states of a recurrent layer.
 
 
 @dataclass(frozen=True)

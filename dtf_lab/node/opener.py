@@ -119,6 +119,7 @@ class Opener:
         self._context.pipelines[feed].connect(places)
 
     @handles(OpenScorer)
-    def open_scorer(self, blueprint: Blueprint, encoding: Encoding) -> None:
+    def open_scorer(self, blueprint: Blueprint, encoding: Encoding, keeps_writes: bool) -> None:
         trace = tracing.build(blueprint, encoding, 0, training=False)
-        self._context.session = Scorer(self._context, trace, id_reads.find(trace.model, encoding))
+        reads = id_reads.find(trace.model, encoding)
+        self._context.session = Scorer(self._context, trace, reads, keeps_writes=keeps_writes)

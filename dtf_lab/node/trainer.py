@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import random
 import time
 import zlib
 from collections.abc import Callable
@@ -16,14 +15,13 @@ from numpy.typing import NDArray
 
 from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data.encoding.spec import Encoding
-from dtf_lab.networks import keras_internals, tensors
+from dtf_lab.networks import tensors
 from dtf_lab.networks.copying.blueprint import Blueprint
 from dtf_lab.networks.inspecting import fingerprint, variables
 from dtf_lab.networks.optimizing import optimizers, schedules
 from dtf_lab.networks.sharded_embedding import sharded_layers, tables_of
 from dtf_lab.networks.state import (
     AS_BUILT,
-    OF_EPOCH,
     UNTRACKED,
     Division,
     NodeInfo,
@@ -31,7 +29,6 @@ from dtf_lab.networks.state import (
     Round,
     RoundResult,
     Scored,
-    State,
     StepFacts,
     Tally,
     TrainerSetup,
@@ -66,6 +63,7 @@ from dtf_lab.node.tables.lookups import ShardedLookups
 from dtf_lab.node.training import calls, dividing, step_facts, steps
 from dtf_lab.node.training.batches import Batches, batches_of
 from dtf_lab.node.training.scorer import Scorer
+from dtf_lab.node.training.seeds import WorkerSeeds
 from dtf_lab.protocol.messages import handles
 
 _REPORT_SECONDS = 0.5
@@ -99,7 +97,8 @@ class Trainer:
         self._model = self._trace.model
         self._settings = fingerprint.settings_of(self._model)
         self._reads = id_reads.find(self._model, setup.encoding)
-        self._seeds = keras_internals.seed_generators(self._model)
+        continues = not (self._rank or setup.is_built_in or setup.mode == "ps")
+        self._seeds = WorkerSeeds(self._model, setup.seed, self._rank, continues)
         self._has_joined = self._loaded = False
 
     def step_facts(self) -> StepFacts:
@@ -229,27 +228,6 @@ class Trainer:
     def load(self, patches: list[Patch]) -> None:
         steps.assign(self._exchange.state, patches)
 
-    def _reseed(self, epoch: int) -> None:
-        """Give each worker, epoch and layer its own random numbers, all following from the seed."""
-        generator = np.random.default_rng([self._plan.seed, self._rank, epoch])
-        random.seed(int(generator.integers(2**31)))
-        for seeds in self._seeds:
-            seeds.state.assign(np.array([generator.integers(2**31), 0], seeds.state.dtype))
-
-    def _worker_state(self, epoch_ended: bool) -> State:
-        draws = np.array([tensors.current(seeds.state)[1] for seeds in self._seeds], np.int64)
-        shared = {} if self._rank else self._exchange.own_state(epoch_ended)
-        return shared | {f"{OF_EPOCH}draws/{self._rank}": draws}
-
-    def _restore(self, state: State) -> None:
-        """Go on with the epoch's random numbers, and do not draw its first ones again."""
-        draws = state.get(f"{OF_EPOCH}draws/{self._rank}", ())
-        for seeds, count in zip(self._seeds, draws, strict=False):
-            seeds.state.assign(
-                np.array([tensors.current(seeds.state)[0], count], seeds.state.dtype)
-            )
-        self._exchange.restore(state)
-
     def _batches_of(self, feed: str, epoch: int) -> Batches:
         if self._reading is None or self._reading[0] != epoch:
             self._reading = epoch, batches_of(self._context, feed, self._reads, self._lookups)
@@ -276,7 +254,7 @@ class Trainer:
         exchange, meter = self._exchange, self._context.meter
         if new_epoch := round_.epoch != self._epoch:
             self._epoch = round_.epoch
-            self._reseed(round_.epoch)
+            self._seeds.begin_epoch(round_.epoch)
         batches, tracker, made = self._batches_of(round_.feed, round_.epoch), exchange.tracker, 0
         batches.begin_round()
         tracker.begin(None if self._rank else round_.tally)
@@ -291,7 +269,8 @@ class Trainer:
             stride = self._plan.schedule_stride or len(self._plan.allocation.workers)
             self._stretch.begin(round_.extra_batches, stride)
         exchange.begin(round_, new_epoch)
-        self._restore(round_.worker_state)
+        exchange.restore(round_.worker_state)
+        self._seeds.restore(round_.worker_state)
         self._lookups.begin(round_.step, *exchange.table_steps)
         while True:
             advance = exchange.advance(
@@ -319,7 +298,8 @@ class Trainer:
             epoch_ended=not advance.steps,
             batches=batches.count,
             changes=changes,
-            worker_state=self._worker_state(epoch_ended=not advance.steps),
+            worker_state=self._seeds.state()
+            | ({} if self._rank else exchange.own_state(not advance.steps)),
         )
 
     @handles(Results)
@@ -341,7 +321,7 @@ class Trainer:
             same = encoding.only("x") == self._plan.encoding.only("x")
             reads = self._reads if same else id_reads.find(self._model, encoding)
             is_alone = len(self._plan.allocation.workers) == 1 and self._plan.mode != "ps"
-            self._scorer = Scorer(self._context, trace, reads, self._lookups, is_alone)
+            self._scorer = Scorer(self._context, trace, reads, self._lookups, keeps_writes=is_alone)
         return self._scorer
 
     @handles(Validate)

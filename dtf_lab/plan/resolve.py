@@ -114,7 +114,7 @@ def resolve(given: Mapping[str, Any], model: Model, facts: Facts) -> Plan:
         batches_per_update=batches_per_update,
         validation_batch_size=options.validation_batch_size
         or options.batch_size
-        or (KERAS_BATCH if data.is_arrays and not pace else feed.batch_size),
+        or (KERAS_BATCH if (data.is_arrays or data.is_dataset) and not pace else feed.batch_size),
         steps_per_epoch=options.steps_per_epoch,
         validation_steps=options.validation_steps,
         shards_tables=facts.has_ps and (resumed is None or resumed.shards_tables),

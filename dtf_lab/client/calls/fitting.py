@@ -59,14 +59,16 @@ def _earlier_fit(model: Any, source: Source) -> PreviousFit | None:
     return PreviousFit(encoding, [], 0, id_reads.paths_by_column(model, encoding))
 
 
-def _validation(link: Link, data: Any, options: FitOptions) -> Source | None:
+def _validation(link: Link, data: Any, options: FitOptions) -> tuple[Source | None, dict[str, Any]]:
+    """Return the validation data, and the options that change with it."""
     held, steps = options.validation_data, options.validation_steps
     if isinstance(held, list) and isinstance(data, tuple) and hasattr(held[-1], "shape"):
         held = tuple(held)  # Keras takes a list for a pair too.
-    size = options.validation_batch_size or options.batch_size
-    held = keras_inputs.first_steps(held, steps, size, "validation_steps")
+    named = options.validation_batch_size or options.batch_size
+    held, size = keras_inputs.first_steps(held, steps, named, "validation_steps")
     pipeline = keras_inputs.pipeline_of(held, False, steps, "validation_steps")
-    return pipeline or (None if held is None else prepared.source_of(link, held))
+    source = pipeline or (None if held is None else prepared.source_of(link, held))
+    return source, {} if size == named else {"validation_batch_size": size}
 
 
 def request_for(
@@ -91,9 +93,8 @@ def request_for(
     folder = asked.checkpoint_dir
     checkpoints = None if folder is None else Checkpoints(folder, asked.storage_options)
     resumed = checkpoints.latest_plan() if checkpoints and asked.validation_split else None
-    if not (
-        resumed and resumed.holdout.share
-    ):  # An old checkpoint keeps the rows that it held out.
+    # A checkpoint from before format 8 keeps the rows that it has held out.
+    if not (resumed and resumed.holdout.share):
         data, changed = keras_inputs.with_last_rows_held_out(data, asked)
         facts = replace(facts, split_made=asked.validation_split if changed else None)
         given = {**given, **changed}
@@ -111,7 +112,8 @@ def request_for(
         prepared.require_transform(source, previous.encoding, given.get("transform"), "fit")
     if features := prepared.text_input(model, source, options.feed):
         given["features"] = features
-    validation, callbacks = _validation(link, data, options), model_copy.checked(options.callbacks)
+    validation, changed = _validation(link, data, options)
+    given, callbacks = given | changed, model_copy.checked(options.callbacks)
     facts = replace(
         facts,
         prepared=source.options if isinstance(source, PreparedRows) else None,

@@ -112,13 +112,16 @@ def in_steps(data: Any, options: FitOptions) -> tuple[Any, dict[str, Any]]:
     arrays = _in_memory(data, "steps_per_epoch")
     rows, feed = len(nesting.first(arrays)), options.feed
     size = options.batch_size or math.ceil(rows / steps)
+    validation = {
+        "validation_batch_size": options.validation_batch_size or options.batch_size or KERAS_BATCH
+    }
     # What only rows can have is worth more than leaving out a last, short batch.
     needs_rows = feed.for_columns or feed.transform or options.folds
     if steps >= (rows // size if needs_rows else math.ceil(rows / size)):
-        return data, {"steps_per_epoch": None, "batch_size": size}
+        return data, {"steps_per_epoch": None, "batch_size": size} | validation
     x, y, weights = keras.utils.unpack_x_y_sample_weight(arrays)
     batches = {"batch_size": size, "shuffle": feed.shuffle}
-    return PythonPipeline(x=x, y=y, sample_weight=weights, **batches), {"batch_size": size}
+    return PythonPipeline(x=x, y=y, sample_weight=weights, **batches), {}
 
 
 def usual_seed(model: Any) -> int:
@@ -132,9 +135,12 @@ def usual_seed(model: Any) -> int:
     return hash((random.getstate()[1], *updates)) % 2**32
 
 
-def first_steps(data: Any, steps: int | None, batch_size: int | None, option: str) -> Any:
-    """Cut arrays to the rows of so many batches."""
+def first_steps(
+    data: Any, steps: int | None, size: int | None, option: str
+) -> tuple[Any, int | None]:
+    """Cut arrays to the rows of so many batches. Return them, and the size of a batch."""
     if steps is None or data is None or is_pipeline(data):
-        return data
-    rows = steps * (batch_size or KERAS_BATCH)
-    return nesting.mapped(lambda array: array[:rows], _in_memory(data, option))
+        return data, size
+    arrays = _in_memory(data, option)
+    rows = size or math.ceil(len(nesting.first(arrays)) / steps)  # As in Keras.
+    return nesting.mapped(lambda array: array[: steps * rows], arrays), rows

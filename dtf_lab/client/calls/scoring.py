@@ -13,6 +13,7 @@ import keras
 
 from dtf_lab.client.calls import keras_inputs, prepared
 from dtf_lab.client.jobs.job import Job
+from dtf_lab.client.models import encodings
 from dtf_lab.client.models.importances import Importances
 from dtf_lab.client.models.trained import TrainedModel, history_frame
 from dtf_lab.common.errors import ArgumentError
@@ -28,11 +29,15 @@ from dtf_lab.data.options import (
     names_in,
 )
 from dtf_lab.data.sources.engines import DaskEngine
-from dtf_lab.driver.evaluation import Evaluation, permute
+from dtf_lab.driver.evaluation import Evaluation, Scoring, permute
 from dtf_lab.driver.feed.opening import with_own_weights
+from dtf_lab.driver.fit.callbacks import model_copy, watching
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.networks import hub
+from dtf_lab.networks import hub, keras_internals
+from dtf_lab.networks.inspecting import user_code, variables
+from dtf_lab.networks.state import Patch
+from dtf_lab.plan.resolve import KERAS_BATCH
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
 
@@ -48,8 +53,10 @@ def _require_trained(trained: Any) -> TrainedModel:
 def _encoding_for(
     link: Link, network: Any, data: Any, options: FeedOptions, kept: Sequence[Name] = ()
 ) -> Encoding:
-    """Find an encoding for a Keras model that no fit has seen."""
+    """Return the encoding that a Keras model was trained with, or else find one."""
     source, options = prepared.source_of(link, data), replace(options, shuffle=False)
+    if known := encodings.encoding_for(network, source):
+        return known
     if hasattr(source.meta, "columns") and not (options.features or options.transform):
         targets = names_in(options.label) + names_in(options.weight)
         columns = [name for name in source.meta if name not in targets]
@@ -76,29 +83,75 @@ def evaluate(
     given: Mapping[str, Any],
     callbacks: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
-    given = {key: value for key, value in given.items() if value is not None}
-    data = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")
+    data, size = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")
+    given = {key: one for key, one in {**given, "batch_size": size}.items() if one is not None}
     pipeline = keras_inputs.pipeline_of(data, False, steps, "steps")
     allowed = ("batch_size", "seed") if pipeline else tuple(ScoreKeywords.__annotations__)
     options = FeedOptions.parse(given, allowed)
-    if isinstance(trained, keras.Model):
+    if (given_model := trained if isinstance(trained, keras.Model) else None) is not None:
         if not trained.compiled:
             raise ArgumentError("The model is not compiled. Call model.compile(loss=...) first.")
         encoding = pipeline.encoding if pipeline else _encoding_for(link, trained, data, options)
         trained = TrainedModel(trained, encoding, history_frame([]))
     if pipeline:
         blueprint = _require_trained(trained)._blueprint(trains=False)
-        return _run(link, Evaluation(blueprint, pipeline.encoding, pipeline, options, steps))
-    evaluation = _of_rows(link, trained, data, {**given, "shuffle": False}, "evaluate")
-    if not evaluation.options.transform:
-        encoding = with_own_weights(evaluation.encoding, evaluation.source)
-        evaluation = replace(evaluation, encoding=encoding)
-    return _run(link, evaluation)
+        evaluation = Evaluation(blueprint, pipeline.encoding, pipeline, options, steps)
+    else:
+        evaluation = _of_rows(link, trained, data, {**given, "shuffle": False}, "evaluate")
+        if not evaluation.options.transform:
+            encoding = with_own_weights(evaluation.encoding, evaluation.source)
+            evaluation = replace(evaluation, encoding=encoding)
+    evaluation = replace(evaluation, as_one_worker=True)
+    logs, changes = _scored(link, trained.model, evaluation, model_copy.checked(callbacks))
+    if changes and given_model is not None:  # As in Keras, a stateful layer keeps what it has met.
+        own = variables.state_of(given_model)
+        for patch in (one for one in changes if one.name in own):
+            own[patch.name].assign(patch.values)
+    return logs
+
+
+def _needs_one_worker(network: Any) -> bool:
+    """Whether its batches depend on each other, or a metric's state may be no sum."""
+    is_stateful = any(
+        getattr(one, "stateful", False) for one in keras_internals.all_layers(network)
+    )
+    own_classes = (one for one in user_code.custom_objects(network) if isinstance(one, type))
+    own_metrics = (one for one in own_classes if issubclass(one, keras.Metric))
+    is_unknown = any(
+        not (issubclass(one, keras.metrics.Mean) or one.__module__.startswith("dtf_lab."))
+        for one in own_metrics
+    )
+    return is_stateful or is_unknown or bool(network.run_eagerly)
+
+
+def _scored(
+    link: Link, network: Any, evaluation: Evaluation, callbacks: list[Any]
+) -> tuple[dict[str, Any], Sequence[Patch]]:
+    """Return the logs and what the steps have written. The callbacks run in this thread."""
+    workers = 1 if _needs_one_worker(network) else None
+    remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,), workers))
+    steps = evaluation.steps or getattr(evaluation.source, "batches", 0) or None
+    listeners = keras.callbacks.CallbackList(
+        callbacks, model=network, verbose=0, epochs=1, steps=steps
+    )
+
+    def notify(hook: str, *args: Any) -> bool:
+        job._caller.ask(partial(getattr(listeners, hook), *args), remote.stop)
+        return bool(network.stop_evaluating)
+
+    scoring = Scoring(notify if any(map(watching.watches_test_batches, callbacks)) else None)
+    job = Job("evaluate", partial(replace(evaluation, measure=scoring).run, remote), remote.stop)
+    network.stop_evaluating = False
+    listeners.on_test_begin()
+    listeners.on_test_end(logs := job._block())
+    return logs, scoring.changes
 
 
 def explain(link: Link, trained: Any, data: Any, transform: Transform) -> Importances:
     evaluation = _of_rows(link, trained, data, {"seed": 0, "transform": transform}, "explain")
-    return Importances(_run(link, replace(evaluation, measure=permute)))
+    remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
+    work = partial(replace(evaluation, measure=permute).run, remote)
+    return Importances(Job("evaluate", work, remote.stop)._block())
 
 
 def _of_rows(
@@ -106,13 +159,11 @@ def _of_rows(
 ) -> Evaluation:
     encoding, model = _require_trained(trained)._encoding, trained._plan.model
     is_large = hub.preprocesses(trained.model) or any(f.form == "image" for f in encoding.fields)
-    options = FeedOptions.parse({"batch_size": 32 if is_large else 1024, **given})
+    is_as_in_keras = encoding.fields[0].nested and call == "evaluate"
+    options = FeedOptions.parse(
+        {"batch_size": KERAS_BATCH if is_large or is_as_in_keras else 1024, **given}
+    )
     rows = model.rows_to_score(data, options.transform, call)
     prepared.require_same_columns(options := model.feed_options(options), encoding)
     source = prepared.source_for(link, rows, encoding, given.get("transform"), call)
     return Evaluation(trained._blueprint(trains=False), encoding, source, options)
-
-
-def _run(link: Link, evaluation: Evaluation) -> dict[Any, Any]:
-    remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,)))
-    return Job("evaluate", partial(evaluation.run, remote), remote.stop)._block()

@@ -300,6 +300,7 @@ class Training:
             self.hooks if self.hooks.per_test_batch else None,
         )
         scored = self._scoring.tally
+        self.state.update(state=patched(self._now.state, () if average else self._scoring.changes))
         if not scored.rows:
             raise DataError("There are no rows to validate on.")
         logs, found = nodes.results(self._now.tally, scored)

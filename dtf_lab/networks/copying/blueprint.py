@@ -118,6 +118,7 @@ class _LayerState:
     vocabulary: dict[str, Any]
     assets: dict[str, bytes]
     table: Table | None
+    seeds: list[Any]
 
     @classmethod
     def of(cls, layer: Any) -> _LayerState:
@@ -134,7 +135,8 @@ class _LayerState:
             for v in keras_internals.own_variables(layer)
         ]
         table = next(iter(tables_of(layer)), None) if isinstance(layer, ShardedEmbedding) else None
-        return cls(layer.trainable, values, vocabulary, hub.assets_of(layer), table)
+        seeds = [one.state.numpy() for one in keras_internals.own_seed_generators(layer)]
+        return cls(layer.trainable, values, vocabulary, hub.assets_of(layer), table, seeds)
 
 
 @dataclass
@@ -334,6 +336,10 @@ class Blueprint:
                 else:
                     variable.assign(self.growth.fitted(layer, tuple(variable.shape), value))
                 keras_internals.set_path(variable, path)  # Some optimizers select by path.
+            for seeds, value in zip(
+                keras_internals.own_seed_generators(layer), state.seeds, strict=False
+            ):
+                seeds.state.assign(value)
             if own and state.values and isinstance(layer, keras.layers.Normalization):
                 layer.finalize_state()
         hold_tables(model, self.tables)

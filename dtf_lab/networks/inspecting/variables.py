@@ -10,7 +10,7 @@ import keras
 
 from dtf_lab.networks import keras_internals
 from dtf_lab.networks.inspecting import user_code
-from dtf_lab.networks.state import OPTIMIZER, UNTRACKED, WEIGHTS
+from dtf_lab.networks.state import OPTIMIZER, SEEDS, UNTRACKED, WEIGHTS
 
 Path = tuple[int, ...]
 Variables = dict[str, Any]
@@ -73,6 +73,12 @@ def slots_of(model: Any) -> list[Any]:
     return [variable for one in optimizers_of(model).values() for variable in one.variables]
 
 
+def seed_states(model: Any) -> Variables:
+    layers = keras_internals.all_layers(model)
+    every = (seeds for layer in layers for seeds in keras_internals.own_seed_generators(layer))
+    return {f"{SEEDS}/{number}": seeds.state for number, seeds in enumerate(every)}
+
+
 def state_of(model: Any) -> Variables:
     """Return all variables that training changes, by name. Slots are named after their weights."""
     weights = weights_of(model)
@@ -93,4 +99,4 @@ def state_of(model: Any) -> Variables:
         for prefix, optimizer in optimizers_of(model).items()
         for variable in optimizer.variables
     )
-    return weights | slots | untracked
+    return weights | slots | untracked | seed_states(model)

@@ -107,13 +107,17 @@ def compiled(stages: Stages, salt: Sequence[int]) -> Callable[[list[Any]], list[
     """Return a function that applies the maps to a batch. Each `salt` gives other draws."""
     with tf.device("CPU:0"):
         apply = _Builder(salt).chain(stages)
-    traced = tf.function(lambda tensors: apply(tensors), autograph=False, reduce_retracing=True)
+    traced: list[Any] = []  # A second trace would draw the first one's numbers again.
 
     def call(batch: list[Any]) -> list[NDArray[Any]]:
         with tf.device("CPU:0"):
             tensors = [
                 tf.constant(one, tf.string if one.dtype == object else None) for one in batch
             ]
-            return [data_internals.array_of(one) for one in traced(tensors)]
+            if not traced:
+                specs = [tf.TensorSpec(None, one.dtype) for one in tensors]
+                function = tf.function(lambda *given: apply([*given]), autograph=False)
+                traced.append(function.get_concrete_function(*specs))
+            return [data_internals.array_of(one) for one in traced[0](*tensors)]
 
     return call

@@ -125,6 +125,7 @@ class Validate(Step[Scored]):
 class OpenScorer(Step[None]):
     blueprint: Blueprint
     encoding: Encoding
+    keeps_writes: bool  # Whether what a step writes to the model holds for the next.
 
 
 class Permute(Step[tuple[int, dict[Name, list[float]]]]):

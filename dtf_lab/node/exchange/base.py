@@ -119,7 +119,8 @@ class Exchange:
     def changing(self) -> set[str]:
         """Return the names of the state's arrays that a step may change."""
         slots = variables.slots_of(self.trace.model)
-        ids = {*map(id, [*self.trace.with_gradients, *self.trace.written, *slots])}
+        seeds = variables.seed_states(self.trace.model).values()
+        ids = {*map(id, [*self.trace.with_gradients, *self.trace.written, *slots, *seeds])}
         return {name for name, variable in self.state.items() if id(variable) in ids}
 
     def export(self) -> list[Patch]:

@@ -12,8 +12,10 @@ from dtf_lab.data import blocks
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.options import Name
+from dtf_lab.networks import tensors
+from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.sharded_embedding import raising_lookup_errors, sharded_layers
-from dtf_lab.networks.state import Scored, Tally
+from dtf_lab.networks.state import Patch, Scored, Tally
 from dtf_lab.networks.tracing import tracing
 from dtf_lab.networks.tracing.id_reads import IdRead
 from dtf_lab.networks.training.messages import Permute, Score, ScoreResults
@@ -41,14 +43,14 @@ def _places(encoding: Encoding, name: Name) -> Iterator[tuple[int, slice]]:
 
 def _shuffled(encoding: Encoding, rows: Tensors, name: Name) -> Iterator[Tensors]:
     """Yield the rows several times, each time with one raw column in another order."""
-    tensors, places = list(rows), list(_places(encoding, name))
+    changed, places = list(rows), list(_places(encoding, name))
     for number, _ in places:
-        tensors[number] = rows[number].copy()
+        changed[number] = rows[number].copy()
     for repeat in range(_PERMUTATIONS):
         order = np.random.default_rng(repeat).permutation(len(rows[0]))
         for number, own in places:
-            tensors[number][..., own] = rows[number][..., own][order]
-        yield tensors
+            changed[number][..., own] = rows[number][..., own][order]
+        yield changed
 
 
 class Scorer:
@@ -60,10 +62,13 @@ class Scorer:
         trace: tracing.Trace,
         reads: Sequence[IdRead],
         lookups: ShardedLookups | None = None,
-        keeps_writes: bool = True,
+        keeps_writes: bool = False,
     ) -> None:
         """Unless it `keeps_writes`, as to a stateful layer, each step's writes are undone."""
         self._keeps_writes = keeps_writes
+        written = {*map(id, trace.written)} if keeps_writes else ()
+        every = variables.state_of(trace.model) if written else {}
+        self._written = {name: one for name, one in every.items() if id(one) in written}
         self._reads, self._lookups = reads, lookups
         self._context, self._specs = context, trace.specs
         self._tracker = steps.MetricTracker(trace)
@@ -90,7 +95,8 @@ class Scorer:
                 made += more
         self._batches = batches if made >= most else None
         tally = self._tracker.tally(batches.rows, batches.last)
-        return Scored(batches.progress(looks_ahead=False), tally, made, has_ended=made < most)
+        changes = [Patch(name, 0, tensors.current(one)) for name, one in self._written.items()]
+        return Scored(batches.progress(looks_ahead=False), tally, made, made < most, changes)
 
     @handles(Permute)
     def permute(self, feed: str) -> tuple[int, dict[Name, list[float]]]:
@@ -106,9 +112,9 @@ class Scorer:
         step = calls.Call(self._step, self._specs)
         self._context.meter.enter(COMPUTING)
 
-        def loss(tensors: Tensors) -> float:
+        def loss(run: Tensors) -> float:
             self._tracker.begin(None)
-            for batch in blocks.batches([tensors], batches.size):
+            for batch in blocks.batches([run], batches.size):
                 self._context.check()
                 with raising_lookup_errors(self._sharded):
                     step(*batch)

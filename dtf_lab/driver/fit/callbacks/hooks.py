@@ -100,11 +100,11 @@ class Hooks:
         self.notify("on_test_batch_begin", number, {})
 
     def end_test_batch(self, number: int, tally: Tally) -> bool:
-        self.model.stop_evaluating = False
+        (model := self._shown().model).stop_evaluating = False
         self.notify(
             "on_test_batch_end", number, self._state.nodes.results(self._state.now.tally, tally)[1]
         )
-        return bool(self.model.stop_evaluating)
+        return bool(model.stop_evaluating)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         """Callbacks may add to the `logs`."""

@@ -68,7 +68,7 @@ def resumed(stored: Checkpoint, built: Checkpoint, rate: str | None) -> Checkpoi
         encoding=built.encoding,
         network=built.network,
         state=built.state | renamed(stored.state),
-        best=renamed(stored.best),
+        best=stored.best and built.state | renamed(stored.best),
         average=renamed(stored.average),
         frozen=tuple(names[name] for name in stored.frozen),
     )
