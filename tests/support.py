@@ -249,12 +249,3 @@ def copy_of(model):
 def assert_same_weights(first, second, tolerance=2e-5):
     for ours, theirs in zip(first.get_weights(), second.get_weights(), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=tolerance)
-
-
-def global_batches(cluster, data, **options):
-    """What a sync fit sees at each step: all workers' batches together."""
-    cluster.feed(data, **options)
-    shares = cluster.run(lambda node: list(node.dataset().as_numpy_iterator()))
-    for step in range(max(map(len, shares))):
-        present = [share[step] for share in shares if step < len(share)]
-        yield [np.concatenate(tensors) for tensors in zip(*present, strict=True)]

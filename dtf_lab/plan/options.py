@@ -104,7 +104,9 @@ class FitOptions:
         None,
         "Take just this many workers, and wait until they are free. The default is as many as pay.",
     )
-    verbose: int | str = option("auto", "0 hides the progress bar.")
+    verbose: int | str = option(
+        "auto", "0 hides the progress bar, and 2 prints a line for each epoch."
+    )
     steps_per_epoch: int | None = option(
         None, "For a dataset or arrays: the batches that make an epoch."
     )

@@ -62,6 +62,11 @@ def start_line(job: JobStatus) -> str:
 def notes(status: ClusterStatus) -> list[str]:
     """Return the lines that go under the headline."""
     lines = [status.error, *map(str, status.jobs[:_JOBS_SHOWN] or filter(None, [status.job]))]
+    lines += (
+        [f"The fit uses {status.job.plan}"]
+        if status.jobs and status.job and status.job.plan
+        else []
+    )
     lines += [start_line(status.job)] if status.jobs and status.job else []
     lines += [
         f"feed {feed.name!r} {feed.state} · {feed.rows_queued:,} rows queued"

@@ -65,7 +65,8 @@ def differences(case, dealt):
     """Yield a sentence for each way in which `dealt` departs from Keras."""
     theirs, hooks = _under_keras(case)
     with fresh_scene(case.reading.seeded) as scene:
-        epochs = dealt(case.build(scene), workers=case.workers, **case.options(scene))
+        data = without_autotuning(case.build(scene))
+        epochs = dealt(data, workers=case.workers, **case.options(scene))
         assert {len(parts) for updates in epochs for parts in updates} <= {case.workers}
         ours = [[joined(parts) for parts in updates] for updates in epochs]
         if scene.held_out is not None:

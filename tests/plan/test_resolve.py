@@ -12,7 +12,7 @@ from dtf_lab.data.options import FeedOptions
 from dtf_lab.formats import plans
 from dtf_lab.models.base import DataFacts
 from dtf_lab.models.user import UserModel
-from dtf_lab.networks.state import StepFacts
+from dtf_lab.networks.state import Division, StepFacts
 from dtf_lab.plan.options import INHERITED, FitOptions
 from dtf_lab.plan.plan import Plan
 from dtf_lab.plan.resolve import Facts, resolve
@@ -46,7 +46,7 @@ def test_a_continued_fit_keeps_its_options_until_a_call_says_otherwise():
     third = plan_of(facts={"previous": second}, batch_size=None, validation_split=0)
     assert (second.batch_size, second.feed.shuffle) == (7, False)
     assert (second.holdout.share, second.holdout.by) == (0.3, "day")
-    assert (third.batch_size, third.feed.shuffle, third.holdout.shares(1)) == (125, False, [])
+    assert (third.batch_size, third.feed.shuffle, third.holdout.shares(1)) == (256, False, [])
     with_data = plan_of(facts={"previous": second}, validation_data=True)
     assert (with_data.holdout.shares(1), with_data.holdout.by) == ([], None)
 
@@ -69,16 +69,30 @@ def test_a_built_in_model_takes_one_worker_for_a_small_table(rows, given, worker
 
 
 def test_a_step_that_makes_its_own_updates_gets_local_mode_unless_another_is_asked_for():
-    facts = {"step": StepFacts(applies_updates=True)}
+    facts = {"step": StepFacts(applies_updates=True, work=1e9, division=Division("it has two"))}
     assert plan_of(facts=facts).mode == plan_of(facts=facts, mode="sync", workers=1).mode == "local"
     with pytest.raises(DtfError, match="Use mode='local'"):
         plan_of(facts=facts, mode="sync")
 
 
-def test_an_update_keeps_its_rows_when_a_fit_resumes_on_other_workers():
-    first = plan_of(rows=10**6)
-    resumed = plan_of(rows=10**6, facts={"resumed": first, "workers": 8})
-    assert (first.batch_size, resumed.batch_size) == (256, 128)
+@pytest.mark.parametrize("model", [UserModel(), dtf_lab.tabular(), dtf_lab.recommender("u", "i")])
+def test_an_update_keeps_its_rows_when_a_fit_resumes_on_other_workers(model):
+    first = plan_of(model, rows=10**6)
+    resumed = plan_of(model, rows=10**6, facts={"resumed": first, "workers": 8})
+    assert (resumed.batch_size, resumed.workers) == (first.batch_size, 8)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(900, 32), (20_000, 100), (10**6, 500), (10**9, 4096)])
+def test_a_tables_batch_follows_its_rows_and_not_the_workers(rows, size):
+    assert {plan_of(rows=rows, facts={"workers": n}).batch_size for n in (1, 3, 16)} == {size}
+
+
+def test_a_checkpoint_with_a_batch_for_each_worker_keeps_its_updates_through_two_resumes():
+    plan = replace(plan_of(), batch_size=12, batches_per_update=3, workers=3)
+    for _ in range(2):
+        plan = plan_of(facts={"resumed": plan}, batch_size=4)
+        assert (plan.batch_size, plan.batches_per_update) == (12, 3)
+    assert plan_of(facts={"resumed": plan}, batch_size=5).batch_size == 5
 
 
 def test_a_stored_plan_opens_without_the_fields_that_a_later_release_adds():

@@ -65,7 +65,8 @@ class Run(Job[T]):
 
     def _repr_html_(self) -> str:
         job = (status := self._status()).job
-        return f"<div>{escape(str(job))}</div>{time_bars.of_run(job)}{curves.overlaid([status])}"
+        lines = "".join(f"<div>{escape(line)}</div>" for line in (str(job), job.plan) if line)
+        return f"{lines}{time_bars.of_run(job)}{curves.overlaid([status])}"
 
     @property
     def name(self) -> str:

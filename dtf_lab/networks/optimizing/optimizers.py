@@ -62,6 +62,11 @@ def clips(optimizer: Any) -> bool:
     return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
 
 
+def is_linear(optimizer: Any) -> bool:
+    """Whether adding up the gradient rows of one id beforehand leaves its update as it is."""
+    return type(optimizer) is keras.optimizers.SGD and not clips(optimizer)
+
+
 def updates_rows_alone(optimizer: Any) -> bool:
     """Whether an update leaves untouched rows as they are, so that they need not be visited."""
     plain_sgd = type(optimizer) is keras.optimizers.SGD and not optimizer.momentum

@@ -119,6 +119,7 @@ class Trace:
     Attributes:
         with_gradients: The variables that get a gradient.
         written: The weights that the step assigns, such as BatchNormalization's moving mean.
+        sparse: The matrices whose gradient has a row for each id that was looked up.
         tables: The variables with gradients that only their Embedding reads, given a `lookup`.
         plain_logs: The names of the step's logs that no metric tracks.
         applies: Whether the step applies its own updates, and so returns no gradients.
@@ -167,6 +168,8 @@ class Trace:
         self.written = [v for v in held if changes(v) and (training or not model.run_eagerly)]
         self.metrics = [m for m in model.metrics if any(map(changes, m.variables))]
         gradients, logs, _ = self.function.structured_outputs
+        pairs = zip(self.with_gradients, gradients, strict=True)
+        self.sparse = [v for v, own in pairs if isinstance(own, tf.IndexedSlices) and v.ndim == 2]
         self.tables = (
             embeddings.tables_among(self.with_gradients, gradients, self.function) if lookup else []
         )

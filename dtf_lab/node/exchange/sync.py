@@ -43,7 +43,10 @@ class SyncExchange(Exchange):
         self._sums, self._is_first = tf.Variable(self._is_summed), tf.Variable(False)
         # A built-in model's loss is a mean over the rows, whose parts add up by themselves.
         self._batch_means = [] if plan.is_built_in else self.tracker.batch_means
-        self.tables = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
+        # Keras's optimizers square each occurrence of an id by itself, so they must get every one.
+        self._sums_ids = plan.is_built_in or optimizers.is_linear(self.optimizer)
+        large = [table for table in trace.tables if steps.size_of(table) >= _LEAST_TABLE]
+        self.tables = large if self._sums_ids else trace.sparse
         self._dtype = steps.wire_dtype([*trace.with_gradients, *trace.written])
         xla, dense = self.wants_xla(), [v for v in trace.with_gradients if not self.is_table(v)]
         self._gradient_sender = GradientSender([] if xla else dense, self._dtype, self._sum_early)
@@ -108,7 +111,9 @@ class SyncExchange(Exchange):
         tail = tf.stack([*means, tf.ones_like(rows), weight, rows, tf.zeros_like(rows)])
         update = [tf.concat([*pieces, tail], 0)]
         for gradient in (by_id[id(table)] for table in self.tables):
-            ids, values = optimizers.distinct_rows(gradient.indices, gradient.values)
+            ids, values = tf.cast(gradient.indices, tf.int64), gradient.values
+            if self._sums_ids:
+                ids, values = optimizers.distinct_rows(ids, values)
             update += [ids, tf.cast(values, self._dtype) * factor]
         return update
 
@@ -133,11 +138,14 @@ class SyncExchange(Exchange):
         dense = steps.unflatten(flat * factor, self._dense)
         by_id = dict(zip(map(id, self._dense), dense, strict=True))
         for table, ids, values in zip(self.tables, rows[::2], rows[1::2], strict=True):
-            by_id[id(table)] = tf.IndexedSlices(values * factor, ids)
+            by_id[id(table)] = tf.IndexedSlices(
+                tf.cast(values * factor, table.dtype), ids, tf.constant(table.shape, tf.int64)
+            )
         for variable, gradient in zip(self._gradient_sender.variables, large, strict=True):
             (by_id[id(variable)],) = steps.unflatten(gradient * factor, [variable])
         if by_id:
-            optimizers.apply(self.optimizer, [(by_id[id(v)], v) for v in self.trace.with_gradients])
+            updates = [(by_id[id(v)], v) for v in self.trace.with_gradients]
+            optimizers.apply(self.optimizer, updates, self._sums_ids)
 
     def prepare(self) -> None:
         self._compute.prepare()

@@ -18,7 +18,6 @@ from tests.support import (
     assert_same_weights,
     blocks_held,
     copy_of,
-    global_batches,
     learnable,
     numbered,
     partitioned,
@@ -34,10 +33,10 @@ optimizers = keras.optimizers
 
 
 @pytest.mark.parametrize("reduction", ["sum_over_batch_size", "sum", "mean_with_sample_weight"])
-def test_sync_equals_one_process_on_the_same_global_batches(cluster, reduction):
+def test_sync_equals_one_process_on_the_same_batches(cluster, reduction):
     frame = learnable(193).assign(w=np.linspace(0.5, 2, 193))
     data = partitioned(frame, [150, 0, 43])
-    options = {"label": "y", "weight": "w", "batch_size": 16, "seed": 3}
+    options = {"label": "y", "weight": "w", "batch_size": 16, "shuffle": False}
     regularizer = None if reduction == "sum" else "l2"
     model = small_model(
         keras.layers.Dense(
@@ -47,12 +46,11 @@ def test_sync_equals_one_process_on_the_same_global_batches(cluster, reduction):
         loss=keras.losses.BinaryCrossentropy(reduction=reduction),
     )
     trained = cluster.fit(copy_of(model), data, mode="sync", **options)
-    batches = list(global_batches(cluster, data, **options))
-    assert len(batches[-1][0]) == 1
-    for batch in batches:
-        model.train_on_batch(*batch)
+    x, y, weights = (frame[names].to_numpy() for names in (list("abc"), "y", "w"))
+    model.fit(x, y, 16, sample_weight=weights, shuffle=False, verbose=0)
     assert_same_weights(trained.model, model)
-    assert int(trained.model.optimizer.iterations.numpy()) == len(batches)
+    assert int(trained.model.optimizer.iterations.numpy()) == 13
+    assert trained.run["plan"] == "sync mode on 3 workers."
 
 
 def one_row():

@@ -15,7 +15,6 @@ from tests.support import (
     assert_same_weights,
     dask_client,
     every_mode,
-    global_batches,
     learnable,
     numbered,
     small_model,
@@ -120,20 +119,15 @@ def test_a_model_learns_what_it_learns_in_keras(cluster, mode, cell):
     model, frame = CELLS[cell](), learnable(96)
     options = {"label": "y", "batch_size": 16, "shuffle": False}
     alone = mode != "sync" or cell == "BatchNormalization"  # Each worker normalises its own batch.
-    fit = partial(
-        cluster.fit, model, frame, mode=mode, epochs=2, workers=1 if alone else None, **options
-    )
+    options |= {"mode": mode, "epochs": 2, "workers": 1 if alone else None}
+    fit = partial(cluster.fit, CELLS[cell](), frame, **options)
     if (cell, mode) in REFUSED:
         with pytest.raises(DtfError, match="needs mode="):
             fit()
         return
     trained, x, y = fit(), frame[list("abc")].to_numpy(), frame.y.to_numpy()
-    if not alone:
-        x, y = map(np.concatenate, zip(*global_batches(cluster, frame, **options), strict=True))
-        if rate := getattr(model.optimizer._learning_rate, "decay_rate", None):
-            model.optimizer._learning_rate.decay_rate = rate**3  # An update is three batches.
     before = model.get_weights()
-    losses = model.fit(x, y, 16 if alone else 48, 2, verbose=0, shuffle=False).history["loss"]
+    losses = model.fit(x, y, 16, 2, verbose=0, shuffle=False).history["loss"]
     tolerance = 2e-3 if "float16" in cell else 5e-5
     assert (
         max(abs(a - b).max() for a, b in zip(model.get_weights(), before, strict=True)) > tolerance
@@ -149,7 +143,7 @@ def test_a_model_learns_what_it_learns_in_keras(cluster, mode, cell):
 def test_a_fit_long_enough_for_xla_ends_where_one_without_it_does(cluster, mode):
     options = {
         "label": "y",
-        "batch_size": 2,
+        "batch_size": 4 if mode == "sync" else 2,
         "seed": 0,
         "mode": mode,
         "workers": 1 if mode == "ps" else 2,
@@ -166,18 +160,19 @@ def test_a_fit_long_enough_for_xla_ends_where_one_without_it_does(cluster, mode)
 
 def test_a_worker_out_of_rows_adds_nothing_to_the_large_gradients(cluster):
     model, frame = large()(), learnable(2)
-    trained = cluster.fit(model, frame, label="y", mode="sync", epochs=3)
+    trained = cluster.fit(large()(), frame, label="y", mode="sync", epochs=3)
     model.fit(frame[list("abc")].to_numpy(), frame.y.to_numpy(), epochs=3, verbose=0)
     assert_same_weights(trained.model, model)
 
 
 @pytest.mark.parametrize("cell", ["BatchNormalization", "a table read directly"])
 def test_a_worker_with_threads_loops_inside_tensorflow_and_learns_the_same(cell):
-    model, frame = CELLS[cell](), learnable(4 * 1100 + 3)
-    model.compile(optimizers.SGD(1e-3), model.loss)
+    (model, twin), frame = (CELLS[cell]() for _ in range(2)), learnable(4 * 1100 + 3)
+    for one in (model, twin):
+        one.compile(optimizers.SGD(1e-3), one.loss)
     threads = dask.config.set({"dtf.node.threads": 2})
     with threads, dask_client(1) as client, dtf_lab.start(client, worker=1) as dtf:
-        trained = dtf.fit(model, frame, label="y", batch_size=4, shuffle=False)
+        trained = dtf.fit(twin, frame, label="y", batch_size=4, shuffle=False)
     model.fit(frame[list("abc")].to_numpy(), frame.y.to_numpy(), 4, verbose=0, shuffle=False)
     assert_same_weights(trained.model, model, 1e-3)
 
@@ -188,7 +183,8 @@ def test_unseeded_random_numbers_differ_between_workers(cluster, mode):
 
     model = visit_counter(3)
     model.compile(optimizers.SGD(1.0), noise)
-    assert len(visits(cluster.fit(model, numbered(3), mode=mode, **COUNTED))) == 3
+    one_each = {"batch_size": 3 if mode == "sync" else 1}
+    assert len(visits(cluster.fit(model, numbered(3), mode=mode, **one_each, **COUNTED))) == 3
 
 
 def test_a_model_function_is_built_under_the_callers_dtype_policy(cluster):

@@ -1,5 +1,6 @@
 """Datasets on the cluster: each element trains once in an epoch, whatever happens."""
 
+import itertools
 import os
 import signal
 import time
@@ -62,7 +63,7 @@ def test_each_element_trains_once_in_an_epoch(cluster, mode, make):
     assert set(trained.predict({"id": np.arange(ROWS)}).prediction) == {3}
 
 
-def test_steps_are_the_batches_of_all_workers(cluster):
+def test_steps_per_epoch_go_on_through_one_stream(cluster):
     told = keras.callbacks.LambdaCallback()
     options = {"epochs": 3, "steps_per_epoch": 5, "callbacks": [told]}
     arrays = {"id": np.arange(ROWS)}, np.ones(ROWS)
@@ -89,6 +90,37 @@ def test_a_pipeline_outlasts_a_loss_and_a_resize_and_resumes(tmp_path):
             }
 
 
+@pytest.mark.slow
+def test_a_running_generator_is_read_once_through_a_loss_a_resize_and_a_cancel():
+    def generator():
+        for number in itertools.count():
+            read.append(number)
+            yield {"id": np.arange(4) + 4 * number % ROWS}, np.ones(4)
+
+    def filling(number):
+        time.sleep(0.005)
+        read.append(number)
+        return number
+
+    read, often = [], dask.config.set({"dtf.recovery.checkpoint-interval": "100ms"})
+    with often, dask_client() as client, dtf_lab.start(client, worker=2) as dtf:
+        run = dtf.fit(visit_counter(ROWS, 0.03), generator(), steps_per_epoch=300, wait=False)
+        until(lambda: (job := dtf.status().job) and job.rows > 30, 60)
+        os.kill(dtf.status().workers[1].pid, signal.SIGKILL)
+        until(lambda: dtf.status().job.restarts, 60)
+        dtf.scale(worker=3)
+        trained = run.result(120)
+        assert visits(trained) == {10} and len(read) == 300
+        assert trained.run["plan"] == "sync mode on 3 workers."
+
+        slow = tf.data.Dataset.range(10**5).map(lambda n: tf.numpy_function(filling, [n], n.dtype))
+        data = slow.shuffle(10**5).map(lambda n: ({"id": tf.reshape(n, [1])}, [1.0]))
+        run = dtf.fit(visit_counter(ROWS), data, wait=False)
+        until(lambda: len(read) > 320)
+        run.cancel()
+        until(lambda: (count := len(read), time.sleep(0.2)) and len(read) == count, 5)
+
+
 def test_zarr_arrays_and_hugging_face_datasets_are_fed(cluster, tmp_path):
     ids = zarr.create_array(tmp_path / "ids", data=np.arange(ROWS), chunks=(50,))
     assert visits(cluster.fit(visit_counter(ROWS), {"id": ids}, np.ones(ROWS))) == {1}
@@ -102,7 +134,8 @@ def test_zarr_arrays_and_hugging_face_datasets_are_fed(cluster, tmp_path):
         (lambda: sliced().repeat(), {}, "never ends.*steps_per_epoch="),
         (sliced, {"validation_split": 0.2}, "validation_split is for tables"),
         (sliced, {"y": np.ones(3)}, "dataset yields its own"),
-        (lambda: (n for n in range(3)), {}, "from_generator"),
+        (lambda: (n for n in range(3)), {}, "generator must return a tuple"),
+        (lambda: ((np.ones((2, 3)),) for _ in "ab"), {"detach": True}, "from_generator"),
         (lambda: pd.DataFrame({"a": [1.0]}), {"steps_per_epoch": 3}, "pass a part of it"),
     ],
 )

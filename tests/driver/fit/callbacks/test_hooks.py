@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from dtf_lab.driver.fit.callbacks.watching import watches_batches
 from tests.support import learnable, partitioned, small_model
 
 callbacks = keras.callbacks
@@ -85,12 +86,23 @@ def test_batch_hooks_are_called_in_order_and_can_stop_training(cluster):
             calls.append(f"end {batch}")
             self.model.stop_training = len(calls) > 6
 
-    options = {"label": "y", "epochs": 5, "batch_size": 10, "mode": "sync"}
+    options = {"label": "y", "epochs": 5, "batch_size": 30, "mode": "sync"}
     trained = cluster.fit(small_model(), learnable(60), callbacks=[Recorder()], **options)
-    one_epoch = ["begin 0", "end 2", "begin 3", "end 5"]  # Each of three workers takes a batch.
-    # As with Keras on a stream of unknown length, the batch that finds the end is begun too.
-    assert calls == ["epoch 0", *one_epoch, "begin 6", "epoch 1", *one_epoch[:2]]
+    one_epoch = ["begin 0", "end 0", "begin 1", "end 1"]
+    assert calls == ["epoch 0", *one_epoch, "epoch 1", *one_epoch[:2]]
     assert int(trained.model.optimizer.iterations.numpy()) == 3
+
+
+@pytest.mark.slow
+def test_callbacks_that_do_nothing_for_a_batch_do_not_stop_the_workers():
+    from mlflow.keras import MlflowCallback
+
+    class Printing(callbacks.TerminateOnNaN):
+        def on_batch_end(self, batch, logs=None):
+            print(batch)
+
+    assert not any(map(watches_batches, [callbacks.TerminateOnNaN(), MlflowCallback()]))
+    assert all(map(watches_batches, [Printing(), MlflowCallback(False, log_every_n_steps=2)]))
 
 
 def test_a_callback_that_raises_ends_the_job(cluster):

@@ -1,0 +1,135 @@
+"""The number of workers changes how fast a model learns, and never what."""
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+from keras import layers, ops
+
+from tests.support import assert_same_weights, until
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.normal(size=(100, 4)).astype("float32")
+Y = X[:, :1] * X[:, 1:2]
+TOKENS = RANDOM.integers(1, 9, (100, 4)) * (np.arange(4) < RANDOM.integers(1, 5, (100, 1)))
+OPTIONS = {"batch_size": 16, "epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def dense(*middle, loss="mse", **options):
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4, "tanh"), *middle, layers.Dense(1)])
+    rate = keras.optimizers.schedules.CosineDecay(0.02, 14)
+    model.compile(keras.optimizers.SGD(rate, 0.9), loss, **options)
+    return model
+
+
+def masked():
+    table = layers.Embedding(9, 1, mask_zero=True)
+    model = keras.Sequential([keras.Input((4,), dtype="int64"), table])
+    model.compile(keras.optimizers.Adam(0.1), "mse")
+    return model
+
+
+def centred(y_true, y_pred):
+    return ops.square(y_pred - ops.mean(y_pred) - y_true)
+
+
+def worst(y_true, y_pred):
+    return ops.max(ops.abs(y_true - y_pred))
+
+
+class Counts(keras.Layer):
+    def build(self, shape):
+        self.steps = self.add_weight((), "zeros", "int32", trainable=False, name="steps")
+
+    def call(self, x):
+        self.steps.assign_add(1)
+        return x * (1 + ops.cast(self.steps, "float32") / 20)
+
+
+def both(cluster, make, data, **ours):
+    """Fit under Keras and on the cluster, and require the same weights and logs."""
+    keras.utils.set_random_seed(0)
+    expected = (plain := make()).fit(*data, **OPTIONS).history
+    keras.utils.set_random_seed(0)
+    trained = cluster.fit(model := make(), *data, **OPTIONS, **ours)
+    assert_same_weights(model, plain, 1e-4)
+    assert model.history.history == {n: pytest.approx(v, 1e-4) for n, v in expected.items()}
+    return trained.run["plan"]
+
+
+@pytest.mark.parametrize(
+    ("make", "data"),
+    [
+        (lambda: dense(loss=keras.losses.MeanSquaredError("sum")), (X, Y / 9)),
+        (masked, (TOKENS, X[..., None])),
+    ],
+    ids=["summed", "masked"],
+)
+def test_three_workers_divide_a_loss_that_is_no_mean_over_the_rows(cluster, make, data):
+    assert both(cluster, make, data, workers=3) == "sync mode on 3 workers."
+
+
+@pytest.mark.parametrize(
+    ("make", "words"),
+    [
+        (lambda: dense(loss=centred), "not the sum of those for its rows"),
+        pytest.param(lambda: dense(Counts()), "writes .*steps", marks=pytest.mark.slow),
+    ],
+    ids=["in-batch loss", "step counter"],
+)
+def test_a_step_that_cannot_be_divided_is_noticed(cluster, make, words):
+    with pytest.warns(UserWarning, match=f"sync mode on 1 worker.*{words}"):
+        both(cluster, make, (X, Y), mode="sync")
+
+
+@pytest.mark.slow
+def test_an_in_batch_loss_gets_whole_batches_on_the_workers_that_are_named(cluster):
+    trained = cluster.fit(dense(loss=centred), X, Y, workers=2, **OPTIONS)
+    assert trained.run["plan"].startswith("local mode on 2 workers: the step's batch cannot be")
+
+
+@pytest.mark.slow
+def test_dropout_is_no_obstacle_and_a_metric_of_whole_batches_is_named(cluster):
+    with pytest.warns(UserWarning, match="sync mode on 2 workers: 'worst' comes out otherwise"):
+        cluster.fit(dense(layers.Dropout(0.5), metrics=[worst]), X, Y, workers=2, **OPTIONS)
+
+
+def test_a_small_step_takes_one_worker_and_draws_what_keras_draws(cluster):
+    plan = both(cluster, lambda: dense(layers.Dropout(0.5), metrics=[worst]), (X, Y))
+    assert plan.startswith("sync mode on 1 worker: sharing so small a step")
+
+
+@pytest.mark.slow
+def test_a_seeded_shuffle_is_the_same_on_any_number_of_workers(cluster):
+    table, models = pd.DataFrame(np.hstack([X, Y]), columns=list("abcdy")), []
+    for workers in (1, 3):
+        keras.utils.set_random_seed(0)
+        cluster.fit(model := dense(), table, label="y", epochs=2, workers=workers)
+        models.append(model)
+    assert int(models[1].optimizer.iterations) == 8
+    assert_same_weights(*models)
+
+
+@pytest.mark.slow
+def test_a_schedule_stands_where_local_mode_has_brought_it(cluster):
+    cluster.fit(model := dense(), X, Y, mode="local", workers=2, **OPTIONS | {"batch_size": 10})
+    assert int(model.optimizer.iterations) == 20
+
+
+@pytest.mark.slow
+def test_costly_maps_run_on_every_worker_and_once_for_each_row(cluster):
+    def noted(x, y):
+        with tf.control_dependencies([tf.print("mapped", x[0])]):
+            return tf.matmul(x[None], tf.eye(4))[0], y
+
+    def counts():
+        return [cluster.logs(f"worker/{n}").count("mapped") for n in range(3)]
+
+    data, before = tf.data.Dataset.from_tensor_slices((X, Y)).map(noted).batch(16), counts()
+    keras.utils.set_random_seed(0)
+    (plain := dense()).fit(X, Y, **OPTIONS | {"epochs": 1})
+    keras.utils.set_random_seed(0)
+    cluster.fit(model := dense(), data)
+    assert_same_weights(model, plain)
+    until(lambda: np.subtract(counts(), before).tolist() == [36, 32, 32])
