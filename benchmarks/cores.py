@@ -40,7 +40,10 @@ def suite(folder: Path) -> Suite:
         with training.usual_cluster() as dtf:
             for mode in _MODES:
                 for task in tasks:
-                    yield f"{mode}|{task.batch_size}", training.fit_on(dtf, task, mode)
+                    yield (
+                        f"{mode}|{task.batch_size}",
+                        training.fit_on(dtf, task, mode, same_updates=True),
+                    )
         both = _on_each_core(lambda: peers.run("tensorflow", alone), cores=2)
         for order in alone:
             yield (

@@ -31,7 +31,10 @@ def suite(folder: Path) -> Suite:
             with training.cluster(worker=workers) as dtf:
                 for mode, task in itertools.product(modes, tasks):
                     name = mode if workers > 1 else "one worker"
-                    yield f"{name}|{task.batch_size}", training.fit_on(dtf, task, mode)
+                    yield (
+                        f"{name}|{task.batch_size}",
+                        training.fit_on(dtf, task, mode, same_updates=True),
+                    )
         for peer, chosen in settings.items():
             for (task, _), measured in peers.run(peer, list(chosen.items())).items():
                 yield label(peer, task), measured

@@ -100,7 +100,7 @@ def _by_us(root: Path, kind: str) -> tuple[Measured, float]:
     options: dict[str, Any] = {
         "label": "label",
         "images": {"path": (28, 28)},
-        "batch_size": _BATCH,
+        "batch_size": 2 * _BATCH,
         "epochs": _EPOCHS[kind],
     }
     with training.usual_cluster() as dtf:
@@ -116,7 +116,7 @@ def _first_step() -> Measured:
     model, rows = _model("bert"), pd.DataFrame({"text": _TEXTS, "y": np.arange(len(_TEXTS)) % 2})
     with training.cluster(worker=2) as dtf:
         started = time.perf_counter()
-        run = dtf.fit(model, rows, label="y", batch_size=8, wait=False)
+        run = dtf.fit(model, rows, label="y", batch_size=16, mode="sync", wait=False)
         while dtf.status().workers[0].batches < 2 and not run.done():
             time.sleep(0.1)
         seconds = time.perf_counter() - started

@@ -50,7 +50,7 @@ def _step(dtf: Any, task: Task) -> Step:
             on_epoch_end=lambda *_: ends.append({j: _cpu_seconds(p) for j, p in pids.items()})
         )
         model, data = make_model(keras, task.model), training.frame(task)
-        options = {"label": "y", "epochs": 4, "batch_size": task.batch_size}
+        options = {"label": "y", "epochs": 4, "batch_size": task.batch_size * workers}
         dtf.fit(model, data, mode=mode, workers=workers, callbacks=[note], **options)
         epoch = {j: statistics.median(b[j] - a[j] for a, b in pairwise(ends)) for j in pids}
         return {job: seconds * workers / steps for job, seconds in epoch.items()}

@@ -72,12 +72,20 @@ def frame(task: Task) -> Any:
     return data.head(task.rows, compute=False) if task.rows else data
 
 
-def fit_on(dtf: dtf_lab.Cluster, task: Task, mode: str | None = None, epochs: int = 0) -> Measured:
+def fit_on(
+    dtf: dtf_lab.Cluster,
+    task: Task,
+    mode: str = "sync",
+    epochs: int = 0,
+    same_updates: bool = False,
+) -> Measured:
+    """Each worker takes the task's batch. With `same_updates`, sync mode divides it, as Keras's."""
+    parts = len(dtf.status().workers) if mode == "sync" and not same_updates else 1
     watch = Stopwatch(keras)
     options: dict[str, Any] = {
         "label": "y",
         "epochs": epochs or task.epochs,
-        "batch_size": task.batch_size,
+        "batch_size": task.batch_size * parts,
     }
     dtf.fit(
         make_model(keras, task.model), frame(task), mode=mode, callbacks=[watch.callback], **options
@@ -136,6 +144,7 @@ def embedding_step(dtf: dtf_lab.Cluster, table_rows: int, optimizer: str, mode: 
         features={"id": "id"},
         label="y",
         epochs=4,
+        batch_size=256 * (2 if mode == "sync" else 1),
         mode=mode,
         callbacks=[watch.callback],
     )

@@ -66,7 +66,7 @@ def _validation(link: Link, data: Any, options: FitOptions) -> tuple[Source | No
         held = tuple(held)  # Keras takes a list for a pair too.
     named = options.validation_batch_size or options.batch_size
     held, size = keras_inputs.first_steps(held, steps, named, "validation_steps")
-    pipeline = keras_inputs.pipeline_of(held, False, steps, "validation_steps")
+    pipeline = keras_inputs.pipeline_of(held, False, steps, "validation_steps", options.callbacks)
     source = pipeline or (None if held is None else prepared.source_of(link, held))
     return source, {} if size == named else {"validation_batch_size": size}
 
@@ -102,7 +102,7 @@ def request_for(
     given = {**given, **changed}
     options = FitOptions.parse(with_inherited(given, facts))
     source: Source | None = keras_inputs.pipeline_of(
-        batches, options.feed.shuffle, options.steps_per_epoch, "steps_per_epoch"
+        batches, options.feed.shuffle, options.steps_per_epoch, "steps_per_epoch", options.callbacks
     )
     facts = replace(facts, data=DataFacts(is_dataset=source is not None))
     source = source or prepared.source_of(link, data)

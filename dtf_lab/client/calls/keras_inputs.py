@@ -16,7 +16,7 @@ from dtf_lab.common.errors import ArgumentError
 from dtf_lab.data import nesting
 from dtf_lab.data.feed.splits import USUAL_SHARE
 from dtf_lab.data.sources.kinds import arrays_in
-from dtf_lab.networks.inspecting import variables
+from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.pipelines.base import Pipeline
 from dtf_lab.networks.pipelines.python_batches import PythonPipeline
 from dtf_lab.networks.pipelines.tf_data import DatasetPipeline
@@ -43,7 +43,16 @@ def joined(data: Any, y: Any, sample_weight: Any) -> Any:
     return (data, y) if sample_weight is None else (data, y, sample_weight)
 
 
-def pipeline_of(data: Any, shuffles: bool, steps: int | None, option: str) -> Pipeline | None:
+def _may_steer(callbacks: Any) -> bool:
+    """Whether any callback runs the user's code."""
+    every = keras.tree.flatten(callbacks) if callbacks else []
+    own = keras.callbacks.LambdaCallback | keras.callbacks.LearningRateScheduler
+    return any(isinstance(one, own) or not user_code.is_library(type(one)) for one in every)
+
+
+def pipeline_of(
+    data: Any, shuffles: bool, steps: int | None, option: str, callbacks: Any = None
+) -> Pipeline | None:
     """Return a dataset as a `Pipeline`, or None for rows. `option` names the `steps` in errors."""
     if not is_pipeline(data):
         return None
@@ -56,7 +65,7 @@ def pipeline_of(data: Any, shuffles: bool, steps: int | None, option: str) -> Pi
     elif inspect.isgenerator(made):
         pipeline = PythonPipeline(x=made)
     else:
-        pipeline = DatasetPipeline(made, None if made is data else data)
+        pipeline = DatasetPipeline(made, None if made is data else data, _may_steer(callbacks))
     if pipeline.endless and steps is None:
         raise ArgumentError(f"The dataset never ends. Say how many batches to take with {option}=.")
     return pipeline

@@ -85,7 +85,7 @@ def evaluate(
 ) -> dict[str, Any]:
     data, size = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")
     given = {key: one for key, one in {**given, "batch_size": size}.items() if one is not None}
-    pipeline = keras_inputs.pipeline_of(data, False, steps, "steps")
+    pipeline = keras_inputs.pipeline_of(data, False, steps, "steps", callbacks)
     allowed = ("batch_size", "seed") if pipeline else tuple(ScoreKeywords.__annotations__)
     options = FeedOptions.parse(given, allowed)
     if (given_model := trained if isinstance(trained, keras.Model) else None) is not None:

@@ -138,6 +138,11 @@ def python_function(token: bytes) -> Any:
     return script_ops._py_funcs._funcs[token.decode()]
 
 
+def wrapped_function(called: Any) -> Any:
+    """Return the user's function behind what `python_function` returns."""
+    return called._func if isinstance(called, script_ops.EagerFunc) else called
+
+
 def register_python_function(function: Any) -> bytes:
     return script_ops._py_funcs.insert(function).encode()
 

@@ -14,7 +14,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from dtf_lab.networks.pipelines import data_internals
+from dtf_lab.common.pickling import Pickled
+from dtf_lab.networks.pipelines import data_internals, python_functions
 
 Function = Callable[[list[Any]], list[Any]]
 
@@ -35,6 +36,7 @@ class TracedMap:
     inputs: list[str]
     outputs: list[str]
     captured: list[NDArray[Any] | SeedState]
+    functions: Pickled  # The Python functions that it calls.
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,9 @@ class _Builder:
         for node in (*graph.node, *(n for one in graph.library.function for n in one.node_def)):
             if "seed2" in node.attr and (node.attr["seed"].i or node.attr["seed2"].i):
                 node.attr["seed2"].i ^= self._salt
+        called = python_functions.attach(graph, work.functions)
         function = data_internals.function_of(graph, work.inputs, work.outputs)
+        function.dtf_lab_functions = called
         captured = [*map(self._captured, work.captured)]
         return lambda tensors: list(function(*tensors, *captured))
 

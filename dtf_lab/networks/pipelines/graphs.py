@@ -5,8 +5,6 @@ from __future__ import annotations
 import importlib
 import re
 import sys
-import threading
-import types
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +13,7 @@ import tensorflow as tf
 
 from dtf_lab.common import pickling
 from dtf_lab.common.errors import ArgumentError
-from dtf_lab.networks.pipelines import data_internals
+from dtf_lab.networks.pipelines import data_internals, python_functions
 
 _SEED_GENERATOR = "DummySeedGenerator"
 _OWN_STATE = {"Shuffle": _SEED_GENERATOR, "Random": _SEED_GENERATOR, "Cache": "DummyMemoryCache"}
@@ -49,20 +47,6 @@ def seed_generator(shuffled: Any) -> Any:
     return tf.io.parse_tensor(handle.SerializeToString(), tf.resource)
 
 
-class _Pickler(pickling.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, type(threading.Lock())):  # `from_generator` has one.
-            return threading.Lock, ()
-        if isinstance(obj, types.ModuleType) and obj is data_internals.autograph_module():
-            return data_internals.autograph_module, ()
-        return super().reducer_override(obj)
-
-
-def _python_tokens(graph: Any) -> list[Any]:
-    nodes = [*graph.node, *(node for one in graph.library.function for node in one.node_def)]
-    return [node.attr["token"] for node in nodes if "PyFunc" in node.op]
-
-
 def _renew_state(graph: Any) -> None:
     """Replace the seed generators and caches of the process that made the graph."""
     nodes = {node.name: node for node in graph.node}
@@ -93,9 +77,7 @@ class PackedDataset:
             )
         try:
             content = data_internals.graph_of(dataset)
-            tokens = _python_tokens(tf.compat.v1.GraphDef.FromString(content))
-            called = {token.s: data_internals.python_function(token.s) for token in tokens}
-            functions = pickling.pack(called, _Pickler)
+            functions = python_functions.pack(tf.compat.v1.GraphDef.FromString(content))
         except (tf.errors.OpError, ArgumentError, ValueError) as error:
             cause = " ".join(str(error).split())[:200]
             raise ArgumentError(
@@ -108,13 +90,9 @@ class PackedDataset:
     def unpacked(self) -> Any:
         for name in self.libraries:
             importlib.import_module(name)
-        graph, called = (
-            tf.compat.v1.GraphDef.FromString(self.graph),
-            pickling.unpack(self.functions),
-        )
+        graph = tf.compat.v1.GraphDef.FromString(self.graph)
         _renew_state(graph)
-        for token in _python_tokens(graph):
-            token.s = data_internals.register_python_function(called[token.s])
+        called = python_functions.attach(graph, self.functions)
         dataset = data_internals.dataset_of(graph.SerializeToString(), self.specs)
-        dataset.dtf_lab_functions = called  # TensorFlow holds them only weakly.
+        dataset.dtf_lab_functions = called
         return dataset

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.networks.pipelines import data_internals, graphs
+from dtf_lab.networks.pipelines import data_internals, graphs, python_functions
 from dtf_lab.networks.pipelines.deferred_maps import (
     ForEachRow,
     SeedState,
@@ -28,12 +28,12 @@ from dtf_lab.networks.pipelines.deferred_maps import (
 # Ops with state that another process may run: they read files, draw numbers or call functions.
 _PORTABLE = re.compile(
     r"ReadFile|Assert|PrintV2|.*Random.*|TruncatedNormal|Multinomial|SampleDistortedBoundingBox.*"
-    r"|(Read|Assign)VariableOp|If|While|Case|StatefulPartitionedCall"
+    r"|(Read|Assign)VariableOp|.*PyFunc.*|If|While|Case|StatefulPartitionedCall"
 )
 _COSTLY = re.compile(
     r"ReadFile|Decode(?!CSV|Raw|Base64).*|Resize.*|ScaleAndTranslate|ImageProjectiveTransform.*"
     r"|CropAndResize|Adjust.*|.*Conv.*|.*FFT.*|.*MatMul.*|Einsum|Matrix(Inverse|Solve)|Svd|.*While"
-    r"|AudioSpectrogram|Mfcc"
+    r"|AudioSpectrogram|Mfcc|.*PyFunc.*"
 )
 _MANY_OPS = 100
 
@@ -49,7 +49,7 @@ def _ops(graph: Any) -> Iterator[str]:
 
 
 def _is_portable(op: str) -> bool:
-    is_own = hasattr(tf.raw_ops, op) and not re.search("PyFunc|Dataset", op)
+    is_own = hasattr(tf.raw_ops, op) and "Dataset" not in op
     return is_own and (not data_internals.is_stateful(op) or bool(_PORTABLE.fullmatch(op)))
 
 
@@ -61,7 +61,7 @@ def _is_dense(dataset: Any) -> bool:
     return all(isinstance(spec, tf.TensorSpec) for spec in _specs(dataset))
 
 
-def _traced(function: Any) -> TracedMap | None:
+def _traced(function: Any, may_be_steered: bool) -> TracedMap | None:
     """Return a map's function as data, unless it reads something that only this process has."""
     graph = function.graph.as_graph_def()
     seeds = {id(v.handle): v for v in function.graph.variables if "seed_generator_state" in v.name}
@@ -73,24 +73,30 @@ def _traced(function: Any) -> TracedMap | None:
             return None
         else:
             captured.append(np.asarray(tensor.numpy(), tensor.dtype.as_numpy_dtype))
-    if not all(map(_is_portable, _ops(graph))):
+    called = python_functions.called_by(graph).values()
+    is_contained = all(python_functions.is_self_contained(one, may_be_steered) for one in called)
+    if not (is_contained and all(map(_is_portable, _ops(graph)))):
         return None
     inputs, outputs = ([one.name for one in some] for some in (function.inputs, function.outputs))
-    return TracedMap(graph.SerializeToString(), inputs, outputs, captured)
+    return TracedMap(
+        graph.SerializeToString(), inputs, outputs, captured, python_functions.pack(graph)
+    )
 
 
-def _map(dataset: Any, source: Any, function: Any) -> Split:
-    if not (_is_dense(source) and _is_dense(dataset) and (traced := _traced(function))):
+def _map(dataset: Any, source: Any, may_be_steered: bool) -> Split:
+    function = data_internals.map_function(dataset)
+    if not (
+        _is_dense(source) and _is_dense(dataset) and (traced := _traced(function, may_be_steered))
+    ):
         return Split(dataset)
-    before, ops = _split(source), list(_ops(function.graph.as_graph_def()))
+    before, ops = _split(source, may_be_steered), list(_ops(function.graph.as_graph_def()))
     is_costly = before.maps or len(ops) >= _MANY_OPS or any(map(_COSTLY.fullmatch, ops))
     if not is_costly:
         return Split(dataset)
     return Split(before.head, (*before.maps, Stage(traced, 0, len(_specs(source)))))
 
 
-def _zip(dataset: Any, sources: list[Any]) -> Split:
-    parts = [*map(_split, sources)]
+def _zip(dataset: Any, sources: list[Any], parts: list[Split]) -> Split:
     if not (_is_dense(dataset) and any(part.maps for part in parts)):
         return Split(dataset)
     maps: list[Stage] = []
@@ -101,13 +107,16 @@ def _zip(dataset: Any, sources: list[Any]) -> Split:
     return Split(tf.data.Dataset.zip(tuple(part.head for part in parts)), tuple(maps))
 
 
-def _split(dataset: Any) -> Split:
+def _split(dataset: Any, may_be_steered: bool) -> Split:
     kind, sources = data_internals.dataset_kind(dataset), data_internals.dataset_inputs(dataset)
     if kind in ("Map", "ParallelMap"):
-        return _map(dataset, sources[0], data_internals.map_function(dataset))
+        return _map(dataset, sources[0], may_be_steered)
     if kind == "Zip":
-        return _zip(dataset, sources)
-    if kind not in data_internals.REPEATABLE_STEPS or not (before := _split(sources[0])).maps:
+        return _zip(dataset, sources, [_split(one, may_be_steered) for one in sources])
+    if (
+        kind not in data_internals.REPEATABLE_STEPS
+        or not (before := _split(sources[0], may_be_steered)).maps
+    ):
         return Split(dataset)
     head, maps = before.head, before.maps
     if kind in ("Batch", "ParallelBatch"):
@@ -119,9 +128,13 @@ def _split(dataset: Any) -> Split:
     return Split(data_internals.REPEATABLE_STEPS[kind](dataset, head, seeds), maps)
 
 
-def split(dataset: Any) -> Split:
-    """Return the split, which has no `maps` if nothing costly can be left to the workers."""
+def split(dataset: Any, may_be_steered: bool = True) -> Split:
+    """Return the split, which has no `maps` if nothing costly can be left to the workers.
+
+    Args:
+        may_be_steered: Whether the user's code runs during the fit, as a callback's does.
+    """
     try:
-        return _split(dataset)
-    except (tf.errors.OpError, ValueError):  # Such as a graph of over 2 GB.
+        return _split(dataset, may_be_steered)
+    except (tf.errors.OpError, ValueError, KeyError):  # Such as a graph of over 2 GB.
         return Split(dataset)

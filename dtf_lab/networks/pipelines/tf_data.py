@@ -22,7 +22,9 @@ _RELEASE_SECONDS = 1.0
 class DatasetPipeline(Pipeline):
     """If a detached fit cannot be sent the dataset, it calls the `function` that made it."""
 
-    def __init__(self, dataset: Any, function: Callable[[], Any] | None = None) -> None:
+    def __init__(
+        self, dataset: Any, function: Callable[[], Any] | None = None, may_be_steered: bool = True
+    ) -> None:
         if not isinstance(dataset, tf.data.Dataset):
             raise ArgumentError(
                 f"The data function returned {type_name(dataset)}, not a tf.data.Dataset."
@@ -35,7 +37,7 @@ class DatasetPipeline(Pipeline):
         self.batches, self.endless = max(count, 0), count == tf.data.INFINITE_CARDINALITY
         self.batch_rows = self.encoding.batch_rows or graphs.batch_rows(dataset)
         self.has_random_order = True in graphs.unseeded_shuffles(dataset)
-        self._function, self._split = function, splitting.split(dataset)
+        self._function, self._split = function, splitting.split(dataset, may_be_steered)
         self._whole, self.has_costly_maps = splitting.Split(dataset), bool(self._split.maps)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """Which maps are left to the workers. `tests/compare` checks that the batches stay the same."""
 
+import itertools
+
 import keras
 import numpy as np
 import pytest
@@ -7,10 +9,10 @@ import tensorflow as tf
 
 from dtf_lab.networks.pipelines import deferred_maps
 from dtf_lab.networks.pipelines.splitting import split
-from tests.pictures import class_folders
+from tests import pictures
 
 D = tf.data.Dataset
-LEVEL = tf.Variable(1.0)
+LEVEL, CALLS, SCALE = tf.Variable(1.0), [], 3
 
 
 def costly(number):
@@ -23,7 +25,7 @@ def rows():
 
 
 def finished(dataset, salt=0):
-    head, maps = split(dataset)
+    head, maps = split(dataset, may_be_steered=False)
     assert maps
     apply = deferred_maps.compiled(maps, [salt])
     return [apply(tf.nest.flatten(batch)) for batch in head.as_numpy_iterator()]
@@ -49,7 +51,7 @@ def test_costly_maps_leave_the_driver_and_the_batches_stay(make):
     "last",
     [
         lambda data: data.map(lambda x: x * LEVEL),
-        lambda data: data.map(lambda x: tf.numpy_function(abs, [x], tf.float32)),
+        lambda data: data.map(lambda x: tf.numpy_function(CALLS.index, [x], tf.int64)),
         lambda data: data.map(keras.layers.IntegerLookup(vocabulary=[1, 2])),
         lambda data: data.filter(lambda x: x[0] > 3),
         lambda data: data.cache(),
@@ -61,11 +63,49 @@ def test_a_step_that_is_on_no_list_keeps_all_before_it_in_the_driver(last):
     assert split(dataset) == (dataset, ())
 
 
+def in_python(function, kind=tf.numpy_function):
+    return rows().map(lambda n: tf.ensure_shape(kind(function, [n], tf.int64), ())).batch(24)
+
+
+def scaled(number):
+    return np.int64(number) * SCALE
+
+
+@pytest.mark.parametrize("kind", [tf.numpy_function, tf.py_function])
+def test_a_python_function_of_libraries_and_constants_moves_unless_a_callback_may_set_those(kind):
+    np.testing.assert_equal(finished(in_python(scaled, kind)), [[np.arange(24) * SCALE]])
+    assert not split(in_python(scaled, kind), may_be_steered=True).maps
+    assert split(in_python(lambda n: np.int64(n), kind), may_be_steered=True).maps
+
+
+def rebinding(number):
+    global SCALE
+    SCALE = number
+    return number
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda n: CALLS.append(n) or n,
+        lambda n: [len(CALLS) for _ in "a"][0],  # noqa: RUF015 (the name is in inner code)
+        lambda n: np.random.randint(9),
+        lambda n: print(n) or n,
+        lambda n: rebinding(n),
+        lambda n, counter=itertools.count(): next(counter),  # noqa: B008
+        lambda n: pictures.class_folders and n,
+    ],
+    ids=["list", "inner code", "random", "print", "global", "default", "own module"],
+)
+def test_a_python_function_that_touches_its_process_stays_in_it(function):
+    assert not split(in_python(function), may_be_steered=False).maps
+
+
 def test_a_folder_of_images_is_dealt_as_file_names(tmp_path):
     def images():
         return keras.utils.image_dataset_from_directory(folder, image_size=(4, 4), seed=1)
 
-    folder = class_folders(tmp_path, 9)
+    folder = pictures.class_folders(tmp_path, 9)
     assert tf.nest.flatten(split(images()).head.element_spec)[0].dtype == tf.string
     np.testing.assert_equal(finished(images()), [*map(list, images().as_numpy_iterator())])
 
