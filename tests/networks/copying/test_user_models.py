@@ -196,9 +196,10 @@ def test_any_model_predicts_and_is_evaluated_with_no_fit(cluster):
 
 
 def test_a_copy_made_under_a_remat_scope_still_rematerializes():
-    with keras.RematScope("full"):
+    with keras.RematScope("activations"):
         model = compiled(mlp(6))
-    assert keras_internals.rematerializes(Blueprint.of(model).instantiate(None).layers[-1])
+    (copy := Blueprint.of(model).instantiate(None)).train_on_batch(X, Y)
+    assert keras_internals.rematerializes(copy.layers[-1])
 
 
 def scaling_the_loss():
