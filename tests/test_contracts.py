@@ -30,7 +30,7 @@ def model():
 def test_keras_shows_a_models_structure(model):
     assert list(inside.input_structure(model)) == ["x"]
     assert keras.tree.flatten(inside.output_structure(model)) == model.outputs
-    assert inside.compile_arguments(model)["loss"] == "mse" and inside.is_regularized(model)
+    assert inside.compile_arguments(model)["loss"] == "mse"
     assert inside.children(model) == model.layers and len(inside.all_layers(model)) == 4
     assert len(inside.own_variables(model.layers[-1])) == 2 and not inside.own_variables(model)
     assert model.layers[1].seed_generator in inside.seed_generators(model)

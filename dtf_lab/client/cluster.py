@@ -335,7 +335,7 @@ class Cluster:
         detach: bool = False,
         **options: Unpack[FitKeywords],
     ) -> TrainedModel | Run[TrainedModel]:
-        """Train a copy of `model` on `data` and return it as a `TrainedModel`.
+        """Train `model` on `data`, as Keras's `fit` does, and return a `TrainedModel` of it.
 
         Args:
             model: A compiled Keras 3 model, a function that returns one, or a `TrainedModel`.

@@ -32,7 +32,10 @@ class VaryingShape(ArgumentError):
 
 def _outputs(model: Any, inputs: Encoding, batch: Sequence[Any]) -> Any:
     data = hub.preprocessed(model, tensors.for_model(model, inputs, list(batch)))
-    with tracing.without_cudnn_for_empty_lists(model, inputs):
+    with (
+        tracing.without_cudnn_for_empty_lists(model, inputs),
+        keras_internals.rematerializing(model),
+    ):
         return model.predict_step(data)
 
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from keras.src.backend.common import global_state
+from keras.src.backend.common import global_state, remat
 from keras.src.losses import loss as loss_module
+
+from dtf_lab.common.overrides import replaced
 
 CURRENT_RATE = "_get_current_learning_rate"  # An optimizer's method.
 REDUCES_LOSS = loss_module, "reduce_weighted_values"  # Every `keras.Loss` ends in this function.
@@ -39,6 +42,17 @@ def loss_tracker(model: Any) -> Any:
 def masked(weights: Any, mask: Any) -> Any:
     """Return the weight of each of a loss's values, given sample weights, a mask or both."""
     return loss_module.apply_mask(weights, mask, "float32", "sum")
+
+
+def rematerializing(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Bind a rematerialized call's keywords first, since TensorFlow refuses them in a graph."""
+    wrap = remat.remat
+
+    def binding(call: Any) -> Any:
+        return lambda *args, **named: wrap(partial(call, **named))(*args)
+
+    is_needed = any(map(rematerializes, all_layers(model)))
+    return replaced(remat, "remat", binding) if is_needed else contextlib.nullcontext()
 
 
 def children(layer: Any) -> list[Any]:

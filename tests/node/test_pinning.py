@@ -2,6 +2,7 @@ import contextlib
 import os
 
 import keras
+import numpy as np
 import psutil
 import pytest
 import tensorflow as tf
@@ -38,10 +39,15 @@ def test_a_worker_with_several_threads_is_not_pinned():
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_steps_keep_to_a_core_and_a_failed_fit_gives_the_others_back(cluster, workers):
+    calls = []
+
     class Telling(keras.Layer):
         def call(self, x):
             def tell():
-                raise ValueError(f"on {len(os.sched_getaffinity(0))} cores")
+                calls.append(None)
+                if len(calls) > 5:  # The first calls are the trial of the step.
+                    raise ValueError(f"on {len(os.sched_getaffinity(0))} cores")
+                return np.float32(0)
 
             return x + tf.reshape(tf.numpy_function(tell, [], tf.float32), [])
 

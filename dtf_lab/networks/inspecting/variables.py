@@ -73,6 +73,18 @@ def slots_of(model: Any) -> list[Any]:
     return [variable for one in optimizers_of(model).values() for variable in one.variables]
 
 
+def _in_stored_order(model: Any) -> list[tuple[str, Any]]:
+    """Checkpoints go by place. A model that is no copy has its optimizers as they were assigned."""
+    assigned = [*map(id, vars(model).get("_self_unconditional_dependency_names", {}).values())]
+
+    places = {key: place for place, key in enumerate(assigned)} | {
+        id(getattr(model, OPTIMIZER, None)): -1
+    }
+    return sorted(
+        optimizers_of(model).items(), key=lambda named: places.get(id(named[1]), len(places))
+    )
+
+
 def seed_states(model: Any) -> Variables:
     layers = keras_internals.all_layers(model)
     every = (seeds for layer in layers for seeds in keras_internals.own_seed_generators(layer))
@@ -96,7 +108,7 @@ def state_of(model: Any) -> Variables:
     }
     slots = _distinct(
         (f"{prefix}/{slot_name(variable)}", variable)
-        for prefix, optimizer in optimizers_of(model).items()
+        for prefix, optimizer in _in_stored_order(model)
         for variable in optimizer.variables
     )
     return weights | slots | untracked | seed_states(model)

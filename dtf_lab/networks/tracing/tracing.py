@@ -150,6 +150,7 @@ class Trace:
         step = tf.function(self._served_step, autograph=False, jit_compile=jit)
         with contextlib.ExitStack() as patches:
             patches.enter_context(without_cudnn_for_empty_lists(model, encoding))
+            patches.enter_context(keras_internals.rematerializing(model))
             if for_dividing and not (applies or model.run_eagerly):
                 patches.enter_context(self.reductions.watching())
             if plain_loss:

@@ -98,7 +98,9 @@ class SyncExchange(Exchange):
         factor = tf.where(self._sums, tf.ones_like(weight), weight)
         means = []
         for metric, (total, count) in zip(metrics, before, strict=True):
-            own = [tf.cast(one.value, self._dtype) for one in (metric.total, metric.count)]
+            own = [
+                tf.cast(tf.identity(one.value), self._dtype) for one in (metric.total, metric.count)
+            ]
             means += [tf.math.divide_no_nan(*own) * factor, own[1]]
             metric.total.value.assign(total)  # It is updated once the batch's value is known.
             metric.count.value.assign(count)
@@ -139,7 +141,9 @@ class SyncExchange(Exchange):
         by_id = dict(zip(map(id, self._dense), dense, strict=True))
         for table, ids, values in zip(self.tables, rows[::2], rows[1::2], strict=True):
             by_id[id(table)] = tf.IndexedSlices(
-                tf.cast(values * factor, table.dtype), ids, tf.constant(table.shape, tf.int64)
+                tf.cast(values * factor, table.dtype),
+                ids,
+                tf.constant(tuple(table.shape), tf.int64),
             )
         for variable, gradient in zip(self._gradient_sender.variables, large, strict=True):
             (by_id[id(variable)],) = steps.unflatten(gradient * factor, [variable])

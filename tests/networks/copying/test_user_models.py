@@ -195,11 +195,12 @@ def test_any_model_predicts_and_is_evaluated_with_no_fit(cluster):
     )
 
 
-def test_a_copy_made_under_a_remat_scope_still_rematerializes():
-    with keras.RematScope("activations"):
+def test_a_copy_made_under_a_remat_scope_still_rematerializes(cluster):
+    with keras.RematScope("full"):
         model = compiled(mlp(6))
-    (copy := Blueprint.of(model).instantiate(None)).train_on_batch(X, Y)
-    assert keras_internals.rematerializes(copy.layers[-1])
+    trained = cluster.fit(model, X, Y, epochs=2)
+    assert keras_internals.rematerializes(trained.model.layers[-1])
+    assert trained.history.loss[1] < trained.history.loss[0] and len(trained.predict(X)) == len(X)
 
 
 def scaling_the_loss():

@@ -57,5 +57,5 @@ def test_weights_pass_through_the_scheduler_only_if_there_is_no_other_way(
     monkeypatch.setitem(scheduler.handlers, rpc.HANDLER, measured)
     monkeypatch.setattr(cluster._link, "_direct", direct)
     model = small_model(keras.layers.Dense(512), keras.layers.Dense(512))
-    trained = cluster.fit(model, learnable(60), label="y", epochs=2, batch_size=20)
+    trained = cluster.fit(model, learnable(60), label="y", epochs=2, batch_size=60, mode="sync")
     assert int(trained.model.optimizer.iterations) == 2 and (max(sizes) < 2**18) == direct
