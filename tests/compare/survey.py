@@ -20,6 +20,7 @@ from dtf_lab import DtfError
 
 _MOST_REFUSED = _MOST_INVALID = 1 / 20
 _ENOUGH_FOR_A_SHARE = 20
+_PROGRESS = 25
 
 
 class Invalid(Exception):
@@ -83,6 +84,8 @@ def survey(strategy, numbers, differences):
         case = example(strategy, number)
         verdict, reasons = outcome(differences, case)
         counts[verdict] += 1
+        if counts.total() % _PROGRESS == 0:
+            print(f"\nup to seed {number}: {dict(counts)}", flush=True)
         if verdict != "same":
             print(f"\n{verdict}, seed {number}: {case}", *reasons[:6], sep="\n  - ", flush=True)
         if verdict == "different":

@@ -26,7 +26,8 @@ class _EpochRecorder(keras.callbacks.Callback):
         self.note("train begin", (self.params["epochs"], self.params["steps"]), logs)
 
     def on_epoch_begin(self, epoch, logs=None):
-        self.note("epoch begin", (epoch, len(self.model.history.epoch)), logs)
+        history = getattr(self.model, "history", None)
+        self.note("epoch begin", (epoch, history and len(history.epoch)), logs)
 
     def on_epoch_end(self, epoch, logs=None):
         self.note("epoch end", epoch, logs)
