@@ -58,14 +58,17 @@ def is_refusal(error):
 
 def outcome(differences, case):
     """Return "same", "refused", "invalid" or "different", and the reasons."""
+    found = []
     try:
-        found = list(differences(case))
+        for reason in differences(case):
+            found.append(reason)
     except Invalid as error:
         return "invalid", [_brief(error.__cause__ or error)]
     except Exception as error:
         if os.environ.get("COMPARE_SHRINK") and not is_refusal(error):
             raise
-        return "refused" if is_refusal(error) else "different", [_brief(error)]
+        refused = is_refusal(error) and not found
+        return "refused" if refused else "different", [_brief(error), *found]
     return "different" if found else "same", found
 
 

@@ -174,8 +174,9 @@ def networks(draw, on_arrays):
     if chosen[0].reduction is None:  # Keras cannot add a penalty to a loss for each row.
         middle = tuple(name for name in middle if name not in PENALTIES)
     step = draw(st.sampled_from([None] * 7 + list(own_code.STEPS)))
-    if not all(head.trained for head in chosen) and step == "two optimizers":
-        step = None  # Its second optimizer would get no gradient.
+    optimizer = draw(optimizers)
+    if step == "two optimizers" and (optimizer.wrapper == "multi" or not chosen[-1].trained):
+        step = None  # Keras fails where an optimizer gets none of its gradients.
     return Network(
         style,
         stem,
@@ -186,7 +187,7 @@ def networks(draw, on_arrays):
         style == "functional" or stem == "stateful" or not draw(one_in(3)),
         step,
         several and draw(st.booleans()),
-        draw(optimizers),
+        optimizer,
         draw(st.sampled_from([1] * 6 + [2, 3])),
         on_arrays and stem != "stateful" and draw(one_in(15)),
     )
