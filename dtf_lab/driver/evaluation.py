@@ -38,10 +38,11 @@ class Scoring:
     """
 
     notify: Callable[..., bool] | None = None
+    steps_per_execution: int = 1
     changes: Sequence[Patch] = ()
 
     def __call__(self, remote: RemoteJob, feed: Feed, encoding: Encoding) -> dict[str, Any] | None:
-        self._remote, done = remote, ScoringPass()
+        self._remote, done = remote, ScoringPass(self.steps_per_execution)
         watcher = self if self.notify else None
         done.run(feed, 0, encoding, remote.allocation.workers, remote.perform, watcher)
         self.changes = done.changes

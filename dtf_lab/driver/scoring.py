@@ -28,6 +28,7 @@ class BatchWatcher(Protocol):
 class ScoringPass:
     """What has been scored so far. After a loss, only a dataset's pass goes on from there."""
 
+    steps_per_execution: int = 1
     tally: Tally = Tally()  # noqa: RUF009 (it is frozen)
     steps: int = 0
     has_ended: bool = False
@@ -47,7 +48,7 @@ class ScoringPass:
             return
         if not feed.is_dealt:
             self.tally, self.steps = Tally(), 0
-        feed.begin(number, is_paced=watcher is not None)
+        feed.begin(number, self.steps_per_execution, is_paced=watcher is not None)
         busy = list(workers)
 
         def score(names: list[str], steps: int | None) -> list[Scored]:
@@ -66,20 +67,25 @@ class ScoringPass:
 
     def _watch(self, feed: Feed, workers: list[str], score: Any, watcher: BatchWatcher) -> Tally:
         """Have the workers score one batch each, in turn. Return the last tally."""
-        turns = deque(workers)
-        while turns and feed.has_step([]):
+        turns, most = deque(workers), self.steps_per_execution
+        while feed.has_step([]):
             if feed.is_dealt:
                 watcher.begin_test_batch(self.steps)
-                feed.allow(1)
-            (found,) = score([name := turns.popleft()], 1)
-            if found.steps:
-                turns.append(name)
-                if not feed.is_dealt:  # Only now is it sure that there was a batch.
-                    watcher.begin_test_batch(self.steps)
-                self.steps += 1
-                if watcher.end_test_batch(self.steps - 1, self.tally):
+                feed.allow(most)
+            made = 0
+            while turns and made < most:
+                (found,) = score([name := turns.popleft()], 1)
+                if found.steps:
+                    turns.append(name)
+                    if not (made or feed.is_dealt):  # Only now is it sure that there was a batch.
+                        watcher.begin_test_batch(self.steps)
+                    made += 1
+                elif feed.is_dealt:
                     break
-            elif feed.is_dealt:
+            if not made:
+                break
+            self.steps += most  # As in Keras, a short execution is numbered as a whole one.
+            if watcher.end_test_batch(self.steps - 1, self.tally):
                 break
         feed.allow(2**62)
         return self.tally

@@ -32,7 +32,7 @@ def compile_arguments(model: Any) -> Any:
 
 def compiled_loss(model: Any) -> Any:
     """Return the compiled loss, whose `call` leaves out the regularization."""
-    return model._compile_loss
+    return getattr(model, "_compile_loss", None)
 
 
 def loss_tracker(model: Any) -> Any:

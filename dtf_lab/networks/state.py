@@ -168,9 +168,8 @@ class Division:
 
     obstacle: str = ""  # Why they do not, as a clause about the step.
     in_order: bool = False  # Whether the step must also meet all batches, one after another.
-    is_summed: bool | None = (
-        None  # Whether the loss is a sum over the rows, if a trial has shown it.
-    )
+    has_one_row: bool = False  # Whether the batch was too small for a trial.
+    is_summed: bool | None = None  # Whether a trial has shown the loss to be a sum over the rows.
     batch_metric: str = ""  # A log that would come out otherwise.
 
 

@@ -72,8 +72,8 @@ def _for_whole_batches(options: FitOptions, step: StepFacts, rows: int, present:
         return Choice(
             alone, 1, f"{why}, and it must meet all batches in order", is_named and several
         )
-    if options.mode == "sync":
-        return Choice(alone, 1, f"{why}. mode='local' would use more workers", several)
+    if options.mode == "sync" or (step.division.has_one_row and not options.mode):
+        return Choice(alone, 1, f"{why}. mode='local' would use more workers", is_named and several)
     if options.workers == 1 or not (
         is_named or _step_seconds(step, rows, 1) > _LEAST_LOCAL_SECONDS
     ):

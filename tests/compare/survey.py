@@ -7,6 +7,7 @@ Each example has a seed of its own, so that one can be run again or shrunk witho
 | `COMPARE_PIPELINES`, `COMPARE_PROGRAMS` | How many examples to run. |
 | `COMPARE_LAWS` | How many inputs to compare between Keras and Keras, to check the laws. |
 | `COMPARE_SEED` | The first example's seed. The others follow it. |
+| `COMPARE_ONLY` | Some seeds, with commas between them, to run in place of all others. |
 | `COMPARE_SHRINK` | If set, stop at the first difference and shrink it. |
 """
 
@@ -28,6 +29,8 @@ class Invalid(Exception):
 
 
 def seeds(variable, default):
+    if only := os.environ.get("COMPARE_ONLY"):
+        return [*map(int, only.split(","))]
     first = int(os.environ.get("COMPARE_SEED", 0))
     return range(first, first + int(os.environ.get(variable, default)))
 

@@ -59,13 +59,15 @@ def _earlier_fit(model: Any, source: Source) -> PreviousFit | None:
     return PreviousFit(encoding, [], 0, id_reads.paths_by_column(model, encoding))
 
 
-def _validation(link: Link, data: Any, options: FitOptions) -> tuple[Source | None, dict[str, Any]]:
+def _validation(
+    link: Link, model: Any, data: Any, options: FitOptions
+) -> tuple[Source | None, dict[str, Any]]:
     """Return the validation data, and the options that change with it."""
     held, steps = options.validation_data, options.validation_steps
     if isinstance(held, list) and isinstance(data, tuple) and hasattr(held[-1], "shape"):
         held = tuple(held)  # Keras takes a list for a pair too.
     named = options.validation_batch_size or options.batch_size
-    held, size = keras_inputs.first_steps(held, steps, named, "validation_steps")
+    held, size = keras_inputs.first_steps(model, held, steps, named, "validation_steps")
     pipeline = keras_inputs.pipeline_of(held, False, steps, "validation_steps", options.callbacks)
     source = pipeline or (None if held is None else prepared.source_of(link, held))
     return source, {} if size == named else {"validation_batch_size": size}
@@ -112,7 +114,7 @@ def request_for(
         prepared.require_transform(source, previous.encoding, given.get("transform"), "fit")
     if features := prepared.text_input(model, source, options.feed):
         given["features"] = features
-    validation, changed = _validation(link, data, options)
+    validation, changed = _validation(link, model, data, options)
     given, callbacks = given | changed, model_copy.checked(options.callbacks)
     facts = replace(
         facts,

@@ -145,11 +145,12 @@ def usual_seed(model: Any) -> int:
 
 
 def first_steps(
-    data: Any, steps: int | None, size: int | None, option: str
+    model: Any, data: Any, steps: int | None, size: int | None, option: str
 ) -> tuple[Any, int | None]:
     """Cut arrays to the rows of so many batches. Return them, and the size of a batch."""
     if steps is None or data is None or is_pipeline(data):
         return data, size
     arrays = _in_memory(data, option)
     rows = size or math.ceil(len(nesting.first(arrays)) / steps)  # As in Keras.
+    steps += -steps % getattr(model, "steps_per_execution", 1)  # An execution is never cut short.
     return nesting.mapped(lambda array: array[: steps * rows], arrays), rows

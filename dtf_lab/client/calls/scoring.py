@@ -37,6 +37,7 @@ from dtf_lab.driver.remote import RemoteJob
 from dtf_lab.networks import hub, keras_internals
 from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.state import Patch
+from dtf_lab.networks.tracing.logs import as_in_keras
 from dtf_lab.plan.resolve import KERAS_BATCH
 from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
@@ -83,7 +84,8 @@ def evaluate(
     given: Mapping[str, Any],
     callbacks: Sequence[Any] | None = None,
 ) -> dict[str, Any]:
-    data, size = keras_inputs.first_steps(data, steps, given.get("batch_size"), "steps")
+    network = trained.model if isinstance(trained, TrainedModel) else trained
+    data, size = keras_inputs.first_steps(network, data, steps, given.get("batch_size"), "steps")
     given = {key: one for key, one in {**given, "batch_size": size}.items() if one is not None}
     pipeline = keras_inputs.pipeline_of(data, False, steps, "steps", callbacks)
     allowed = ("batch_size", "seed") if pipeline else tuple(ScoreKeywords.__annotations__)
@@ -135,15 +137,16 @@ def _scored(
         callbacks, model=network, verbose=0, epochs=1, steps=steps
     )
 
-    def notify(hook: str, *args: Any) -> bool:
-        job._caller.ask(partial(getattr(listeners, hook), *args), remote.stop)
+    def notify(hook: str, number: int, logs: dict[str, Any]) -> bool:
+        job._caller.ask(partial(getattr(listeners, hook), number, as_in_keras(logs)), remote.stop)
         return bool(network.stop_evaluating)
 
-    scoring = Scoring(notify if any(map(watching.watches_test_batches, callbacks)) else None)
+    is_watched = any(map(watching.watches_test_batches, callbacks))
+    scoring = Scoring(notify if is_watched else None, network.steps_per_execution)
     job = Job("evaluate", partial(replace(evaluation, measure=scoring).run, remote), remote.stop)
     network.stop_evaluating = False
     listeners.on_test_begin()
-    listeners.on_test_end(logs := job._block())
+    listeners.on_test_end(as_in_keras(logs := job._block()))
     return logs, scoring.changes
 
 

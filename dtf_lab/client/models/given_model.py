@@ -11,6 +11,7 @@ from dtf_lab.client.models import encodings
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.driver.outcome import Outcome
 from dtf_lab.networks import in_place
+from dtf_lab.networks.tracing.logs import as_in_keras
 
 
 class GivenModel:
@@ -40,5 +41,5 @@ def _history(model: Any, outcome: Outcome) -> Any:
     history.set_params({"verbose": 0, "epochs": epochs, "steps": outcome.plan.epoch_batches})
     history.on_train_begin()
     for epoch, logs in enumerate(outcome.history, schedule.initial_epoch):
-        history.on_epoch_end(epoch, logs)
+        history.on_epoch_end(epoch, as_in_keras(logs))
     return history

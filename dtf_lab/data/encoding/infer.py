@@ -10,6 +10,7 @@ from typing import Any
 from dtf_lab.common.errors import ArgumentError, DataError, listing, suggestion
 from dtf_lab.data.encoding import codecs
 from dtf_lab.data.encoding.codecs.base import Column, ColumnRequest, Form, Role
+from dtf_lab.data.encoding.codecs.numbers import Fractions, Number
 from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.spec import Encoding, Field, array_field
 from dtf_lab.data.encoding.statistics import Summary
@@ -110,7 +111,7 @@ def outline(
 
 
 def outline_of_arrays(types: Mapping[Name, Any], natives: Mapping[Name, str]) -> Encoding:
-    """Give each array a tensor as Keras would, but fill its gaps and number a text label."""
+    """Give each array a tensor as Keras would, but number a text label."""
     fields = []
     for name, type_ in types.items():
         if isinstance(type_, DataError):
@@ -119,9 +120,8 @@ def outline_of_arrays(types: Mapping[Name, Any], natives: Mapping[Name, str]) ->
         if native and str(name)[0] != "w" and (is_feature or native != "string"):
             fields.append(array_field(Tensor(name, native, type_.shape)))
         else:
-            fields.append(
-                array_field(Column(name), "matrix" if is_feature and type_.shape else "lone")
-            )
+            column = Column(name) if native or str(name)[0] == "w" else Fractions(name)
+            fields.append(array_field(column, "matrix" if is_feature and type_.shape else "lone"))
     return Encoding(tuple(fields))
 
 
@@ -173,7 +173,9 @@ def complete(
         if isinstance(column, Tensor):
             return column
         question = replace(requests[column.name], role=field.role, form=field.form)
-        return codecs.learn(column.name, summaries[column.name], question)
+        found = codecs.learn(column.name, summaries[column.name], question)
+        is_as_given = isinstance(column, Fractions) and type(found) is Number and not question.task
+        return Fractions(**vars(found)) if is_as_given else found
 
     typed = draft.map_columns(learnt)
     found_ids = {

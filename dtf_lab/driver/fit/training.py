@@ -240,8 +240,8 @@ class Training:
                 epoch = self.hooks.first_epoch + before.position.epoch + 1
                 raise TrainingFailed(
                     f"The weights became NaN or infinite in epoch {epoch}. Lower the learning "
-                    "rate, clip the gradients or scale the inputs. The last finite weights are in "
-                    "this error's `trained`."
+                    "rate, clip the gradients, or scale the inputs and see that they hold no NaN. "
+                    "The last finite weights are in this error's `trained`."
                 )
 
     def _end_epoch(self, epoch: int) -> None:
@@ -288,7 +288,7 @@ class Training:
         assert feed and self._setup.inputs.validation
         remote.link.call(UpdateJob(remote.attempt, rows=self._now.tally.rows, note="validating"))
         if self._scoring is None:
-            self._scoring = ScoringPass()
+            self._scoring = ScoringPass(nodes.info.steps_per_execution)
             self.hooks.notify("on_test_begin", {})
         number, self._validations = self._validations, self._validations + 1
         self._scoring.run(

@@ -161,6 +161,8 @@ class _Writer(cloudpickle.Pickler):
 def _state_of(part: Any, large: set[int]) -> dict[str, Any]:
     """Return a part's attributes to pickle, without the values of the `large` variables."""
     state = {k: v for k, v in vars(part).items() if not k.startswith(_TRACKING) and k != "_reader"}
+    if isinstance(part, keras.Layer):  # The losses of its last call belong to that call's graph.
+        state |= {"_losses": [], "_loss_ids": set()}
     if isinstance(part, keras.Model):
         state |= {name: None for name in _NOT_COPIED if name in state}
     if isinstance(part, keras.Variable):

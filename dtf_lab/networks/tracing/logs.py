@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from dtf_lab.common.overrides import replaced
+from dtf_lab.networks import keras_internals
 
 
 def flat(logs: Any) -> dict[str, Any]:
@@ -21,6 +23,11 @@ def flat(logs: Any) -> dict[str, Any]:
     for name, value in logs.items() if isinstance(logs, Mapping) else ():
         found |= flat(value) if isinstance(value, Mapping) else {name: value}
     return found
+
+
+def as_in_keras(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the logs as callbacks get them: by name, and with arrays in place of lists."""
+    return {k: np.array(v) if isinstance(v, list) else v for k, v in sorted(logs.items())}
 
 
 def scalars(logs: Any) -> dict[str, Any]:
@@ -34,6 +41,28 @@ def _results_of(metric: Any, result: Any) -> dict[str, Any]:
 def all_results(model: Any) -> dict[str, Any]:
     built = (one for one in model.metrics if getattr(one, "built", True))
     return {k: v for one in built for k, v in _results_of(one, one.result()).items()}
+
+
+@contextlib.contextmanager
+def weighing_losses_by_rows(model: Any, rows: Any) -> Iterator[None]:
+    """Keras weighs each output's loss by the batch's rows only if their number is static."""
+
+    def update(metric: Any, value: Any, sample_weight: Any = None) -> Any:
+        return type(metric).update_state(metric, value, rows)
+
+    def weigh() -> None:
+        for metric in loss.metrics:
+            patches.enter_context(replaced(metric, "update_state", partial(update, metric)))
+
+    def build(*args: Any) -> None:
+        type(loss).build(loss, *args)
+        weigh()
+
+    with contextlib.ExitStack() as patches:
+        if (loss := keras_internals.compiled_loss(model)) is not None:
+            patches.enter_context(replaced(loss, "build", build))
+            weigh()
+        yield
 
 
 class LogSources:

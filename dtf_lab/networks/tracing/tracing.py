@@ -21,7 +21,7 @@ from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.sharded_embedding import ROWS, sharded_layers
 from dtf_lab.networks.tracing import custom_steps, embeddings, input_errors
 from dtf_lab.networks.tracing.embeddings import Lookup
-from dtf_lab.networks.tracing.logs import LogSources
+from dtf_lab.networks.tracing.logs import LogSources, weighing_losses_by_rows
 from dtf_lab.networks.tracing.reductions import Reductions
 
 _READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Identity"}
@@ -218,7 +218,7 @@ class Trace:
             step = model.train_step if self._training else model.test_step
             run = partial(custom_steps.eagerly, model, lambda *given: step(self._data(given)))
             return [], run(batch, self._sources), None
-        with self._sources.noting():
+        with self._sources.noting(), weighing_losses_by_rows(model, tf.shape(batch[0])[0]):
             gradients, logs = self._graph_step(self._data(batch))
         return gradients, self._sources.untracked(logs), self.reductions.weight()
 

@@ -145,10 +145,9 @@ class _Trial:
 def try_dividing(trace: Trace, batch: Tensors, workers: int) -> Division:
     """Return what the trial shows. The model is left as it was, but its metrics are not."""
     if len({len(one) for one in batch}) > 1 or len(batch[0]) < 2:
-        return Division(obstacle="its batches do not consist of several rows")
-    rows = min(
-        max(len(batch[0]) // workers, _LEAST_ROWS), _MOST_ROWS
-    )  # No more than must fit anyway.
+        return Division("its batches do not consist of several rows", has_one_row=True)
+    # It takes no more rows than a worker must have room for anyway.
+    rows = min(max(len(batch[0]) // workers, _LEAST_ROWS), _MOST_ROWS)
     batch = [tensor[:rows] for tensor in batch]
     model, ops = trace.model, calls.operations(trace.function)
     if any("clip_by_norm" in op.name or "clip_by_global_norm" in op.name for op in ops):

@@ -78,7 +78,7 @@ class MetricTracker:
         own = {*map(id, self._variables)}
         self.batch_means = [p for p in trace.reductions.batch_means if id(p[0].total.value) in own]
         self._earlier: deque[Tally] = deque(maxlen=_RECENT_REPORTS)
-        self._results, self._reset = _once(trace.metric_results), _once(self._reset_now)
+        self._results, self._reset = _once(trace.metric_results), _once(trace.model.reset_metrics)
 
     def place_of(self, variable: Any) -> int:
         """Return where a tally has a metric's variable."""
@@ -101,10 +101,6 @@ class MetricTracker:
         for variable, old in zip(trace.written, before, strict=True):
             variable.value.assign(old)  # The change comes back once it is shared.
         return gradients, changes, weight
-
-    def _reset_now(self) -> None:
-        for metric in self.trace.metrics:
-            metric.reset_state()
 
     def begin(self, start: Tally | None) -> None:
         """Go on from a tally, or else from nothing.
@@ -138,15 +134,13 @@ class MetricTracker:
         return results
 
     def _assign(self, tally: Tally) -> None:
+        self._reset()  # Also the metrics that only the model's other step changes.
         for variable, value in zip(self._variables, tally.values, strict=True):
             tf_internals.write(variable, np.asarray(value, variable.dtype.as_numpy_dtype))
 
     def results_of(self, tally: Tally) -> dict[str, Any]:
         """Return the logs: floats, or lists where a metric has several values."""
         self._assign(tally)
-        arrays = {name: np.asarray(value, float) for name, value in self._results().items()}
-        values = {
-            name: one.item() if one.size == 1 else one.tolist() for name, one in arrays.items()
-        }
+        values = {name: np.asarray(one, float).tolist() for name, one in self._results().items()}
         values.update(zip(self.trace.plain_logs, tally.last.logs, strict=False))
         return dict(sorted(values.items(), key=lambda item: item[0] != "loss"))

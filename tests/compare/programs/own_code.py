@@ -52,7 +52,7 @@ class Highest(keras.Metric):
         self.value.assign(ops.maximum(self.value, ops.max(ops.abs(y_pred))))
 
     def result(self):
-        return self.value
+        return self.value + 0  # Keras would log the variable itself, which validation then changes.
 
 
 class Totals(keras.Metric):

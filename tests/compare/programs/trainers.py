@@ -1,21 +1,45 @@
 """The two ways to run a program. Only these calls differ between them."""
 
+import contextlib
 import os
 import signal
 import threading
+from unittest import mock
 
 import keras
 import numpy as np
+from keras.src.trainers.compile_utils import CompileLoss
 
 from tests.support import until
 
 WORKERS = 3
 
 
+@contextlib.contextmanager
+def _output_losses_by_rows():
+    """Mend the one slip of Keras's that the manual lists: it counts a short batch as one row."""
+    call_loss, update, rows = CompileLoss._call_loss, keras.metrics.Mean.update_state, []
+
+    def noting(self, loss, y_true, y_pred, *rest):
+        rows.append(keras.ops.shape(y_pred)[0])
+        return call_loss(self, loss, y_true, y_pred, *rest)
+
+    def weighing(self, values, sample_weight=None):
+        return update(self, values, rows[-1] if self.name.endswith("_loss") else sample_weight)
+
+    with (
+        mock.patch.object(CompileLoss, "_call_loss", noting),
+        mock.patch.object(keras.metrics.Mean, "update_state", weighing),
+    ):
+        yield
+
+
 class PlainKeras:
+    @_output_losses_by_rows()
     def fit(self, program, model, arguments, options):
         return model.fit(*arguments, **options)
 
+    @_output_losses_by_rows()
     def evaluate(self, model, *arguments, **options):
         return model.evaluate(*arguments, **options)
 

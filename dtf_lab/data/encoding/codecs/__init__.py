@@ -12,7 +12,7 @@ from dtf_lab.data.encoding.codecs.categories import Category, ClassLabel, String
 from dtf_lab.data.encoding.codecs.ids import HashedIds, Ids
 from dtf_lab.data.encoding.codecs.image import Image
 from dtf_lab.data.encoding.codecs.ngrams import Ngrams
-from dtf_lab.data.encoding.codecs.numbers import Number, PaddedNumbers, RobustNumber
+from dtf_lab.data.encoding.codecs.numbers import Fractions, Number, PaddedNumbers, RobustNumber
 from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.columns import Values
 from dtf_lab.data.encoding.statistics import Summary
@@ -31,6 +31,7 @@ _BY_NAME: dict[str, type[Column]] = {
     "strings": Strings,
     "category": Category,
     "tensor": Tensor,
+    "fractions": Fractions,
     "robust": RobustNumber,
     "number": Number,
 }

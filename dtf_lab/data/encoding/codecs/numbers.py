@@ -178,6 +178,9 @@ class Number(Column):
                 some = extremes(values[:: len(values) // _SAMPLED + 1])
                 place.seen[self.name] = Moments(len(values), total / len(values), 0.0, *some)
             return False
+        return self._needs_filling(values, place)
+
+    def _needs_filling(self, values: Array, place: Place) -> bool:
         refuse_infinities(self.name, values)
         if not np.isnan(values).any():
             return False
@@ -209,7 +212,7 @@ class Number(Column):
         if values.dtype == np.float32 or values.dtype.itemsize < 4:
             return
         largest = max(abs(float(values.min())), abs(float(values.max())))
-        if largest > float(np.finfo(np.float32).max):
+        if float(np.finfo(np.float32).max) < largest < np.inf:
             raise DataError(
                 f"Column {name!r} holds {largest:g}, too large for float32. Rescale it."
             )
@@ -242,6 +245,28 @@ class Number(Column):
             return values
         values = values / SECONDS_IN_A_DAY if self.kind == "date" else values
         return tf.cast(self.features(values, tf.experimental.numpy), tf.float32)
+
+
+@dataclass(frozen=True)
+class Fractions(Number):
+    """An array for the user's own model. As in Keras, NaN and infinities reach that model."""
+
+    @classmethod
+    def summarise(cls, sample: Sample) -> None:
+        return None
+
+    @classmethod
+    def learn(cls, name: Name, summary: Summary, question: ColumnRequest) -> None:
+        return None
+
+    def mean_request(self) -> None:
+        return None
+
+    def filled(self, values: Any, xp: Any, gaps: bool) -> Any:
+        return values
+
+    def _needs_filling(self, values: Array, place: Place) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

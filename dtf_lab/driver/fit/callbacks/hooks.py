@@ -25,6 +25,7 @@ from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.optimizing import schedules
 from dtf_lab.networks.sharded_embedding import hold_tables
 from dtf_lab.networks.state import Tally, patched
+from dtf_lab.networks.tracing.logs import as_in_keras
 from dtf_lab.plan.plan import Plan
 
 
@@ -47,6 +48,7 @@ class Hooks:
         self._memory: CallbackMemory | None = None
         self._callbacks: Callbacks | None = None
         self._begun_epoch, self._batch, self._begun_batch = -1, 0, -1
+        self._last_logs: dict[str, Any] = {}  # An epoch's, without what callbacks have added.
         self.per_test_batch = any(map(watching.watches_test_batches, self._given))
 
     @property
@@ -108,8 +110,9 @@ class Hooks:
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         """Callbacks may add to the `logs`."""
-        self.notify("on_epoch_end", self.first_epoch + epoch, logs)
-        logs.update({name: _plain(value) for name, value in logs.items()})
+        self._last_logs, shown = dict(logs), as_in_keras(logs)
+        self._notify("on_epoch_end", self.first_epoch + epoch, shown)
+        logs.update({name: _plain(value) for name, value in shown.items()})
         if self.first_epoch + epoch in best_epochs(self._given):
             self._state.update(best_tables=self._state.now.tables)
 
@@ -119,10 +122,14 @@ class Hooks:
         callbacks, history = self._shown(), self._state.now.history
         for optimizer in variables.optimizers_of(callbacks.model).values():
             optimizer.finalize_variable_values(keras_internals.optimized(optimizer))
-        self._call(callbacks, "on_train_end", dict(history[-1]) if history else {})
+        self._call(callbacks, "on_train_end", as_in_keras(self._last_logs or (history or [{}])[-1]))
         self._state.update(state=patched(self._state.now.state, callbacks.changes()))
 
     def notify(self, hook: str, *args: Any) -> None:
+        """The last argument is the logs."""
+        self._notify(hook, *args[:-1], as_in_keras(args[-1]))
+
+    def _notify(self, hook: str, *args: Any) -> None:
         if not self._given:
             return
         self._call(callbacks := self._shown(), hook, *args)
