@@ -59,7 +59,8 @@ def used_by(function: Any) -> list[Any]:
 
 def _reachable(model: Any) -> Iterator[Any]:
     """Yield what the model reaches by attributes and code, skipping metrics and other models."""
-    layer_ids = {id(layer) for layer in keras_internals.all_layers(model)}
+    is_model = isinstance(model, keras.Layer)  # Or else it is an optimizer.
+    layer_ids = {id(layer) for layer in keras_internals.all_layers(model)} if is_model else ()
     pending: list[Any] = [model, keras_internals.compile_arguments(model)]
     seen: dict[int, Any] = {}
     for item in pending:
@@ -90,6 +91,14 @@ def untracked_variables(model: Any) -> list[Any]:
     ids = {id(variable.value) for variable in (*model.variables, *model.metrics_variables, *slots)}
     untracked = [_as_keras(one) for one in found if isinstance(one, tf.Variable | keras.Variable)]
     return list({id(v.value): v for v in untracked if id(v.value) not in ids}.values())
+
+
+def untracked_slots(optimizer: Any) -> list[Any]:
+    """Return the variables that an optimizer holds and does not list, as a wrapped Nadam does."""
+    known = (*optimizer.variables, *keras_internals.optimized(optimizer))
+    ids = {id(getattr(variable, "value", variable)) for variable in known}
+    held = (one for one in _reachable(optimizer) if isinstance(one, tf.Variable | keras.Variable))
+    return [one for one in map(_as_keras, held) if id(one.value) not in ids]
 
 
 def _as_keras(variable: Any) -> Any:

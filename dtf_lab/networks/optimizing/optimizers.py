@@ -14,6 +14,7 @@ from dtf_lab.networks import keras_internals
 from dtf_lab.networks.inspecting import variables
 
 _ELEMENTWISE = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax Nadam Ftrl Lion"
+_MULTI = keras.optimizers.MultiOptimizer
 
 
 def leaves(optimizer: Any) -> list[Any]:
@@ -126,6 +127,9 @@ def apply(optimizer: Any, updates: Sequence[tuple[Any, Any]], summed: bool = Tru
             if summed:
                 gradient = tf.math.unsorted_segment_sum(values, ids, variable.shape[0])
         dense.append((gradient, variable))
+    if dense and isinstance(getattr(optimizer, "inner_optimizer", optimizer), _MULTI):
+        found = {id(variable): gradient for gradient, variable in dense}  # It wants every weight.
+        dense = [(found.get(id(one)), one) for one in keras_internals.optimized(optimizer)]
     if dense:
         with fused(optimizer):
             optimizer.apply_gradients(dense)

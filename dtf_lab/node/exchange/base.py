@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import contextlib
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dtf_lab.networks import tensors, tf_internals
-from dtf_lab.networks.inspecting import variables
+from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.optimizing import optimizers
 from dtf_lab.networks.state import OPTIMIZER, NodeInfo, Patch, Round, State, TrainerSetup
 from dtf_lab.networks.tracing import tracing
@@ -116,9 +117,14 @@ class Exchange:
                 self._changed |= {id(v): mask for v in (table, *self.slots_of(table))}
             self._changed[id(table)][ids] = True
 
+    @functools.cached_property
+    def _untracked_slots(self) -> list[Any]:
+        every = variables.optimizers_of(self.trace.model).values()
+        return [variable for one in every for variable in user_code.untracked_slots(one)]
+
     def changing(self) -> set[str]:
         """Return the names of the state's arrays that a step may change."""
-        slots = variables.slots_of(self.trace.model)
+        slots = [*variables.slots_of(self.trace.model), *self._untracked_slots]
         seeds = variables.seed_states(self.trace.model).values()
         ids = {*map(id, [*self.trace.with_gradients, *self.trace.written, *slots, *seeds])}
         return {name for name, variable in self.state.items() if id(variable) in ids}

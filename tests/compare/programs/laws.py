@@ -1,9 +1,11 @@
 """What must hold between a program's run under Keras and its run on a cluster."""
 
+import contextlib
 import itertools
 
 import numpy as np
 
+from dtf_lab.common.errors import TrainingFailed
 from tests.compare.programs.heads import PER_PART
 from tests.compare.programs.program import Table
 from tests.compare.programs.running import run, scores
@@ -116,12 +118,22 @@ def _lines(seen):
     return sum("loss" in line for line in seen.printed.splitlines())
 
 
+def _with_nan(program, trainer):
+    """Where Keras trains on with NaN in its weights, a fit may fail instead."""
+    with contextlib.suppress(TrainingFailed):
+        if all(np.isfinite(one).all() for one in run(program, trainer).fits[-1].weights):
+            yield "weights: they are finite, where Keras's are not"
+
+
 def differences(program, trainer):
     """Yield a sentence for each way in which the trainer departs from Keras."""
     try:
         theirs = run(program, PlainKeras())
     except Exception as error:
         raise Invalid from error
+    if not all(np.isfinite(one).all() for one in theirs.fits[-1].weights):
+        yield from _with_nan(program, trainer)
+        return
     ours = run(program, trainer)
     for number, (wanted, found) in enumerate(zip(theirs.fits, ours.fits, strict=True)):
         yield from ("second fit, " * number + one for one in _fit(program, wanted, found))

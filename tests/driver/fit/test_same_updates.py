@@ -133,3 +133,52 @@ def test_costly_maps_run_on_every_worker_and_once_for_each_row(cluster):
     cluster.fit(model := dense(), data)
     assert_same_weights(model, plain)
     until(lambda: np.subtract(counts(), before).tolist() == [36, 32, 32])
+
+
+def two_heads(optimizer, second_loss):
+    hidden = layers.Dense(4, "tanh")(given := keras.Input((4,)))
+    model = keras.Model(given, [layers.Dense(1, name=name)(hidden) for name in "ab"])
+    model.compile(optimizer, ["mse", second_loss])
+    return model
+
+
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_a_multi_optimizer_trains_a_model_with_an_output_that_has_no_loss(cluster):
+    def make():
+        rule = keras.optimizers.OptimizerMap(
+            keras.optimizers.SGD(0.05), {".*bias": keras.optimizers.Adam()}
+        )
+        return two_heads(keras.optimizers.MultiOptimizer(rule), None)
+
+    both(cluster, make, (X, [Y, Y]), workers=2)
+
+
+def test_each_outputs_loss_is_the_mean_over_all_rows(cluster):
+    model = two_heads("sgd", "mae")
+    scores = cluster.evaluate(model, X, [Y, Y], batch_size=33)
+    assert scores["b_loss"] == pytest.approx(np.abs(model(X)[1] - Y).mean(), 1e-5)
+
+
+def test_a_second_fit_goes_on_with_what_a_wrapped_optimizer_does_not_list(cluster):
+    def fitted_twice(fit):
+        keras.utils.set_random_seed(0)
+        model = dense()
+        model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Nadam(0.05)), "mse")
+        for _ in range(2):
+            fit(model, X[:32], Y[:32], **OPTIONS)
+        return model
+
+    assert_same_weights(fitted_twice(cluster.fit), fitted_twice(keras.Model.fit), 1e-4)
+
+
+def test_nan_in_arrays_reaches_a_model_that_deals_with_it(cluster):
+    def where_known(y_true, y_pred):
+        return ops.square(ops.where(ops.isnan(y_true), y_pred, y_true) - y_pred)
+
+    def make():
+        fill = layers.Lambda(lambda x: ops.where(ops.isnan(x), 5.0, x))
+        model = keras.Sequential([keras.Input((4,)), fill, layers.Dense(1)])
+        model.compile("sgd", where_known)
+        return model
+
+    both(cluster, make, (np.where(X > 1, np.nan, X), np.where(Y > 1, np.nan, Y)), workers=2)
