@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
+import random
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
@@ -12,7 +14,7 @@ from typing import Any
 
 import s3fs
 
-from benchmarks.hosts import end, free_port
+from benchmarks.hosts import end
 
 SECRET = "dummy-secret-key"
 
@@ -27,6 +29,14 @@ def _writable(store: Any) -> bool:
     return False
 
 
+def _quiet_ports() -> Iterator[int]:
+    """Yield free ports below those that the kernel hands out, so that they stay free a while."""
+    for port in random.Random().sample(range(20_000, 30_000), 1000):
+        with contextlib.suppress(OSError):
+            socket.create_server(("127.0.0.1", port)).close()
+            yield port
+
+
 @contextlib.contextmanager
 def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
     """Yields the `storage_options` of a SeaweedFS server that has the bucket `lab`."""
@@ -35,7 +45,8 @@ def s3_server(weed: str, folder: Path) -> Iterator[dict[str, str]]:
     (folder / "users.json").write_text(json.dumps({"identities": [user]}))
     usage = subprocess.run([weed, "server", "-h"], capture_output=True, text=True).stderr
     parts = ("master", "volume", "filer", "s3")
-    ports = {f"{part}.port{kind}": free_port() for part in parts for kind in ("", ".grpc")}
+    names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
+    ports = dict(zip(names, _quiet_ports(), strict=False))
     unused = {name: 0 for name in ("s3.port.iceberg", "s3.port.lance") if f"-{name}" in usage}
     flags: dict[str, object] = {
         "ip": "127.0.0.1",

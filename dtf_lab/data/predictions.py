@@ -125,9 +125,7 @@ class PartitionPredictor:
         index = first.index if isinstance(first, pd.DataFrame) else pd.RangeIndex(len(first))
         parts = []
         for values, output in zip(arrays, self.outputs, strict=True):
-            is_half = (
-                values.dtype.kind in "fV" and values.itemsize < 4
-            )  # pandas hardly takes those.
+            is_half = values.dtype.kind in "fV" and values.itemsize < 4  # Too few for pandas.
             values = values.astype(np.float32) if is_half else values
             values = values.reshape(-1, len(output.columns))
             if np.ma.isMaskedArray(values):

@@ -185,9 +185,7 @@ class StepFacts:
     work: float | None = None  # The multiplications for each row, once the step has been traced.
     shared_bytes: int = 0  # What the workers would sum in each step.
     on_gpu: bool = False
-    normalizes: bool = (
-        False  # Whether it takes statistics over the rows, as BatchNormalization does.
-    )
+    normalizes: bool = False  # Whether it has a BatchNormalization that is trained.
     division: Division = Division()
 
 

@@ -84,9 +84,7 @@ def resolve(given: Mapping[str, Any], model: Model, facts: Facts) -> Plan:
     schedule = _schedule(options, pace, max(data.rows / batch_rows / side_by_side, 1), facts)
     if mode == "ps":
         schedule = replace(schedule, peak_rate=min(_UNHARMED_BY_LAG / workers, 1))
-    steps = math.ceil(
-        data.rows / batch_rows / (1 if mode == "sync" else workers)
-    )  # Of each worker.
+    steps = math.ceil(data.rows / batch_rows / (1 if mode == "sync" else workers))  # By worker.
     updates = steps * schedule.epochs * (workers if mode == "ps" else 1)
     size = FitSize(
         data, batch_rows * side_by_side, updates if schedule.rate_control == "optimizer" else None

@@ -118,9 +118,7 @@ class JobStatus:
     least_progress: float = 0.0  # Its progress by its time limit, or by its trials or folds.
     why: str = ""  # Why it stopped early, if it did.
     steps: Mapping[str, float] = field(default_factory=dict)  # The seconds of each start-up step.
-    spent: Mapping[str, TimeSpent] = field(
-        default_factory=dict
-    )  # By worker, since the first epoch.
+    spent: Mapping[str, TimeSpent] = field(default_factory=dict)  # By worker, in all epochs.
     pruned: bool = False  # Whether it is a trial that its search ended early.
     plan: str = ""  # Which mode and how many workers were chosen, why, and what would use more.
 

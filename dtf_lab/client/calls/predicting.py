@@ -9,7 +9,7 @@ import keras
 
 from dtf_lab.client.calls import keras_inputs
 from dtf_lab.client.calls.arguments import PredictArguments
-from dtf_lab.client.calls.scoring import _encoding_for, _require_trained
+from dtf_lab.client.calls.scoring import network_encoding, require_trained
 from dtf_lab.client.models import keras_predict
 from dtf_lab.client.models.runners import DaskRunner, as_inputs
 from dtf_lab.client.models.trained import TrainedModel, history_frame
@@ -42,7 +42,7 @@ def predict(link: Link, trained: Any, data: Any, given: PredictArguments) -> Any
         raise ArgumentError("keep needs a dataframe as the result. Leave it or as_array out.")
     is_keras = isinstance(trained, keras.Model)
     if keras_inputs.is_pipeline(data) or keras_predict.yields_batches(data):
-        network = trained if is_keras else _require_trained(trained).model
+        network = trained if is_keras else require_trained(trained).model
         encoding = None if is_keras else trained._encoding
         found = keras_predict.of_batches(network, encoding, data, options, batching)
         return keras_predict.on_dask(found)
@@ -50,6 +50,6 @@ def predict(link: Link, trained: Any, data: Any, given: PredictArguments) -> Any
     if is_keras:
         feed = FeedOptions.parse({"transform": options.transform})
         kept = column_list("keep", options.keep)
-        encoding = _encoding_for(link, trained, as_inputs(trained, None, data), feed, kept)
+        encoding = network_encoding(link, trained, as_inputs(trained, None, data), feed, kept)
         trained = TrainedModel(trained, _with_gaps_kept(encoding), history_frame([]))
-    return _require_trained(trained)._predict(data, options, DaskRunner(link, trained, batching))
+    return require_trained(trained)._predict(data, options, DaskRunner(link, trained, batching))

@@ -43,7 +43,7 @@ from dtf_lab.protocol.records import NodeRequest
 from dtf_lab.protocol.status import WORKER
 
 
-def _require_trained(trained: Any) -> TrainedModel:
+def require_trained(trained: Any) -> TrainedModel:
     if not isinstance(trained, TrainedModel):
         raise ArgumentError(
             f"Expected a Keras model, or what fit or load returns, not {type(trained).__name__}."
@@ -51,7 +51,7 @@ def _require_trained(trained: Any) -> TrainedModel:
     return trained
 
 
-def _encoding_for(
+def network_encoding(
     link: Link, network: Any, data: Any, options: FeedOptions, kept: Sequence[Name] = ()
 ) -> Encoding:
     """Return the encoding that a Keras model was trained with, or else find one."""
@@ -93,10 +93,10 @@ def evaluate(
     if (given_model := trained if isinstance(trained, keras.Model) else None) is not None:
         if not trained.compiled:
             raise ArgumentError("The model is not compiled. Call model.compile(loss=...) first.")
-        encoding = pipeline.encoding if pipeline else _encoding_for(link, trained, data, options)
+        encoding = pipeline.encoding if pipeline else network_encoding(link, trained, data, options)
         trained = TrainedModel(trained, encoding, history_frame([]))
     if pipeline:
-        blueprint = _require_trained(trained)._blueprint(trains=False)
+        blueprint = require_trained(trained)._blueprint(trains=False)
         evaluation = Evaluation(blueprint, pipeline.encoding, pipeline, options, steps)
     else:
         evaluation = _of_rows(link, trained, data, {**given, "shuffle": False}, "evaluate")
@@ -160,7 +160,7 @@ def explain(link: Link, trained: Any, data: Any, transform: Transform) -> Import
 def _of_rows(
     link: Link, trained: Any, data: Any, given: Mapping[str, Any], call: str
 ) -> Evaluation:
-    encoding, model = _require_trained(trained)._encoding, trained._plan.model
+    encoding, model = require_trained(trained)._encoding, trained._plan.model
     is_large = hub.preprocesses(trained.model) or any(f.form == "image" for f in encoding.fields)
     is_as_in_keras = encoding.fields[0].nested and call == "evaluate"
     options = FeedOptions.parse(

@@ -52,9 +52,8 @@ def open_view(
                 "them with the same model, as in prepare(data, model=tabular())."
             )
         if source.can_serve(options, request):
-            order = order or new_order(
-                replace(options, transform=None), seed
-            )  # It has been applied.
+            # Their transform has been applied.
+            order = order or new_order(replace(options, transform=None), seed)
             view = View.of(source.rows(engine), options, order, group_bytes)
             return replace(view, split=request.holdout.split(view.epoch_rows), prepared=True)
         options = replace(options, transform=options.transform or source.options.transform)

@@ -247,9 +247,8 @@ class Training:
     def _end_epoch(self, epoch: int) -> None:
         state, schedule, began = self.state, self._schedule, time.monotonic()
         is_dealt = self._attempt.training.is_dealt
-        if not (
-            self._now.tally.rows or (is_dealt and epoch)
-        ):  # Keras goes on if a dataset runs dry.
+        # Keras goes on if a dataset runs dry.
+        if not (self._now.tally.rows or (is_dealt and epoch)):
             raise DataError(limits.no_rows("train on", self._setup.inputs.training.encoding))
         state.average_unseen()
         share = None if self.tables else schedule.share_in_average(epoch)

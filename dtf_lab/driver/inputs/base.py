@@ -27,9 +27,7 @@ class FeedOrder:
     batch_size: int
     flexible: bool = False  # Whether workers may take over each other's rows.
     is_divided: bool = False  # Whether each worker takes a part of every batch.
-    as_one_worker: bool = (
-        False  # Whether to make the batches that one worker would, where that is cheap.
-    )
+    as_one_worker: bool = False  # Whether to make the batches of a lone worker, if that is cheap.
     defers_maps: bool = True  # Whether the workers are to share a dataset's costly maps.
 
 
@@ -37,9 +35,7 @@ class Feed:
     """An input as the workers of one attempt read it, by its `name`."""
 
     name: str
-    is_dealt = (
-        False  # Whether the driver deals its batches, and so only this process has its place.
-    )
+    is_dealt = False  # Whether the driver deals its batches, and so alone knows its place.
 
     def read_ahead(self, epoch: int) -> None:
         """Allow data up to this epoch to be prepared before it is needed."""

@@ -25,9 +25,7 @@ class Reductions:
 
     def __init__(self) -> None:
         self._kinds: set[str] = set()
-        self._weights: list[
-            Any
-        ] = []  # The divisors of those losses that do not divide by the rows.
+        self._weights: list[Any] = []  # The divisors of losses that do not divide by the rows.
         self.batch_means: list[tuple[Any, bool]] = []
         self.is_by_rows = self.is_uniform = True
 

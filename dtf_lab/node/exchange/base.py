@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import contextlib
+import functools
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -122,9 +122,7 @@ class BatchQueue:
         return number, batch
 
     def _apply_maps(self, batch: Tensors) -> Tensors:
-        if not hasattr(
-            self._maps, "call"
-        ):  # Threads that shared seeds could draw the same numbers.
+        if not hasattr(self._maps, "call"):  # Each thread draws from seeds of its own.
             salt = (*self._setup.salt, self._rank, next(self._threads))
             self._maps.call = deferred_maps.compiled(self._setup.maps, salt)
         return self._maps.call(batch)

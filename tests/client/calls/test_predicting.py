@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from dtf_lab import TrainedModel
-from dtf_lab.client.calls.scoring import _encoding_for
+from dtf_lab.client.calls.scoring import network_encoding
 from dtf_lab.client.models.trained import history_frame
 from dtf_lab.data.options import FeedOptions
 from dtf_lab.data.sources.dask_collections import aligned_arrays
@@ -27,7 +27,7 @@ def applying(function, shape=(3,), dtype="float32"):
 
 
 def as_trained(cluster, model, data, **options):
-    encoding = _encoding_for(cluster._link, model, data, FeedOptions.parse(options))
+    encoding = network_encoding(cluster._link, model, data, FeedOptions.parse(options))
     return TrainedModel(model, encoding, history_frame([]))
 
 
