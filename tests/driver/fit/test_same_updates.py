@@ -182,3 +182,14 @@ def test_nan_in_arrays_reaches_a_model_that_deals_with_it(cluster):
         return model
 
     both(cluster, make, (np.where(X > 1, np.nan, X), np.where(Y > 1, np.nan, Y)), workers=2)
+
+
+def test_a_rate_that_a_callback_has_lowered_is_no_new_setting_for_the_checkpoint(cluster, tmp_path):
+    (model := dense()).compile(keras.optimizers.SGD(0.1), "mse")
+    halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rate / 2)
+    options = OPTIONS | {"callbacks": [halve], "checkpoint_dir": tmp_path}
+    first = cluster.fit(model, X, Y, **options)
+    with pytest.warns(UserWarning, match="nothing is trained now"):
+        cluster.fit(model, X, Y, **options)
+    assert_same_weights(model, first.model)
+    assert model.optimizer.learning_rate.numpy() == pytest.approx(0.025)

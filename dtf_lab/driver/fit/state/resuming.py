@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from dtf_lab.common.errors import DataError
 from dtf_lab.common.logs import warn
 from dtf_lab.data.tables.table import Table
@@ -49,13 +51,18 @@ def resumed(stored: Checkpoint, built: Checkpoint, rate: str | None) -> Checkpoi
     Args:
         rate: The name of the learning rate in the state. A new setting for it wins.
     """
-    _announce(stored, built)
     # The same signature means the same variables in the same order.
     names = dict(zip(stored.state, built.state, strict=False))
-    as_built = {names[name] for name in stored.frozen}
     then, now = stored.identity.settings, built.identity.settings
-    if rate and any(then.get(k, now[k]) != now[k] for k in now if k.endswith("learning_rate")):
-        as_built.add(rate)
+    rates = {
+        k: then[k] for k in now if k.endswith("learning_rate") and then.get(k, now[k]) != now[k]
+    }
+    reached = (stored.state[old] for old, new in names.items() if new == rate)
+    if rate and np.array_equal(next(reached, None), built.state[rate]):
+        # A callback of that very fit has left the user's optimizer at this rate.
+        built, rates = replace(built, identity=replace(built.identity, settings=now | rates)), {}
+    _announce(stored, built)
+    as_built = {names[name] for name in stored.frozen} | ({rate} if rate and rates else set())
 
     def renamed(state: State) -> State:
         found = {names[name]: values for name, values in state.items()}
