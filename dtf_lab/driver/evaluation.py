@@ -40,12 +40,13 @@ class Scoring:
     notify: Callable[..., bool] | None = None
     steps_per_execution: int = 1
     changes: Sequence[Patch] = ()
+    tally: Tally = field(default_factory=Tally)
 
     def __call__(self, remote: RemoteJob, feed: Feed, encoding: Encoding) -> dict[str, Any] | None:
         self._remote, done = remote, ScoringPass(self.steps_per_execution)
         watcher = self if self.notify else None
         done.run(feed, 0, encoding, remote.allocation.workers, remote.perform, watcher)
-        self.changes = done.changes
+        self.changes, self.tally = done.changes, done.tally
         return self._results(done.tally) if done.tally.rows else None
 
     def _results(self, tally: Tally) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.tables.table import Table
 from dtf_lab.models import ensemble
 from dtf_lab.networks.report import Report
-from dtf_lab.networks.state import State, assign
+from dtf_lab.networks.state import State, Tally, assign
 from dtf_lab.plan.plan import Plan
 
 
@@ -23,6 +23,7 @@ class Outcome:
     report: Report
     members: tuple[Outcome, ...] = ()  # Those that an ensemble averages.
     study: Any = None  # A search's, beside its best model.
+    metrics: Tally = field(default_factory=Tally)  # Those of the last epoch or its validation.
 
     @property
     def nbytes(self) -> int:

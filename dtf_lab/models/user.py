@@ -34,7 +34,7 @@ class UserModel(Model):
         return Continuation(UserModel(plain_loss=self.plain_loss), trained.network, [start])
 
 
-def as_model(given: Any) -> tuple[Model, Blueprint]:
+def as_model(given: Any, reseeds: bool = False) -> tuple[Model, Blueprint]:
     """Return the `Model` for what the user passed to `fit`, and what its training starts from."""
     import keras
 
@@ -45,7 +45,7 @@ def as_model(given: Any) -> tuple[Model, Blueprint]:
     if isinstance(given, Model):
         return given, Blueprint()
     if isinstance(given, keras.Model):
-        return UserModel(), Blueprint.of(given)
+        return UserModel(), Blueprint.of(given, reseeds=reseeds)
     if type(given).__module__.startswith("tf_keras"):
         raise ArgumentError("fit trains Keras 3 models. Train a tf_keras model with run.")
     if not callable(given) or isinstance(given, keras.Layer):

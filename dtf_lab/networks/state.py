@@ -113,12 +113,15 @@ class Tally:
     rows: int = 0
     values: list[NDArray[Any]] = field(default_factory=list)
     last: LastBatch = LastBatch()
+    owners: tuple[str, ...] = ()  # For each value, the name of its metric.
 
     def __add__(self, other: Tally) -> Tally:
         values = self.values or other.values
         if self.values and other.values:
             values = [a + b for a, b in zip(self.values, other.values, strict=True)]
-        return Tally(self.rows + other.rows, values, self.last + other.last)
+        return Tally(
+            self.rows + other.rows, values, self.last + other.last, self.owners or other.owners
+        )
 
     def __sub__(self, earlier: Tally) -> Tally:
         pairs = zip(self.values, earlier.values, strict=True)

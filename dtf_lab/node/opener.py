@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable
 from typing import Any
 
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed.messages import FillQueue
 from dtf_lab.data.tables.table import Table
+from dtf_lab.networks import tensors
 from dtf_lab.networks.copying.blueprint import Blueprint
+from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.state import NodeInfo, PipelineSetup, StepFacts, TrainerSetup
 from dtf_lab.networks.tracing import id_reads, tracing
 from dtf_lab.networks.training.messages import (
@@ -26,6 +29,7 @@ from dtf_lab.node.ps.server import ParameterServer
 from dtf_lab.node.trainer import Trainer
 from dtf_lab.node.training.batch_queue import BatchQueue
 from dtf_lab.node.training.scorer import Scorer
+from dtf_lab.node.training.seeds import WorkerSeeds
 from dtf_lab.node.user_code import handle, remote_queues
 from dtf_lab.node.user_code.handle import Node
 from dtf_lab.node.user_code.strategies import StrategyPatches
@@ -122,4 +126,10 @@ class Opener:
     def open_scorer(self, blueprint: Blueprint, encoding: Encoding, keeps_writes: bool) -> None:
         trace = tracing.build(blueprint, encoding, 0, training=False)
         reads = id_reads.find(trace.model, encoding)
-        self._context.session = Scorer(self._context, trace, reads, keeps_writes=keeps_writes)
+        if not keeps_writes:  # Dropout that stays on must not draw the same on several workers.
+            states = [tensors.current(one) for one in variables.seed_states(trace.model).values()]
+            seed = zlib.crc32(b"".join([self._context.spec.name.encode(), *map(bytes, states)]))
+            WorkerSeeds(trace.model, seed, 0, continues=False).begin_epoch(0)
+        self._context.session = Scorer(
+            self._context, trace, reads, keeps_writes=keeps_writes, reports_seeds=True
+        )

@@ -63,8 +63,8 @@ def _for_whole_batches(options: FitOptions, step: StepFacts, rows: int, present:
     several = (options.workers or present) > 1
     if step.applies_updates and (options.mode == "ps" or (options.mode == "sync" and several)):
         raise ArgumentError(
-            f"mode={options.mode!r} makes one update in a step, with one optimizer, and this "
-            "train_step makes more. Use mode='local'."
+            f"mode={options.mode!r} makes one update at the end of a step, with one optimizer. "
+            "This train_step makes more, or uses the weights afterwards. Use mode='local'."
         )
     is_named = bool(options.workers or options.mode)
     alone = "local" if step.applies_updates else options.mode or "sync"

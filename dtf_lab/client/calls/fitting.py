@@ -89,7 +89,7 @@ def request_for(
         kind, starts = going_on.model, going_on.starts
         facts = replace(facts, previous=model._plan, members=len(starts))
     else:
-        kind, start = as_model(model)
+        kind, start = as_model(model, reseeds=given.get("seed") is not None)
         starts = [start]
     asked = FitOptions.parse(with_inherited(given, facts))
     folder = asked.checkpoint_dir

@@ -34,9 +34,8 @@ from dtf_lab.driver.feed.opening import with_own_weights
 from dtf_lab.driver.fit.callbacks import model_copy, watching
 from dtf_lab.driver.link import Link
 from dtf_lab.driver.remote import RemoteJob
-from dtf_lab.networks import hub, keras_internals
+from dtf_lab.networks import hub, keras_internals, metric_objects
 from dtf_lab.networks.inspecting import user_code, variables
-from dtf_lab.networks.state import Patch
 from dtf_lab.networks.tracing.logs import as_in_keras
 from dtf_lab.plan.resolve import KERAS_BATCH
 from dtf_lab.protocol.records import NodeRequest
@@ -104,10 +103,11 @@ def evaluate(
             encoding = with_own_weights(evaluation.encoding, evaluation.source)
             evaluation = replace(evaluation, encoding=encoding)
     evaluation = replace(evaluation, as_one_worker=True)
-    logs, changes = _scored(link, trained.model, evaluation, model_copy.checked(callbacks))
-    if changes and given_model is not None:  # As in Keras, a stateful layer keeps what it has met.
+    logs, scoring = _scored(link, trained.model, evaluation, model_copy.checked(callbacks))
+    if given_model is not None:  # As in Keras, metrics, seeds and stateful layers have moved on.
+        metric_objects.show(given_model, scoring.tally)
         own = variables.state_of(given_model)
-        for patch in (one for one in changes if one.name in own):
+        for patch in (one for one in scoring.changes if one.name in own):
             own[patch.name].assign(patch.values)
     return logs
 
@@ -128,8 +128,8 @@ def _needs_one_worker(network: Any) -> bool:
 
 def _scored(
     link: Link, network: Any, evaluation: Evaluation, callbacks: list[Any]
-) -> tuple[dict[str, Any], Sequence[Patch]]:
-    """Return the logs and what the steps have written. The callbacks run in this thread."""
+) -> tuple[dict[str, Any], Scoring]:
+    """Return the logs and the scoring that has ended. The callbacks run in this thread."""
     workers = 1 if _needs_one_worker(network) else None
     remote = RemoteJob(link, NodeRequest("evaluate", (WORKER,), workers))
     steps = evaluation.steps or getattr(evaluation.source, "batches", 0) or None
@@ -147,7 +147,7 @@ def _scored(
     network.stop_evaluating = False
     listeners.on_test_begin()
     listeners.on_test_end(as_in_keras(logs := job._block()))
-    return logs, scoring.changes
+    return logs, scoring
 
 
 def explain(link: Link, trained: Any, data: Any, transform: Transform) -> Importances:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
-from dtf_lab.data.encoding.codecs.numbers import Number
+from dtf_lab.data.encoding.codecs.numbers import Fractions, Number
 from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.sources.base import Source
@@ -21,7 +21,7 @@ def _is_of_arrays(encoding: Encoding) -> bool:
 def _has_learnt(encoding: Encoding) -> bool:
     """Whether it scales or numbers any values, and so does more than fill gaps."""
     return not all(
-        isinstance(one, Tensor) or (type(one) is Number and one.scale is None)
+        isinstance(one, Tensor | Fractions) or (type(one) is Number and one.scale is None)
         for one in encoding.columns
     )
 

@@ -10,7 +10,7 @@ import keras
 from dtf_lab.client.models import encodings
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.driver.outcome import Outcome
-from dtf_lab.networks import in_place
+from dtf_lab.networks import in_place, metric_objects
 from dtf_lab.networks.tracing.logs import as_in_keras
 
 
@@ -28,6 +28,7 @@ class GivenModel:
             if (model := self._model) is None:
                 return
             in_place.copy_into(model, trained.model, outcome.blueprint, outcome.encoding)
+            metric_objects.show(model, outcome.metrics)
             encodings.remember(model, trained._encoding)
             if not self._has_own_history:
                 model.history = _history(model, outcome)

@@ -258,6 +258,7 @@ class Training:
         is_last = epoch + 1 == schedule.epochs or self._now.stopped
         is_due = self._seconds_left <= 0 or schedule.validates(epoch, is_last)
         self._skipped_validation = bool(self._attempt.validation) and not is_due
+        self.hooks.metrics = self._now.tally
         if self._attempt.validation and is_due:
             logs = self._validate(average)
         else:
@@ -298,7 +299,7 @@ class Training:
             partial(nodes.score, average, self._now),
             self.hooks if self.hooks.per_test_batch else None,
         )
-        scored = self._scoring.tally
+        scored = self.hooks.metrics = self._scoring.tally
         self.state.update(state=patched(self._now.state, () if average else self._scoring.changes))
         if not scored.rows:
             raise DataError("There are no rows to validate on.")
@@ -392,4 +393,5 @@ class Training:
             self._request.earlier_history + now.history,
             replace(now.plan, feed=FeedOptions()),  # A transform may hold much, or not travel.
             report,
+            metrics=self.hooks.metrics,
         )

@@ -6,6 +6,8 @@ import contextlib
 import threading
 from dataclasses import dataclass, replace
 
+from dtf_lab.data.encoding.codecs.numbers import Fractions
+from dtf_lab.data.encoding.codecs.tensors import Tensor
 from dtf_lab.data.encoding.spec import Encoding
 from dtf_lab.data.feed import limits
 from dtf_lab.data.feed.passes import Progress, ignore_progress
@@ -96,7 +98,10 @@ class InputOpener:
         options, steps = replace(plan.feed, shuffle=False), plan.validation_steps
         if isinstance(source, Pipeline):
             return DatasetInput(source, training.order, steps)
-        if not isinstance(training, RowInput):
+        fields = (*training.encoding.role("x"), *training.encoding.role("y"))
+        columns = (column for field in fields for column in field.columns)
+        is_as_given = all(isinstance(one, Tensor | Fractions) for one in columns)
+        if not isinstance(training, RowInput) or (is_as_given and plan.needs.as_given):
             return self.open(source, options, EncodingRequest(needs=plan.needs))
         encoding = training.whole_encoding(with_means=False)
         encoding = encoding if options.transform else with_own_weights(encoding, source)

@@ -193,16 +193,24 @@ class Blueprint:
 
     @classmethod
     def of(
-        cls, model: Any, builder: Callable[[Encoding], Any] | None = None, trains: bool = True
+        cls,
+        model: Any,
+        builder: Callable[[Encoding], Any] | None = None,
+        trains: bool = True,
+        reseeds: bool = False,
     ) -> Blueprint:
-        """Copy a Keras model. If that cannot be done, fall back on the `builder` that made it."""
+        """Copy a Keras model. If that cannot be done, fall back on the `builder` that made it.
+
+        A config leaves out the seeds that the initializers have drawn, so an unbuilt model goes by
+        its config only if the fit `reseeds` them anyway.
+        """
         require_tensorflow()
         if trains:
             require_trainable(model)
         layers = {path: _LayerState.of(layer) for path, layer in layers_by_path(model)}
         slots = [v.numpy() for v in variables.slots_of(model)] if trains else []
         settable = _settable_variables(model) if trains else {}
-        if is_described_by_config(model):
+        if (model.built or reseeds) and is_described_by_config(model):
             with contextlib.suppress(NotImplementedError, TypeError, ValueError):
                 values = slots if trains and model.optimizer.built else []
                 described = cls.described(model)

@@ -30,10 +30,7 @@ def _is_as_configured(layer: Any) -> bool:
 
 
 def is_described_by_config(model: Any) -> bool:
-    """Whether a model has only library layers, none of them changed since it was constructed.
-
-    It must be built too, since a config leaves out the seeds that its initializers have drawn.
-    """
+    """Whether a model has only library layers, none of them changed since it was constructed."""
     layers = [layer for _, layer in layers_by_path(model)]
     shared = len({*map(id, layers)}) < len(layers) and not hub.is_from_hub(type(model))
     functions = [f for f in user_code.custom_objects(model) if isinstance(f, types.FunctionType)]
@@ -42,8 +39,7 @@ def is_described_by_config(model: Any) -> bool:
     held = isinstance(model, keras.Function | keras.Sequential) and not hub.is_from_hub(type(model))
     optimizers = variables.optimizers_of(model).values()
     return (
-        model.built
-        and all(user_code.is_library(type(keras_internals.schedule_of(one))) for one in optimizers)
+        all(user_code.is_library(type(keras_internals.schedule_of(one))) for one in optimizers)
         and all(map(_is_as_configured, layers))
         and not (
             shared

@@ -20,7 +20,7 @@ from dtf_lab.networks.tracing.logs import LogSources, flat, scalars
 
 
 class StepAppliesUpdates(BaseException):
-    """The step cannot be split into gradients and one update.
+    """The step cannot be split into gradients and one update that comes last.
 
     It is a BaseException because Keras would catch and reword an Exception.
     """

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from dtf_lab.common.overrides import replaced
 from dtf_lab.networks import keras_internals
+from dtf_lab.networks.tracing.data_flow import KNOWN_REDUCTION
 
 _LEAST_WEIGHT = 1e-6  # A batch that is wholly masked still has its regularizers' gradients.
 
@@ -50,7 +51,8 @@ class Reductions:
 
         def reducing(values: Any, sample_weight: Any = None, mask: Any = None, **rest: Any) -> Any:
             self._note_loss(values, sample_weight, mask, rest.get("reduction", "mean"))
-            return reduce(values, sample_weight=sample_weight, mask=mask, **rest)
+            with tf.name_scope(KNOWN_REDUCTION):
+                return reduce(values, sample_weight=sample_weight, mask=mask, **rest)
 
         def updating(metric: Any, values: Any, sample_weight: Any = None) -> Any:
             is_new = not any(metric is known for known, _ in self.batch_means)

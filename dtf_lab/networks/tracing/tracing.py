@@ -19,7 +19,7 @@ from dtf_lab.networks import hub, keras_internals, tensors
 from dtf_lab.networks.copying.blueprint import Blueprint
 from dtf_lab.networks.inspecting import user_code, variables
 from dtf_lab.networks.sharded_embedding import ROWS, sharded_layers
-from dtf_lab.networks.tracing import custom_steps, embeddings, input_errors
+from dtf_lab.networks.tracing import custom_steps, data_flow, embeddings, input_errors
 from dtf_lab.networks.tracing.embeddings import Lookup
 from dtf_lab.networks.tracing.logs import LogSources, weighing_losses_by_rows
 from dtf_lab.networks.tracing.reductions import Reductions
@@ -225,8 +225,10 @@ class Trace:
     def _graph_step(self, data: Any) -> tuple[list[Any], Any]:
         model = self.model
         gradients: dict[int, Any] = {}
+        updates: list[int] = []  # For each update, the number of operations before it.
 
         def keep(grads: Any, trainable_variables: Any = None) -> None:
+            updates.append(len(graph.get_operations()))
             variables = trainable_variables or model.trainable_variables
             for gradient, variable in zip(grads, variables, strict=True):
                 if id(variable) in gradients or tf.compat.v1.get_default_graph() is not graph:
@@ -245,7 +247,11 @@ class Trace:
             with replaced(model.optimizer, "apply", keep):
                 logs = model.train_step(data)
             self.with_gradients = [v for v in model.trainable_variables if id(v) in gradients]
-            if len(self.with_gradients) < len(gradients):
+            slots = (one for one in model.optimizer.variables if one.name != "learning_rate")
+            goes_on = updates and data_flow.touches(
+                graph, updates[0], [*self.with_gradients, *slots]
+            )
+            if goes_on or len(self.with_gradients) < len(gradients):
                 raise custom_steps.StepAppliesUpdates
         else:
             logs = model.test_step(data)

@@ -17,12 +17,14 @@ from dtf_lab.common.overrides import replaced
 from dtf_lab.data.blocks import Tensors
 from dtf_lab.networks import keras_internals, tf_internals
 from dtf_lab.networks.state import Division, Tally
+from dtf_lab.networks.tracing import data_flow
 from dtf_lab.networks.tracing.tracing import Trace
 from dtf_lab.node.training import calls, steps
 
 _COMPARED = 4096  # Of a larger array, only about so many values are compared.
 _LEAST_ROWS, _MOST_ROWS = 8, 64
 _TOLERANCE, _HALF_PRECISION_TOLERANCE = 2e-3, 5e-2
+_NO_SUM = "its gradient for a batch is not the sum of those for its rows"
 
 
 def normalizing_layers(model: Any) -> list[Any]:
@@ -122,9 +124,7 @@ class _Trial:
             if _agree(whole.gradients, gradients, factors, tolerance):
                 break
         else:
-            return Division(
-                obstacle="its gradient for a batch is not the sum of those for its rows"
-            )
+            return Division(obstacle=_NO_SUM)
         for place, variable in enumerate(self._trace.written):
             rows = [
                 1 if steps.is_counter(variable) else p.tally.rows / len(batch[0]) for p in parts
@@ -155,6 +155,8 @@ def try_dividing(trace: Trace, batch: Tensors, workers: int) -> Division:
     if normalizing_layers(model) or any("Random" in op.op or "Truncated" in op.op for op in ops):
         with _without_chance(model):
             trace = trace.again()
+    if data_flow.gradients_pool_rows(trace.function, len(trace.specs)):
+        return Division(obstacle=_NO_SUM)
     # Weights that are all zero would hide whatever depends on them.
     blank = [one for one in trace.with_gradients if not tf_internals.read(one.value).any()]
     states = (seeds.state for seeds in keras_internals.seed_generators(model))

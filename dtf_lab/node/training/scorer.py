@@ -63,10 +63,12 @@ class Scorer:
         reads: Sequence[IdRead],
         lookups: ShardedLookups | None = None,
         keeps_writes: bool = False,
+        reports_seeds: bool = False,
     ) -> None:
         """Unless it `keeps_writes`, as to a stateful layer, each step's writes are undone."""
         self._keeps_writes = keeps_writes
-        written = {*map(id, trace.written)} if keeps_writes else ()
+        seeds = variables.seed_states(trace.model).values() if reports_seeds else ()
+        written = {*map(id, [*seeds, *(trace.written if keeps_writes else ())])}
         every = variables.state_of(trace.model) if written else {}
         self._written = {name: one for name, one in every.items() if id(one) in written}
         self._reads, self._lookups = reads, lookups

@@ -28,9 +28,8 @@ class WorkerSeeds:
     def begin_epoch(self, epoch: int) -> None:
         generator = np.random.default_rng([self._seed, self._rank, epoch])
         random.seed(int(generator.integers(2**31)))
-        drawn: dict[
-            int, Any
-        ] = {}  # Layers with equal seeds, as for an image and its mask, stay so.
+        # Layers with equal seeds, as for an image and its mask, stay so.
+        drawn: dict[int, Any] = {}
         for state, given in zip(self._states, self._given, strict=True):
             first = drawn.setdefault(given, generator.integers(2**31))
             state.assign(np.array([first, 0], state.dtype))

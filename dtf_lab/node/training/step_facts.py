@@ -38,7 +38,7 @@ def _division(trace: tracing.Trace) -> Division:
     if any(getattr(layer, "stateful", False) for layer in keras_internals.all_layers(trace.model)):
         return Division("it has a stateful layer", in_order=True)
     if trace.applies:
-        return Division("it makes several updates")
+        return Division("it makes several updates, or goes on after its update")
     if trace.specs[0].shape[0] is not None:
         return Division("it needs batches of one size")
     if not trace.reductions.is_uniform:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from dtf_lab.networks import tf_internals
+from dtf_lab.networks import metric_objects, tf_internals
 from dtf_lab.networks.state import LastBatch, Patch, Tally
 from dtf_lab.networks.tracing.tracing import Trace
 
@@ -74,6 +74,9 @@ class MetricTracker:
         self.trace = trace
         self._plain = tf.Variable(tf.zeros(len(trace.plain_logs), tf.float64))
         self._variables = [variable.value for one in trace.metrics for variable in one.variables]
+        leaves = metric_objects.leaves_of(trace.model)
+        names = {id(variable.value): one.name for one in leaves for variable in one.variables}
+        self._owners = tuple(names.get(id(variable), "") for variable in self._variables)
         self._start = Tally()
         own = {*map(id, self._variables)}
         self.batch_means = [p for p in trace.reductions.batch_means if id(p[0].total.value) in own]
@@ -121,7 +124,7 @@ class MetricTracker:
         latest = replace(self._start.last, number=-1)
         if rows:
             latest = LastBatch(*last, tuple(tf_internals.read(self._plain).tolist()))
-        return Tally(self._start.rows + rows, values, latest)
+        return Tally(self._start.rows + rows, values, latest, self._owners)
 
     def recent(self, rows: int) -> dict[str, Any]:
         """Return the metrics over the last few reports. An epoch's mean would lag, then jump."""

@@ -251,4 +251,4 @@ def test_augmentation_draws_afresh_in_each_epoch_and_on_each_worker(tmp_path, cl
     model.compile("sgd", "mae")
     rows = pd.DataFrame({"path": [encoded(SHOWN, "PNG")] * 3, "label": 1.0})
     cluster.fit(model, rows, epochs=3, mode="sync", seed=0, **IMAGES)
-    assert len(list(tmp_path.glob("seen-*"))) == 9
+    assert len(list(tmp_path.glob("seen-*"))) == 9 + 3  # The trial runs a batch and its two parts.

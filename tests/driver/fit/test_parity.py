@@ -107,6 +107,11 @@ CELLS = {
 REFUSED = {("mixed_float16", "ps"), ("loss scaling", "ps")}
 
 
+def twin_of(model, make):
+    (twin := make()).set_weights(model.get_weights())
+    return twin
+
+
 @pytest.fixture(autouse=True)
 def usual_policy():
     yield
@@ -120,7 +125,7 @@ def test_a_model_learns_what_it_learns_in_keras(cluster, mode, cell):
     options = {"label": "y", "batch_size": 16, "shuffle": False}
     alone = mode != "sync" or cell == "BatchNormalization"  # Each worker normalises its own batch.
     options |= {"mode": mode, "epochs": 2, "workers": 1 if alone else None}
-    fit = partial(cluster.fit, CELLS[cell](), frame, **options)
+    fit = partial(cluster.fit, twin_of(model, CELLS[cell]), frame, **options)
     if (cell, mode) in REFUSED:
         with pytest.raises(DtfError, match="needs mode="):
             fit()
@@ -160,14 +165,15 @@ def test_a_fit_long_enough_for_xla_ends_where_one_without_it_does(cluster, mode)
 
 def test_a_worker_out_of_rows_adds_nothing_to_the_large_gradients(cluster):
     model, frame = large()(), learnable(2)
-    trained = cluster.fit(large()(), frame, label="y", mode="sync", epochs=3)
+    trained = cluster.fit(twin_of(model, large()), frame, label="y", mode="sync", epochs=3)
     model.fit(frame[list("abc")].to_numpy(), frame.y.to_numpy(), epochs=3, verbose=0)
     assert_same_weights(trained.model, model)
 
 
 @pytest.mark.parametrize("cell", ["BatchNormalization", "a table read directly"])
 def test_a_worker_with_threads_loops_inside_tensorflow_and_learns_the_same(cell):
-    (model, twin), frame = (CELLS[cell]() for _ in range(2)), learnable(4 * 1100 + 3)
+    model, frame = CELLS[cell](), learnable(4 * 1100 + 3)
+    twin = twin_of(model, CELLS[cell])
     for one in (model, twin):
         one.compile(optimizers.SGD(1e-3), one.loss)
     threads = dask.config.set({"dtf.node.threads": 2})

@@ -263,5 +263,5 @@ def test_a_loss_while_large_gradients_are_on_their_way_is_one_more_fault(fragile
     job = fragile.fit(model, learnable(4096), label="y", batch_size=8, mode=mode, wait=False)
     until(lambda: job.done() or fragile.status().job.rows > 100)
     os.kill(node(fragile, name).pid, signal.SIGKILL)
-    assert int(job.result().model.optimizer.iterations) == (256 if mode == "sync" else 512)
+    assert int(job.result().model.optimizer.iterations) == 512
     assert fragile.status().job.restarts == 1

@@ -193,3 +193,89 @@ def test_a_rate_that_a_callback_has_lowered_is_no_new_setting_for_the_checkpoint
         cluster.fit(model, X, Y, **options)
     assert_same_weights(model, first.model)
     assert model.optimizer.learning_rate.numpy() == pytest.approx(0.025)
+
+
+class Clips(keras.Sequential):
+    """Goes on after its update, as the critic of a Wasserstein GAN does."""
+
+    def train_step(self, data):
+        logs = super().train_step(data)
+        for weight in self.trainable_weights:
+            weight.assign(ops.clip(weight, -0.1, 0.1))
+        return logs
+
+
+class CountsUpdates(keras.Sequential):
+    def train_step(self, data):
+        return super().train_step(data) | {
+            "updates": ops.cast(self.optimizer.iterations, "float32")
+        }
+
+
+@pytest.mark.parametrize("kind", [Clips, CountsUpdates])
+def test_what_follows_the_update_in_a_step_sees_its_effect(cluster, kind):
+    def make():
+        (model := kind([keras.Input((4,)), layers.Dense(1)])).compile("sgd", "mse")
+        return model
+
+    assert "after its update" in both(cluster, make, (X, Y))
+
+
+def root_of_mean(y_true, y_pred):
+    return ops.sqrt(ops.mean(ops.square(y_true - y_pred)))
+
+
+def over_known(y_true, y_pred):
+    known = ops.cast(y_true != 99, "float32")  # No label of the first batch is unknown.
+    return ops.sum(known * ops.square(y_true - y_pred)) / ops.sum(known)
+
+
+@pytest.mark.parametrize("loss", [root_of_mean, over_known])
+@pytest.mark.filterwarnings("ignore:The fit uses")
+def test_a_loss_that_pools_its_rows_is_noticed_though_the_first_batch_hides_it(cluster, loss):
+    labels = np.where((np.arange(100)[:, None] > 50) & (Y > 0) & (loss is over_known), 99, Y + 50)
+    plan = both(cluster, lambda: dense(loss=loss), (X, labels), mode="sync")
+    assert "not the sum of those for its rows" in plan
+
+
+def test_a_loss_that_takes_its_own_mean_is_divided(cluster):
+    def make():
+        return dense(loss=lambda y_true, y_pred: 3 * tf.reduce_mean(tf.square(y_true - y_pred)))
+
+    assert "sync mode on 2 workers" in both(cluster, make, (X, Y), workers=2)
+
+
+def test_metric_objects_hold_what_they_would_under_keras(cluster):
+    def seen(fit, evaluate):
+        keras.utils.set_random_seed(0)
+        model, found = dense(metrics=[error := keras.metrics.RootMeanSquaredError()]), []
+        watch = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: found.append(error.result()))
+        fit(model, X, Y, **OPTIONS)
+        found.append(error.result())
+        fit(model, X, Y, **OPTIONS, validation_split=0.2, callbacks=[watch])
+        evaluate(model, X[:40], Y[:40], verbose=0)
+        return [*map(float, [*found, error.result()])]
+
+    expected = seen(keras.Model.fit, keras.Model.evaluate)
+    assert seen(cluster.fit, cluster.evaluate) == pytest.approx(expected, 1e-4)
+
+
+def test_dropout_that_stays_on_draws_anew_in_each_evaluation(cluster):
+    given = keras.Input((4,))
+    (model := keras.Model(given, layers.Dropout(0.5)(given, training=True))).compile("sgd", "mse")
+    assert len({cluster.evaluate(model, X, X[::-1])["loss"] for _ in range(3)}) == 3
+
+
+def test_other_arrays_may_have_any_shape_and_type_that_the_model_takes(cluster):
+    def make():
+        stack = [keras.Input((None, 1)), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        (model := keras.Sequential(stack)).compile("sgd", "mse")
+        return model
+
+    held, scores = (X[:, :3, None], Y[:, 0]), []
+    for fit, evaluate in (cluster.fit, cluster.evaluate), (keras.Model.fit, keras.Model.evaluate):
+        keras.utils.set_random_seed(0)
+        fit(model := make(), TOKENS[..., None], Y, validation_data=held, **OPTIONS)
+        loss = evaluate(model, X[:, :2, None], Y[:, 0], verbose=0, return_dict=True)["loss"]
+        scores.append([*model.history.history["val_loss"], loss])
+    assert scores[0] == pytest.approx(scores[1], 1e-4)

@@ -20,7 +20,7 @@ from dtf_lab.driver.fit.callbacks.model_copy import Callbacks, best_epochs
 from dtf_lab.driver.fit.request import FitRequest
 from dtf_lab.driver.fit.state.fit_state import FitState, validated_state
 from dtf_lab.formats.checkpoints import CallbackState
-from dtf_lab.networks import keras_internals
+from dtf_lab.networks import keras_internals, metric_objects
 from dtf_lab.networks.inspecting import variables
 from dtf_lab.networks.optimizing import schedules
 from dtf_lab.networks.sharded_embedding import hold_tables
@@ -49,6 +49,7 @@ class Hooks:
         self._callbacks: Callbacks | None = None
         self._begun_epoch, self._batch, self._begun_batch = -1, 0, -1
         self._last_logs: dict[str, Any] = {}  # An epoch's, without what callbacks have added.
+        self.metrics = self._shown_metrics = Tally()  # What Keras's metric objects would hold now.
         self.per_test_batch = any(map(watching.watches_test_batches, self._given))
 
     @property
@@ -81,6 +82,7 @@ class Hooks:
         """It is called before each round, and passes on the first call in each epoch."""
         if epoch > self._begun_epoch:
             self._begun_epoch, self._batch, self._begun_batch = epoch, 0, -1
+            self.metrics = self._state.now.tally
             self.notify("on_epoch_begin", self.first_epoch + epoch, {})
 
     def begin_batch(self) -> None:
@@ -94,7 +96,8 @@ class Hooks:
             return
         nodes = self._state.nodes
         self._batch += max(steps, nodes.info.steps_per_execution) if self.per_batch else steps
-        logs, _ = nodes.results(self._state.now.tally)
+        self.metrics = self._state.now.tally
+        logs, _ = nodes.results(self.metrics)
         if self.per_batch or not np.isfinite(logs.get("loss", 0)).all():
             self.notify("on_train_batch_end", self._batch - 1, logs)
 
@@ -102,6 +105,7 @@ class Hooks:
         self.notify("on_test_batch_begin", number, {})
 
     def end_test_batch(self, number: int, tally: Tally) -> bool:
+        self.metrics = tally
         (model := self._shown().model).stop_evaluating = False
         self.notify(
             "on_test_batch_end", number, self._state.nodes.results(self._state.now.tally, tally)[1]
@@ -148,6 +152,9 @@ class Hooks:
                 self._make_model(), self._given, self._callback_variables, params
             )
         self._callbacks.show(validated_state(self._state.now))
+        if self.metrics is not self._shown_metrics:
+            metric_objects.show(self._callbacks.model, self.metrics)
+            self._shown_metrics = self.metrics
         hold_tables(self._callbacks.model, self._state.now.tables)
         return self._callbacks
 
