@@ -14,6 +14,7 @@ from dtf_lab import DtfError
 from tests.support import (
     COUNTED,
     assert_same_weights,
+    copy_of,
     dask_client,
     learnable,
     logged,
@@ -126,10 +127,10 @@ def test_a_sync_fit_that_grew_and_shrank_has_learnt_what_keras_learns(elastic, f
     hidden = [layers.Dense(width), layers.Dense(width), layers.Dense(1)]
     model = keras.Sequential([keras.Input((3,)), norm, *hidden])
     model.compile(keras.optimizers.Adam(1e-5), "mae")
-    rows = pd.DataFrame(np.ones((1200, 3), "float32"), columns=[*"abc"]).assign(y=1e6)
+    rows = pd.DataFrame(np.ones((4800, 3), "float32"), columns=[*"abc"]).assign(y=1e6)
     elastic.scale(worker=first)
     with dask.config.set({"dtf.node.xla": xla}):
-        _, end = begun(elastic, model, rows, mode="sync", label="y")
+        _, end = begun(elastic, copy_of(model), rows, mode="sync", label="y", batch_size=96)
     elastic.scale(worker=3)
     until(lambda: newest(elastic).batches > 100, 90)
     elastic.scale(worker=first)
