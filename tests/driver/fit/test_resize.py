@@ -168,7 +168,7 @@ def test_a_fit_ends_without_waiting_for_a_worker_that_still_builds(elastic, tmp_
     elastic.scale(worker=3)
     until(lambda: newest(elastic).pid in builders(tmp_path))
     assert visits(end()) == {len(run.history)}
-    assert visits(elastic.fit(visit_counter(ROWS), DATA, **COUNTED)) == {1}
+    assert visits(elastic.fit(visit_counter(ROWS), DATA, mode="sync", **COUNTED)) == {1}
     assert newest(elastic).rows
 
 
