@@ -8,6 +8,7 @@ from dtf_lab.client.calls.arguments import EvaluateArguments
 from dtf_lab.client.jobs.progress import log_texts
 from dtf_lab.client.models.trained import TrainedModel
 from dtf_lab.networks import keras_internals
+from dtf_lab.networks.tracing.logs import as_in_keras
 
 
 def _metric_names(network: Any, logs: dict[str, Any]) -> list[str]:
@@ -27,7 +28,8 @@ def _metric_names(network: Any, logs: dict[str, Any]) -> list[str]:
 def _in_order(network: Any, logs: dict[str, Any]) -> list[Any]:
     """Return the values as Keras lists them: those of its metrics, then the others by name."""
     names = _metric_names(network, logs)
-    return [logs[name] for name in [*names, *sorted(logs.keys() - {*names})] if name in logs]
+    found = as_in_keras(logs)
+    return [found[name] for name in dict.fromkeys([*names, *found]) if name in found]
 
 
 def as_asked(trained: Any, logs: dict[str, Any], given: EvaluateArguments) -> Any:

@@ -181,6 +181,8 @@ class Training:
         if self.tables:
             self.tables.keep_only(self._now.tables + self._now.best_tables)
         self.hooks.end_round(batches)
+        if has_ended and is_paced and feed.is_dealt and not self._now.stopped and feed.has_step([]):
+            self.hooks.begin_batch()  # Keras learns only in one more step that the data has ended.
         if self._now.stopped or has_ended:
             self._end_epoch(position.epoch)
             self.write()

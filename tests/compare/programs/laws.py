@@ -28,7 +28,8 @@ def _arrays(what, theirs, ours, values=True):
     elif values:
         for place, (a, b) in enumerate(zip(theirs, ours, strict=True)):
             if not _close(a, b):
-                yield f"{what}: number {place} is {_short(b)}, where Keras has {_short(a)}"
+                gap = f"they are up to {np.abs(np.subtract(a, b, dtype=float)).max():.2g} apart"
+                yield f"{what}: number {place} is {_short(b)}, where Keras has {_short(a)}, {gap}"
                 return
 
 
