@@ -37,9 +37,10 @@ class Meter:
     def set_waiting(self, waiting: bool) -> None:
         self.enter(WAITING if waiting else COMPUTING)
 
-    def count(self, rows: int, batch_size: int) -> None:
+    def count(self, rows: int, batch_size: int, has_turn: bool = True) -> None:
+        """Workers that divide their batches take turns at counting them."""
         self.rows += rows
-        self.batches += math.ceil(rows / batch_size)
+        self.batches += math.ceil(rows / batch_size) * has_turn
 
     def seconds(self, phase: int) -> float:
         running = time.perf_counter() - self._since if phase == self._phase else 0.0

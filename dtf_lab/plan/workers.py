@@ -115,7 +115,7 @@ def _for_parts(
     )
 
 
-def choose(
+def _for_step(
     options: FitOptions,
     pace: Pace | None,
     step: StepFacts,
@@ -123,7 +123,6 @@ def choose(
     rows: int,
     present: int,
 ) -> Choice:
-    """Return the choice for batches of so many `rows`, or 0, on a cluster of `present` workers."""
     if step.is_eager:
         if (options.workers or 1) > 1 or options.mode == "ps":
             raise ArgumentError("run_eagerly=True is for debugging on one worker. Pass workers=1.")
@@ -137,3 +136,19 @@ def choose(
     if step.work is None or options.mode in ("local", "ps"):
         return Choice(options.mode or "sync", options.workers)
     return _for_parts(options, step, data, rows or _USUAL_ROWS, present)
+
+
+def choose(
+    options: FitOptions,
+    pace: Pace | None,
+    step: StepFacts,
+    data: DataFacts,
+    rows: int,
+    present: int,
+) -> Choice:
+    """Return the choice for batches of so many `rows`, or 0, on a cluster of `present` workers."""
+    choice = _for_step(options, pace, step, data, rows, present)
+    is_fixed = not data.is_dataset and (options.batch_size or not pace)
+    if choice.mode != "sync" or not is_fixed or not 0 < rows < (choice.most_workers or present):
+        return choice
+    return Choice("sync", rows, "each needs a row. Larger batches would use more", choice.warns)

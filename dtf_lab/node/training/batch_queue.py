@@ -64,7 +64,8 @@ def _nbytes(batch: Tensors | None) -> int:
 class BatchQueue:
     def __init__(self, context: JobContext, setup: PipelineSetup) -> None:
         self._context, self._setup = context, setup
-        self._rank, self.is_divided = setup.workers.index(context.spec.name), setup.is_divided
+        self.rank, self.is_divided = setup.workers.index(context.spec.name), setup.is_divided
+        self.workers = len(setup.workers)
         self._changed = threading.Condition()
         self._dealt, self._dealt_bytes = deque[Dealt](), 0
         self._mapped = deque[tuple[int, Future[Tensors] | None]]()  # They come before `_dealt`.
@@ -123,7 +124,7 @@ class BatchQueue:
 
     def _apply_maps(self, batch: Tensors) -> Tensors:
         if not hasattr(self._maps, "call"):  # Each thread draws from seeds of its own.
-            salt = (*self._setup.salt, self._rank, next(self._threads))
+            salt = (*self._setup.salt, self.rank, next(self._threads))
             self._maps.call = deferred_maps.compiled(self._setup.maps, salt)
         return self._maps.call(batch)
 
@@ -148,7 +149,7 @@ class BatchQueue:
         takers = [peers.dial(context, name, places[name], self._setup.token) for name in names]
         try:
             for peer in takers:
-                peer.sendall(_NUMBER.pack(self._rank))
+                peer.sendall(_NUMBER.pack(self.rank))
             timeout = 3 * context.spec.settings.connect_timeout
             givers = sorted((self._callers.get(timeout=timeout) for _ in names), key=_read_number)
         except (OSError, queue.Empty):
@@ -168,7 +169,7 @@ class BatchQueue:
         self._close()
 
     def _give_parts(self, takers: list[socket.socket]) -> None:
-        wants_first = self._rank == 0
+        wants_first = self.rank == 0
         while True:
             number, batch = self._next_whole()
             if wants_first and batch:

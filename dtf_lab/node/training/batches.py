@@ -18,6 +18,7 @@ class Batches:
     """Reads an epoch's batches, checks their ids, and counts them."""
 
     size: int
+    _parts, _part_number = 1, 0  # Of each batch, if the workers divide them.
     can_help = False  # Whether it can take over the rows of other workers.
 
     def __init__(
@@ -80,7 +81,7 @@ class Batches:
         self.rows += rows
         self.count += math.ceil(rows / self.size)
         self.last = self._number, rows % self.size or self.size
-        self._context.meter.count(rows, self.size)
+        self._context.meter.count(rows, self.size, self._number % self._parts == self._part_number)
         return run
 
 
@@ -94,6 +95,8 @@ class _OwnRows(Batches):
         layout = self._stream.layout
         self.size, self._workers = layout.batch_size, len(layout.workers)
         self._rank = layout.workers.index(self._context.spec.name)
+        if layout.is_divided:
+            self._parts, self._part_number = self._workers, self._rank
         chunks = 8 if self._lookups else 4  # No call into TensorFlow reaches past such a run.
         self._cursor = Cursor(self._stream.epoch(chunks * CHUNK_BYTES))
 
@@ -128,14 +131,13 @@ class _PartsOfOwnRows(_OwnRows):
     _steps = 0
 
     def _part_rows(self) -> int:
-        start = self._steps * self.size
-        return len(
-            range(start + (self._rank - start) % self._workers, start + self.size, self._workers)
-        )
+        """It is never 0, since the epoch ends when no worker has a part."""
+        first, end = self._steps * self.size, (self._steps + 1) * self.size
+        return len(range(first + (self._rank - first) % self._workers, end, self._workers)) or 1
 
     def _next(self, steps: int) -> Tensors | None:
         rows, self._steps = self._part_rows(), self._steps + 1
-        run = self._counted(self._cursor.read_exactly(rows) if rows else None)
+        run = self._counted(self._cursor.read_exactly(rows))
         self._number = self._steps
         return run
 
@@ -173,6 +175,8 @@ class _DealtBatches(Batches):
 
     def _open(self, feed: str) -> None:
         self._queue, self._has_ended = self._context.pipelines[feed], False
+        if self._queue.is_divided:
+            self._parts, self._part_number = self._queue.workers, self._queue.rank
 
     def _next(self, steps: int) -> Tensors | None:
         if self._has_ended:

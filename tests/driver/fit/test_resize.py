@@ -132,7 +132,7 @@ def test_a_sync_fit_that_grew_and_shrank_has_learnt_what_keras_learns(elastic, f
     with dask.config.set({"dtf.node.xla": xla}):
         _, end = begun(elastic, copy_of(model), rows, mode="sync", label="y", batch_size=96)
     elastic.scale(worker=3)
-    until(lambda: newest(elastic).batches > 100, 90)
+    until(lambda: newest(elastic).rows > 100 * 32, 90)
     elastic.scale(worker=first)
     trained = end().model
     steps = int(trained.optimizer.iterations)
