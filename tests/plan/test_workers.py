@@ -30,6 +30,7 @@ def chosen(step, rows=256, costly_maps=False, **given):
         (LIGHT | {"work": math.inf}, {}, ("sync", 8, False)),
         (HEAVY, {}, ("sync", 8, False)),
         (HEAVY, {"rows": 4}, ("sync", 4, False)),
+        (LIGHT, {"rows": 2, "workers": 3}, ("sync", 2, False)),
         (HEAVY | {"shared_bytes": 10**10}, {}, ("sync", 1, False)),
         (HEAVY | {"normalizes": True}, {"rows": 100}, ("sync", 3, False)),
         (HEAVY | {"division": IN_BATCH}, {}, ("local", 8, False)),
