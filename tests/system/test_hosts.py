@@ -105,7 +105,7 @@ def grow_onto_a_second_host(address, second):
     (first,) = dtf.status().workers
     with running(*second, stderr=subprocess.DEVNULL):
         client.wait_for_workers(2)
-        options = {"epochs": 9999, "batch_size": 16, "wait": False, **COUNTED}
+        options = {"epochs": 9999, "batch_size": 16, "mode": "sync", "wait": False, **COUNTED}
         run = dtf.fit(visit_counter(600), numbered(600), **options)
         until(lambda: len(run.history))
         with pytest.warns(UserWarning, match="must be trusted"):

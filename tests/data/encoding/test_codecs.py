@@ -66,7 +66,7 @@ CASES = [
 
 
 def test_every_kind_of_feature_has_a_case():
-    others = {"ClassLabel", "Tensor"}  # One is no feature, and the other no column of a table.
+    others = {"ClassLabel", "Tensor", "Fractions"}  # One is no feature, and two are only arrays.
     assert {case[0] for case in CASES} | others == {codec.__name__ for codec in CODECS}
 
 
