@@ -8,6 +8,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,8 @@ class _Builder:
 
     def _for_each_row(self, work: ForEachRow) -> Function:
         inner, dtypes = self.chain(work.stages), [*map(tf.as_dtype, work.dtypes)]
-        return lambda tensors: tf.map_fn(inner, tensors, fn_output_signature=dtypes)
+        # Rows that ran side by side would take their seeds in any order, and so break up pairs.
+        return partial(tf.map_fn, inner, fn_output_signature=dtypes, parallel_iterations=1)
 
     def chain(self, stages: Stages) -> Function:
         functions = [
