@@ -22,7 +22,7 @@ def leaves_of(model: Any) -> list[Any]:
 
 def show(model: Any, tally: Tally) -> None:
     """They are matched by name, since the user's model may never have grouped them."""
-    own, found = defaultdict(list), defaultdict(list)
+    own, found = defaultdict[str, list[Any]](list), defaultdict[str, list[Any]](list)
     for metric in leaves_of(model):
         metric.reset_state()
         own[metric.name] += metric.variables

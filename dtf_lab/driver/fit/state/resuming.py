@@ -58,7 +58,7 @@ def resumed(stored: Checkpoint, built: Checkpoint, rate: str | None) -> Checkpoi
         k: then[k] for k in now if k.endswith("learning_rate") and then.get(k, now[k]) != now[k]
     }
     reached = (stored.state[old] for old, new in names.items() if new == rate)
-    if rate and np.array_equal(next(reached, None), built.state[rate]):
+    if rate and any(np.array_equal(one, built.state[rate]) for one in reached):
         # A callback of that very fit has left the user's optimizer at this rate.
         built, rates = replace(built, identity=replace(built.identity, settings=now | rates)), {}
     _announce(stored, built)
