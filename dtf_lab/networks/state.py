@@ -163,6 +163,7 @@ class TrainerSetup:
     schedule_stride: int  # The steps of a schedule in each update, or 0 for one for each worker.
     static_rows: int | None  # The rows of every batch, for a step that cannot leave them open.
     is_built_in: bool  # Then the step needs no trial, and a lone worker sums an id's gradients.
+    reseeds: bool = False  # Whether the call names a seed, which then overrules the layers' own.
 
 
 @dataclass(frozen=True)

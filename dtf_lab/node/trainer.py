@@ -97,7 +97,7 @@ class Trainer:
         self._model = self._trace.model
         self._settings = fingerprint.settings_of(self._model)
         self._reads = id_reads.find(self._model, setup.encoding)
-        continues = not (self._rank or setup.is_built_in or setup.mode == "ps")
+        continues = not (self._rank or setup.is_built_in or setup.reseeds or setup.mode == "ps")
         self._seeds = WorkerSeeds(self._model, setup.seed, self._rank, continues)
         self._has_joined = self._loaded = False
 

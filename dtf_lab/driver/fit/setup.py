@@ -238,6 +238,7 @@ class FitSetup:
             schedule_stride=plan.batches_per_update if plan.divides else 0,
             static_rows=encoding.batch_rows or (plan.batch_size if is_even else None),
             is_built_in=bool(plan.schedule.pace or plan.model_facts.plain_loss),
+            reseeds=self.request.options.feed.seed is not None,
         )
 
     def first_checkpoint(self, nodes: NodeGroup) -> Checkpoint:
