@@ -40,10 +40,7 @@ def suite(folder: Path) -> Suite:
         with training.usual_cluster() as dtf:
             for mode in _MODES:
                 for task in tasks:
-                    yield (
-                        f"{mode}|{task.batch_size}",
-                        training.fit_on(dtf, task, mode, same_updates=True),
-                    )
+                    yield f"{mode}|{task.batch_size}", training.fit_on(dtf, task, mode)
         both = _on_each_core(lambda: peers.run("tensorflow", alone), cores=2)
         for order in alone:
             yield (

@@ -31,10 +31,7 @@ def suite(folder: Path) -> Suite:
             with training.cluster(worker=workers) as dtf:
                 for mode, task in itertools.product(modes, tasks):
                     name = mode if workers > 1 else "one worker"
-                    yield (
-                        f"{name}|{task.batch_size}",
-                        training.fit_on(dtf, task, mode, same_updates=True),
-                    )
+                    yield f"{name}|{task.batch_size}", training.fit_on(dtf, task, mode)
         for peer, chosen in settings.items():
             for (task, _), measured in peers.run(peer, list(chosen.items())).items():
                 yield label(peer, task), measured

@@ -72,15 +72,9 @@ def frame(task: Task) -> Any:
     return data.head(task.rows, compute=False) if task.rows else data
 
 
-def fit_on(
-    dtf: dtf_lab.Cluster,
-    task: Task,
-    mode: str = "sync",
-    epochs: int = 0,
-    same_updates: bool = False,
-) -> Measured:
-    """Each worker takes the task's batch. With `same_updates`, sync mode divides it, as Keras's."""
-    parts = len(dtf.status().workers) if mode == "sync" and not same_updates else 1
+def fit_on(dtf: dtf_lab.Cluster, task: Task, mode: str = "sync", epochs: int = 0) -> Measured:
+    """Each worker takes the task's batch."""
+    parts = len(dtf.status().workers) if mode == "sync" else 1
     watch = Stopwatch(keras)
     options: dict[str, Any] = {
         "label": "y",
